@@ -1,0 +1,41 @@
+"""Sizes and Python scalars that change between calls."""
+
+import torch.nn.functional as F
+
+from tests.conformance.inputs import in_steps, randn, whole
+from tests.conformance.registry import case
+
+
+@case
+def dynamic_reduction_length(device):
+    """Block size, missing mask or divisor chosen for one length is reused for another."""
+
+    def fn(x):
+        return x.mean(1), x.amax(1), x - x.sum(1, keepdim=True)
+
+    return fn, in_steps(lambda s: (whole(device, *s),), [(4, 32), (8, 64), (3, 65), (2, 2051), (7, 3)])
+
+
+@case
+def dynamic_zero_and_one(device):
+    """Code built for general sizes meets a size of 1 (a broadcast) or 0."""
+
+    def fn(x, y):
+        total = x + y
+        return total, total.sum(0)
+
+    def build(rows):
+        return whole(device, rows[0], 6), whole(device, rows[1], 6, seed=1)
+
+    return fn, in_steps(build, [(5, 5), (9, 9), (9, 1), (1, 1), (0, 0), (4, 4)])
+
+
+@case
+def python_scalar_changes_between_calls(device):
+    """A Python float or int from an earlier call stays baked into the kernel."""
+
+    def fn(x, limit, count):
+        return (x * limit).clamp(max=limit), x + count, F.leaky_relu(x, limit)
+
+    settings = [(0.5, 2), (0.75, 3), (1.25, 1), (-2.0, 2**33)]
+    return fn, in_steps(lambda s: (randn(device, 60), *s), settings)

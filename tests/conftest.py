@@ -1,0 +1,41 @@
+"""Settings and fixtures for every test."""
+
+import os
+import shutil
+import tempfile
+
+import pytest
+import torch
+import torch._dynamo
+
+HAS_GPU = torch.cuda.is_available()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backend", default="fusegen", help="the torch.compile backend for the conformance cases")
+    parser.addoption("--allow-fallbacks", action="store_true", help="let conformance cases fall back to ATen")
+
+
+def pytest_configure(config):
+    cache = tempfile.mkdtemp(prefix="fusegen-tests-")
+    config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+    os.environ["FUSEGEN_CACHE_DIR"] = cache
+    os.environ.setdefault("FUSEGEN_CPU_TARGET", "interpreter")
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if not HAS_GPU and item.get_closest_marker("gpu"):
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    """No test sees another's compiled code or random state."""
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def device():
+    return "cuda" if HAS_GPU else "cpu"
