@@ -1,0 +1,1 @@
+"""Benchmarks of fusegen beside eager PyTorch and Inductor. Start with `python -m benchmarks --help`."""

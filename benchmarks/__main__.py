@@ -1,0 +1,90 @@
+"""Race torch.compile backends against eager.
+
+    python -m benchmarks --backends eager,inductor,fusegen --only reduction,adamw_gpt2 --json out.json
+
+A backend is `eager`, `native` (PyTorch's fused optimizer, where there is one), or NAME[:MODE] as torch.compile takes
+them; `aot_eager` shows what tracing alone costs. Each (workload, backend) pair gets a process and empty caches of its
+own. A batch of pairs compiles side by side and is checked; then each is timed alone, while the others sleep.
+
+  wall      microseconds a call, the median of seven timed loops
+  gpu       microseconds of kernel time a call, from the profiler
+  speed-up  eager's wall time over this row's
+  floor     the share of the copy bandwidth: the time of the workload's least traffic, over gpu
+  launches  kernels and copies a call
+  first     seconds that the first call took, compiling included; fair only with --jobs 1
+  peak      the most memory allocated while timing, inputs included
+  error     the worst relative L2 distance from eager, over outputs, gradients and changes of state;
+            past 0.1 (0.3 with dropout) the row fails, and so does the run
+
+See also `python -m benchmarks.sweep` and `python -m benchmarks.scaling`.
+"""
+
+import os
+import sys
+
+from benchmarks import cli, report
+from benchmarks.backends import CompileSettings
+from benchmarks.race import Trial, run_batch
+from benchmarks.results import Results, describe_machine
+from benchmarks.timing import DEVICE
+from benchmarks.workers import start_fork_server, usable_context
+from benchmarks.workload import Setup
+from benchmarks.workloads import WORKLOADS
+
+
+def make_trials(args, pairs, scratch):
+    setup, settings = Setup(DEVICE, args.small), CompileSettings(args.dynamic or None, args.options)
+    root = args.cache or scratch
+    return [
+        Trial(name, backend, setup, settings, os.path.abspath(os.path.join(root, name, backend.replace(":", "-"))))
+        for name, backend in pairs
+    ]
+
+
+def run(args, pairs):
+    cli.configure_environment(args.jobs)
+    libraries = list(dict.fromkeys(module for name, _ in pairs for module in WORKLOADS[name].imports))
+    context = start_fork_server(libraries)
+    results = Results("race", describe_machine(), cli.recorded_settings(args))
+    if libraries:
+        context = usable_context(context)
+    print(report.banner(results), report.heading(), sep="\n", flush=True)
+    with cli.scratch_folder() as scratch:
+        trials = make_trials(args, pairs, scratch)
+        for start in range(0, len(trials), args.jobs):
+            for row in run_batch(context, trials[start : start + args.jobs], args.patience):
+                results.rows.append(row)
+                print(report.row_lines(results, row, args.kernels), flush=True)
+            if args.json:
+                results.save(args.json)
+    print(f"\n{report.summary(results)}")
+    return results
+
+
+def main(argv=None):
+    parser = cli.make_parser(
+        "python -m benchmarks", __doc__, backends="eager,inductor,fusegen", jobs=min(12, cli.CORES)
+    )
+    cli.add_kernel_flags(parser)
+    parser.add_argument("--list", action="store_true", help="name the workloads and run nothing")
+    args = parser.parse_args(argv)
+    if args.load:
+        print(report.table(cli.load(parser, args.load, "race"), args.kernels))
+        return 0
+    selected = cli.select(parser, args.only, {name: entry.group for name, entry in WORKLOADS.items()})
+    if args.list:
+        print("\n".join(f"{WORKLOADS[name].group:11}{name}" for name in selected))
+        return 0
+    pairs = [
+        (name, backend)
+        for name in selected
+        for backend in cli.eager_first(args.backends)
+        if backend != "native" or WORKLOADS[name].has_native
+    ]
+    if not pairs:
+        parser.error("none of these backends runs on these workloads")
+    return cli.exit_status(run(args, pairs))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,79 @@
+"""Run (workload, backend) pairs: each in a process of its own, compiled side by side and timed alone."""
+
+import gc
+
+import torch
+
+from benchmarks.backends import UNCOMPILED, configure_process
+from benchmarks.checking import build_seeded, check_against_eager, first_calls, make_step
+from benchmarks.timing import ON_GPU, kernel_profile, synchronize, wall_us
+from benchmarks.workers import TIMING_PATIENCE_S, DeviceUser, call_together, workers_for
+from benchmarks.workloads import WORKLOADS
+
+WARM_UP_CALLS = 4 if ON_GPU else 0
+
+
+class Trial(DeviceUser):
+    """One backend on one workload. Its methods run in a worker, and each returns fields of the result's row."""
+
+    def __init__(self, name, backend, setup, settings, cache):
+        self.name, self.backend, self.setup, self.settings, self.cache = name, backend, setup, settings, cache
+
+    def prepare(self):
+        configure_process(self.cache)
+        fields = self.compile_and_check()
+        gc.collect()
+        for _ in range(WARM_UP_CALLS):
+            self.step()
+        synchronize()
+        torch.cuda.empty_cache()
+        return fields
+
+    def compile_and_check(self):
+        build = WORKLOADS[self.name].build
+        work = build_seeded(build, self.setup)
+        if self.backend in UNCOMPILED:
+            fn = work.native if self.backend == "native" else work.fn
+        else:
+            fn = self.settings.compile(work.fn, self.backend)
+        self.step = make_step(work, fn)
+        outcome = first_calls(work, self.step)
+        fields = {"first_s": outcome.first_s, "floor_bytes": work.floor_bytes}
+        if self.backend not in UNCOMPILED:
+            fields["error"] = check_against_eager(outcome, build, self.setup)
+        return fields
+
+    def time_wall(self):
+        if not ON_GPU:
+            return {"wall_us": wall_us(self.step)}
+        torch.cuda.reset_peak_memory_stats()
+        elapsed = wall_us(self.step)
+        peak_mb = torch.cuda.max_memory_allocated() / 2**20
+        return {"wall_us": elapsed, "peak_mb": peak_mb}
+
+    def time_kernels(self):
+        return kernel_profile(self.step)
+
+
+def run_batch(context, trials, patience_s):
+    """One row for each trial."""
+    rows = [{"workload": t.name, "group": WORKLOADS[t.name].group, "backend": t.backend} for t in trials]
+    with workers_for(context, trials) as workers:
+
+        def record(worker, row, fields):
+            row.update(fields)
+            if "failed" in row:
+                worker.end("failed")
+
+        def one_at_a_time(method):
+            for worker, row in zip(workers, rows):
+                if "failed" not in row:
+                    record(worker, row, worker.call(method))
+
+        for worker, row, fields in zip(workers, rows, call_together(workers, "prepare", patience_s)):
+            record(worker, row, fields)
+        one_at_a_time("time_wall")
+        if ON_GPU:
+            call_together(workers, "start_profiler", TIMING_PATIENCE_S)
+            one_at_a_time("time_kernels")
+    return rows

@@ -1,0 +1,1 @@
+"""How a backend's compile time and memory grow with the size of the graph."""

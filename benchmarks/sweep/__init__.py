@@ -1,0 +1,1 @@
+"""A sweep over widths and dtypes that looks for cliffs in kernel speed."""

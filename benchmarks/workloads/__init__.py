@@ -1,0 +1,7 @@
+"""The workloads on which fusegen's speed is stated. Importing this package fills `WORKLOADS`, in report order."""
+
+# isort: skip_file
+from benchmarks.workload import WORKLOADS
+from benchmarks.workloads import pointwise, reduction, foreach, latency, decode, models  # noqa: F401
+
+__all__ = ["WORKLOADS"]

@@ -1,0 +1,66 @@
+"""Whole models from transformers and timm, with random weights."""
+
+from dataclasses import replace
+
+import torch
+
+from benchmarks.workload import Workload, workload
+
+SMALL_TRANSFORMER = {"vocab_size": 1001, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+
+
+def language_model(on, model, batch, length, train):
+    model = model.to(on.device, torch.bfloat16).train(train).requires_grad_(train)
+    ids = torch.randint(1000, on.size((batch, length), small=(min(batch, 2), 16)), device=on.device)
+    if train:
+        return Workload(lambda ids: model(ids, labels=ids).loss, (ids,), train=True, wrt=tuple(model.parameters()))
+    return Workload(lambda ids: model(ids).logits, (ids,))
+
+
+def image_model(on, name, batch, small_config):
+    import timm
+
+    model = timm.create_model(name, **on.size({}, small=small_config))
+    model = model.to(on.device, torch.bfloat16, memory_format=torch.channels_last).train()
+    x = on.randn(*on.size((batch, 3, 224, 224), small=(4, 3, 64, 64))).contiguous(memory_format=torch.channels_last)
+    return Workload(lambda x: model(x), (x,), train=True, wrt=tuple(model.parameters()))
+
+
+@workload("model", imports=("transformers.models.gpt2.modeling_gpt2",))
+def gpt2_train(on):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    small = {"vocab_size": 1001, "n_embd": 64, "n_layer": 2, "n_head": 4, "bos_token_id": 0, "eos_token_id": 0}
+    config = GPT2Config(use_cache=False, **on.size({}, small=small))
+    return replace(language_model(on, GPT2LMHeadModel(config), 8, 1024, train=True), random=True)
+
+
+@workload("model", imports=("transformers.models.llama.modeling_llama",))
+def llama_train(on):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = on.size(
+        {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 8, "num_attention_heads": 16},
+        small=SMALL_TRANSFORMER | {"intermediate_size": 176},
+    )
+    config = LlamaConfig(num_key_value_heads=on.size(4, small=2), use_cache=False, **sizes)
+    return language_model(on, LlamaForCausalLM(config), 8, 2048, train=True)
+
+
+@workload("model", imports=("transformers.models.bert.modeling_bert",))
+def bert_infer_batch1(on):
+    from transformers import BertConfig, BertForMaskedLM
+
+    config = BertConfig(**on.size({}, small=SMALL_TRANSFORMER | {"intermediate_size": 256}))
+    return language_model(on, BertForMaskedLM(config), 1, 128, train=False)
+
+
+@workload("model", imports=("timm",))
+def resnet50_train(on):
+    return image_model(on, "resnet50", 128, {"layers": (1, 1, 1, 1), "channels": (8, 16, 16, 32), "num_classes": 10})
+
+
+@workload("model", imports=("timm",))
+def vit_train(on):
+    small = {"img_size": 64, "embed_dim": 64, "depth": 2, "num_heads": 4, "num_classes": 10}
+    return image_model(on, "vit_base_patch16_224", 64, small)
