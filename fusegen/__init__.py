@@ -1,0 +1,6 @@
+"""A torch.compile backend that fuses PyTorch programs into Triton kernels: torch.compile(f, backend="fusegen")."""
+
+from fusegen.errors import CompileError
+from fusegen.explain import explain
+
+__all__ = ["CompileError", "explain"]

@@ -1,0 +1,62 @@
+"""Drives AOTAutograd with our decompositions, graph passes and choice of what to save."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+
+from fusegen.capture import compat
+from fusegen.capture.decompositions import decompositions
+from fusegen.capture.passes import improve
+from fusegen.capture.saving import choose_saved
+from fusegen.capture.support import OpSupport
+from fusegen.config import Options
+from fusegen.errors import blame
+
+# Takes an ATen graph, its role and its name. What it returns is called with a list of the inputs.
+Compiler = Callable[[fx.GraphModule, str, str], Callable[[list[Any]], Any]]
+
+
+def _user_name(placeholder: fx.Node) -> str:
+    """`self.fc.weight` becomes "fc.weight", and `params[3]` becomes "params_3"."""
+    words = [word for word in str(placeholder.target).split("_") if word]
+    words = [word for word in words[1:] if word not in ("self", "modules")] if words[:1] in (["L"], ["G"]) else words
+    return "_".join(words).replace("parameters_", ".").replace("buffers_", ".").replace("_.", ".").strip(".")
+
+
+def trace(
+    graph: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    compiler: Compiler,
+    ops: OpSupport,
+    options: Options,
+    eager_backward: bool = False,
+) -> Callable[..., Any]:
+    name = compat.frame_name()
+    input_names = [_user_name(node) for node in graph.graph.find_nodes(op="placeholder")]
+
+    def compile_as(role: str, module: fx.GraphModule, _: Sequence[Any]) -> Callable[[list[Any]], Any]:
+        for node in module.graph.find_nodes(op="placeholder"):
+            if (position := compat.input_position(node)) is not None and position < len(input_names):
+                node.meta["user_name"] = input_names[position]
+        if role == "inference":
+            with blame("the graph passes"):
+                improve(module)
+        return compiler(module, role, name)
+
+    def partition(joint: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
+        with blame("the graph passes"):
+            improve(joint)
+        return compat.min_cut_partition(joint, inputs, functools.partial(choose_saved, ops=ops), **settings)
+
+    backend = compat.aot_autograd(
+        fw_compiler=functools.partial(compile_as, "forward"),
+        bw_compiler=functools.partial(compile_as, "backward"),
+        inference_compiler=functools.partial(compile_as, "inference"),
+        partition_fn=partition,
+        decompositions=decompositions(ops, options.eager_random),
+        keep_inference_input_mutations=True,
+    )
+    with compat.tracing_settings(eager_backward):
+        return backend(graph, example_inputs)

@@ -1,0 +1,137 @@
+"""Chooses what the forward pass saves for the backward pass: the cut that moves the fewest bytes.
+
+Whatever lies between the saved tensors and the backward pass is recomputed inside its kernels.
+"""
+
+import operator
+
+import networkx
+import torch
+from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
+
+from fusegen.capture.ops import DRAWS, own
+from fusegen.capture.support import OpSupport
+from fusegen.ir.sizes import UNKNOWN_SIZE_HINT
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+_CHEAP_NAMES = """
+    _to_copy clone copy arange full full_like zeros zeros_like ones ones_like scalar_tensor new_zeros new_ones new_full
+    empty empty_like lift_fresh_copy masked_fill fill tril triu flip repeat constant_pad_nd native_dropout_backward
+    gelu silu leaky_relu hardtanh rsub
+""".split()
+_CHEAP = {*(getattr(aten, name) for name in _CHEAP_NAMES), prims.convert_element_type, prims.iota, own.normalize}
+_LAST_RESORT = 2**60
+
+
+def _is_view(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return _is_view(node.args[0])
+    return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
+
+
+def _bytes(node: fx.Node) -> int:
+    example = node.meta.get("val")
+    if not isinstance(example, torch.Tensor):
+        return 0
+    count = example.numel()
+    return (count if isinstance(count, int) else count.node.hint or UNKNOWN_SIZE_HINT**2) * example.element_size()
+
+
+class _Costs:
+    def __init__(self, graph: fx.Graph, forward: set[fx.Node], ops: OpSupport) -> None:
+        self.forward, self.ops = forward, ops
+        writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+        self.overwritten = {node.args[0] for node in writes if node.meta.get("partitioner_tag") != "must_be_in_backward"}
+        # How many unfusible ops lie on the longest path to each node. A kernel cannot span two depths.
+        self.depth: dict[fx.Node, int] = {}
+        for node in graph.nodes:
+            deepest = max((self.depth[source] for source in node.all_input_nodes), default=0)
+            self.depth[node] = deepest + (node.op == "call_function" and not self.fuses(node))
+
+    def fuses(self, node: fx.Node) -> bool:
+        if node.target is operator.getitem:
+            return self.fuses(node.args[0])
+        return node.target in self.ops.lowered or isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
+
+    def users(self, node: fx.Node) -> list[fx.Node]:
+        """Seen through views."""
+        found, pending = [], list(node.users)
+        while pending:
+            user = pending.pop()
+            if _is_view(user):
+                pending += user.users
+            else:
+                found.append(user)
+        return found
+
+    def is_stored_anyway(self, node: fx.Node) -> bool:
+        if node.op != "call_function" or not self.fuses(node):
+            return True
+        users = [user for user in self.users(node) if user in self.forward or user.op == "output"]
+        spans_kernels = len({self.depth[user] for user in users}) > 1 and self.joins_tensors(node)
+        return spans_kernels or any(not self.fuses(user) for user in users)
+
+    @staticmethod
+    def joins_tensors(node: fx.Node) -> bool:
+        return sum(4 * _bytes(source) >= _bytes(node) for source in node.all_input_nodes) > 1
+
+    def may_recompute(self, node: fx.Node) -> bool:
+        if node.op == "placeholder" or node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE:
+            return False
+        if node.meta.get("unbacked_bindings") and node in self.forward and not _is_view(node):
+            return isinstance(node.meta["val"], torch.SymFloat)
+        if node not in self.forward or node.op == "get_attr" or node.target is operator.getitem or _is_view(node):
+            return True
+        if not isinstance(node.target, torch._ops.OpOverload) or not isinstance(node.meta.get("val"), torch.Tensor):
+            return self.fuses(node) and node.target not in self.ops.lowered  # arithmetic on sizes
+        is_cheap = torch.Tag.pointwise in node.target.tags or node.target.overloadpacket in _CHEAP or node.target in DRAWS
+        if not (is_cheap and self.fuses(node)):
+            return False
+        # A value that a library call reads would be stored a second time. A sum that runs through many layers
+        # would be replayed from its start.
+        is_read_by_call = any(user not in self.forward and not self.fuses(user) for user in self.users(node) if user.op != "output")
+        return not is_read_by_call and not (self.joins_tensors(node) and self.is_stored_anyway(node))
+
+    def of_saving(self, node: fx.Node) -> int | None:
+        """None if it cannot be saved."""
+        example = node.meta.get("val")
+        if isinstance(example, torch.SymInt | torch.SymBool):
+            return 1
+        if not isinstance(example, torch.Tensor):
+            return 0 if node.op == "placeholder" else _LAST_RESORT if isinstance(example, torch.SymFloat) else None
+        if node in self.overwritten or (_is_view(node) and self.may_recompute(node)):
+            return _LAST_RESORT * (1 + _is_view(node))
+        return 8 + _bytes(node) * (1 if self.is_stored_anyway(node) else 2)
+
+
+def choose_saved(
+    graph: fx.Graph, forward: set[fx.Node], backward: set[fx.Node], results: set[fx.Node], ops: OpSupport
+) -> list[fx.Node]:
+    """`backward` holds the nodes that depend on a gradient, and `results` also what the backward pass returns."""
+    costs = _Costs(graph, forward, ops)
+    nodes = list(graph.nodes)
+    number = {node: 2 * position for position, node in enumerate(nodes)}  # computing it; the next number is having it
+    source, sink = -1, -2
+    network = networkx.DiGraph()
+    network.add_nodes_from([source, sink])
+    wanted: set[fx.Node] = set()
+    for node in reversed(nodes):  # an edge without a capacity cannot be cut
+        is_forced = node.meta.get("recompute") in (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+        if node.op == "output" or not (node in wanted or node in results or node in backward):
+            continue
+        computed = sink if node in backward or (is_forced and node.op != "placeholder") else number[node]
+        if computed != sink:
+            cost = costs.of_saving(node)
+            network.add_edge(computed, computed + 1, **({} if cost is None else {"capacity": cost}))
+            if node in results:
+                network.add_edge(computed + 1, sink)
+            if not costs.may_recompute(node):
+                network.add_edge(source, computed)
+                continue
+        for argument in node.all_input_nodes:
+            wanted.add(argument)
+            network.add_edge(number[argument] + 1, computed)
+    _, (before, _) = networkx.minimum_cut(network, source, sink, flow_func=networkx.algorithms.flow.boykov_kolmogorov)
+    return [node for node in nodes if number[node] in before and number[node] + 1 not in before]

@@ -1,0 +1,5 @@
+"""Prints plans as kernels and steps as a Python wrapper. It makes no decisions."""
+
+from fusegen.codegen.wrapper import generate
+
+__all__ = ["generate"]

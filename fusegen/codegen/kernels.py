@@ -1,0 +1,60 @@
+"""What the printers of all targets hand to the wrapper, and the header that describes a kernel to its reader."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from fusegen.codegen.text import comment
+from fusegen.ir.program import Origin
+from fusegen.ir.sizes import Size
+from fusegen.scheduler.plans import Launch, Part
+
+NAME = "KERNEL_NAME"  # stands for the kernel's name, until equal kernels have been merged
+MAX_LISTED = 12
+
+
+class Printed(NamedTuple):
+    """A kernel's source, and how to launch it."""
+
+    code: str  # without the header; equal code is one kernel
+    arguments: tuple[Any, ...]  # Buffers, Views of one number on the host, and sizes
+    grid: tuple[Size, ...]
+
+
+def short_op(origin: Origin) -> str:
+    parts = origin.op.split(".")
+    return parts[min(1, len(parts) - 1)].strip("_").removeprefix("foreach_").removeprefix("native_")
+
+
+def name_stem(launch: Launch) -> str:
+    """The few ops that say most about a kernel."""
+    ops = list(dict.fromkeys(map(short_op, launch.origins)))
+    telling = [op for op in ops if op not in ("to_copy", "clone", "copy", "convert_element_type", "scalar_tensor")] or ops
+    words = dict.fromkeys(word for op in (*telling[:2], *telling[-1:]) for word in op.split("_"))
+    prefix = ["foreach"] if launch.table else []
+    suffix = ["partial"] if any(part.nest.col_span for part in launch.parts) else []
+    return "_".join([*prefix, *words, *suffix])[:60].lower()
+
+
+def describe(part: Part) -> str:
+    nest = part.nest
+    if nest.rows.extent == 1:
+        return f"{part.strategy} over {nest.cols.extent} elements"
+    return f"{part.strategy} over {nest.rows.extent} x {nest.cols.extent}"
+
+
+def _some(items: Sequence[str]) -> list[str]:
+    extra = len(items) - MAX_LISTED
+    return [*items[:MAX_LISTED], f"and {extra} more"] if extra > 0 else list(items)
+
+
+def header(launch: Launch, moved_bytes: int, marker: str = "#") -> list[str]:
+    origins = launch.origins
+    places = list(dict.fromkeys(f"{o.file}:{o.line}: {o.code}" for o in origins if o.file))
+    facts = [
+        f"Ops: {', '.join(dict.fromkeys(origin.op for origin in origins))}",
+        *(f"From: {place}" for place in _some(places)),
+        f"Plan: {'; '.join(_some(list(dict.fromkeys(map(describe, launch.parts)))))}",
+        *([f"Packed: {launch.note}"] if launch.note else []),
+        f"Moves: {moved_bytes:,} bytes",
+    ]
+    return [line for fact in facts for line in comment(fact, marker)]

@@ -1,0 +1,392 @@
+"""Prints one part: finds the program's tile, then makes a pass over the columns for each round of reductions."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from fusegen.codegen.triton import spelling
+from fusegen.codegen.triton.spelling import AND, COMPARE, PRODUCT, SUM
+from fusegen.codegen.triton.values import SCALAR, Code, Dims, Emitter, Scope, all_of, function, infix
+from fusegen.ir.combiners import COMBINERS, add_observation, identity
+from fusegen.ir.expr import Expr, pick, var, walk
+from fusegen.ir.index import Axis, index_of
+from fusegen.ir.passes import passes_before
+from fusegen.ir.sizes import Size, canon, ceil_quotient, divides
+from fusegen.scheduler.plans import COL, COL_CHUNK, ROW, ROW_GROUP, Part
+
+_LANE, _EDGE = 2, 3  # the ids of the axes that stand in for the columns of a peeled row
+_ROW: Dims = frozenset({"row"})
+_COL: Dims = frozenset({"col"})
+
+
+class Body:
+    """`program` is the program's number within the part; `y` is its block of rows, if the grid gives that apart."""
+
+    def __init__(self, part: Part, emit: Emitter, blocks: tuple[str, str], in_place: bool) -> None:
+        self.part, self.nest, self.emit, self.lines = part, part.nest, emit, emit.lines
+        self.row_block, self.col_block = blocks
+        self.in_place = in_place
+        self.passes = passes_before(self.nest.nodes, self.nest.cols)
+        self.has_row_block = part.row_block != 1
+        self.col_program = Code("0")
+        self.held: list[Scope] = []
+        self.sums: dict[Expr, Code] = {}  # by store: the running sum over rows
+        self.is_later_row: Code | None = None
+
+    def write(self, program: Code, y: Code | None) -> None:
+        scope = Scope(shape={"row": self.row_block} if self.has_row_block else {})
+        row_program = self._find_tile(program, y, scope)
+        if self.nest.row_span is None:
+            self._find_rows(scope, row_program and self._scaled(row_program, self.row_block))
+            self._write_rows(scope)
+        else:
+            self._write_row_loop(scope, row_program or Code("0"))
+
+    # Coordinates
+
+    def _count(self, size: Size, extent: Size, step: Code) -> Code:
+        """How many steps cover the extent: a literal if `size` is one."""
+        return self.emit.size(size) if type(size) is int else function("tl.cdiv", self.emit.size(extent), step)
+
+    def _scaled(self, number: Code, block: str) -> Code:
+        return number if block == "1" else infix(number, "*", Code(block), PRODUCT)
+
+    def _find_tile(self, program: Code, y: Code | None, scope: Scope) -> Code | None:
+        nest, emit = self.nest, self.emit
+        row_program: Code | None = y or program
+        if self.part.col_programs == 1:
+            row_program = None if nest.rows.extent == 1 else row_program
+        elif y or nest.rows.extent == 1:
+            self.col_program, row_program = program, y
+        else:
+            count = self._count(self.part.col_programs, nest.cols.extent, emit.size(nest.col_span) if nest.col_span else Code(self.col_block))
+            if nest.col_span and type(self.part.col_programs) is not int:
+                count = function("tl.maximum", count, Code("2"))
+            # Programs that follow each other touch memory that lies side by side.
+            if nest.style == "across":
+                count = self._count(self.part.row_programs, nest.rows.extent, Code(self.row_block))
+            count = emit.assign("tiles", count) if not count.text.isdigit() else count
+            fast, slow = infix(program, "%", count, PRODUCT), infix(program, "//", count, PRODUCT)
+            row_program, col_program = (fast, slow) if nest.style == "across" else (slow, fast)
+            self.col_program = emit.assign("chunk" if nest.combines else "col_tile", col_program)
+        scope.known[COL_CHUNK] = self.col_program
+        return row_program
+
+    def _lanes(self, dim: str, block: str) -> Code:
+        text = f"tl.arange(0, {block})" + ("" if self.emit.index_type == "tl.int32" else f".to({self.emit.index_type})")
+        is_2d = self.has_row_block and self.nest.cols.extent != 1
+        return Code(text + ("" if not is_2d else "[:, None]" if dim == "row" else "[None, :]"), frozenset({dim}))
+
+    def _find_rows(self, scope: Scope, first: Code | None, stop: Code | None = None) -> None:
+        extent = self.nest.rows.extent
+        if extent == 1:
+            return
+        row = first or Code("0")
+        if self.has_row_block:
+            lanes = self._lanes("row", self.row_block)
+            row = lanes if first is None else infix(first, "+", lanes, SUM)
+            if self.nest.cols.extent != 1:
+                scope.shape["col"] = "1"
+        scope.known[ROW] = row = self.emit.assign("row", row)
+        if self.has_row_block and (stop or not divides(self.part.row_block, extent)):
+            scope.masks["row"] = self.emit.assign("row_ok", infix(row, "<", stop or self.emit.size(extent), COMPARE))
+
+    def _find_peel(self, scope: Scope) -> None:
+        """Bind `head`, the columns before the first whole vector, and `body`, those in whole vectors."""
+        assert self.part.peel
+        (start, width), emit = self.part.peel, self.emit
+        self.head = (start + (width - 1)) // width * width - start
+        rest = emit.index(-self.head + self.nest.cols.extent, scope)
+        if type(self.nest.cols.extent) is not int and self.head.terms:
+            rest = function("tl.maximum", rest, Code("0"))
+        whole = infix(infix(rest, "//", Code(str(width)), PRODUCT), "*", Code(str(width)), PRODUCT)
+        self.body_width = emit.assign("body", whole)
+
+    def _columns(self, parent: Scope, first: Code | None, eviction: str = "") -> Scope:
+        """A scope for the block of columns that starts at `first`."""
+        nest, emit, part = self.nest, self.emit, self.part
+        scope = parent.child(eviction=eviction)
+        if nest.cols.extent == 1:
+            return scope
+        scope.shape["col"] = self.col_block
+        lanes = self._lanes("col", self.col_block)
+        col = emit.assign("lane" if part.peel else "col", lanes if first is None else infix(first, "+", lanes, SUM))
+        if part.peel:
+            scope.known[_LANE] = col
+            scope.masks["col"] = emit.assign("lane_ok", infix(col, "<", self.body_width, COMPARE))
+            return scope.child(moved={nest.cols: self.head + index_of(Axis(_LANE, nest.cols.extent))})
+        scope.known[COL] = col
+        if nest.col_span is not None:
+            is_exact = canon(nest.col_span * nest.col_chunks.extent) == nest.cols.extent
+        else:
+            is_exact = divides(part.col_block, nest.cols.extent)
+        if not is_exact:
+            scope.masks["col"] = emit.assign("col_ok", infix(col, "<", emit.size(nest.cols.extent), COMPARE))
+        return scope
+
+    def _edges(self, parent: Scope) -> Scope:
+        """A scope for the few columns on either side of a peeled row's whole vectors."""
+        assert self.part.peel
+        emit, block = self.emit, str(2 * self.part.peel.width)
+        scope = parent.child(moved={self.nest.cols: index_of(Axis(_EDGE, self.nest.cols.extent))})
+        scope.shape["col"] = block
+        lane = self._lanes("col", block)
+        col = infix(lane, "+", self.body_width, SUM)
+        if self.head != index_of(0):
+            lane = emit.assign("edge_lane", lane)
+            is_head = infix(lane, "<", emit.index(self.head, parent), COMPARE)
+            col = function("tl.where", is_head, lane, infix(lane, "+", self.body_width, SUM))
+        scope.known[_EDGE] = col = emit.assign("edge", col)
+        inside = infix(col, "<", emit.size(self.nest.cols.extent), COMPARE)
+        if self.nest.col_span is not None:
+            inside = infix(inside, "&", Code(f"({self.col_program.text} == 0)"), AND)
+        scope.masks["col"] = emit.assign("edge_ok", inside)
+        return scope
+
+    # Passes
+
+    def _write_rows(self, scope: Scope) -> None:
+        nest, cols = self.nest, self.nest.cols
+        if self.part.peel:
+            self._find_peel(scope)
+        is_wide = {s: cols in s.axes or not nest.combines for s in nest.stores}
+        reductions = [node for node in nest.nodes if node.op == "reduce" and cols in node.combined_axes]
+        # Memory that is overwritten must stay intact until its last reader is done.
+        last = max([self.passes[r] - 1 for r in reductions] + [self.passes[s] for s in nest.stores if is_wide[s]], default=-1)
+        for number in range(last + 1):
+            stores = [s for s in nest.stores if is_wide[s] and (last if self.in_place else self.passes[s]) == number]
+            due = [reduction for reduction in reductions if self.passes[reduction] == number + 1]
+            self._hoist([*stores, *due], scope)
+            if not nest.combines:
+                self._write_pointwise(stores, scope)
+            elif self.part.looped:
+                self._write_looped(due, stores, scope, number, last)
+            else:
+                self._write_held(due, stores, scope)
+        self._store([s for s in nest.stores if not is_wide[s]], scope)
+
+    def _hoist(self, roots: Sequence[Expr], scope: Scope) -> None:
+        if self.part.looped or self.part.peel:
+            cols = self.nest.cols
+            users = [node for node in walk(roots, scope.known) if cols in node.axes or node in roots]
+            fixed = (source for node in users for source in node.inputs if cols not in source.axes)
+            self.emit.hoist([node for node in dict.fromkeys(fixed) if not self._sums_rows(node)], scope)
+
+    def _sums_rows(self, node: Expr) -> bool:
+        whole = node.args[0] if node.op == "pick" else node
+        return whole.op == "reduce" and self.nest.rows in whole.combined_axes
+
+    def _store(self, stores: Sequence[Expr], scope: Scope) -> None:
+        plain = [store for store in stores if not self._sums_rows(store.args[0])]
+        for store in stores:
+            if store not in plain:
+                self._add_to_column_sums(store, scope)
+        if self.in_place and plain:
+            # Another thread may be the one that loads what this one overwrites.
+            self.emit.values([source for store in plain for source in store.inputs], scope)
+            self.lines.add("tl.debug_barrier()")
+        for store in plain:
+            self.emit.store(store, scope)
+
+    def _write_pointwise(self, stores: Sequence[Expr], scope: Scope) -> None:
+        has_tiles = self.part.col_programs != 1
+        self._store(stores, self._columns(scope, self._scaled(self.col_program, self.col_block) if has_tiles else None))
+        if self.part.peel:
+            with self.lines.block(f"if {self.col_program.text} == 0:") if has_tiles else contextlib.nullcontext():
+                self._store(stores, self._edges(scope))
+
+    def _write_held(self, reductions: Sequence[Expr], stores: Sequence[Expr], scope: Scope) -> None:
+        if not self.held:
+            self.held = [self._columns(scope, None), *([self._edges(scope)] if self.part.peel else [])]
+        for segment in self.held:
+            for scan in self._scans([*reductions, *stores], segment):
+                self._scan(scan, segment)
+        for reduction in reductions:
+            totals = [[self._fold(reduction.data, reduction.args[0], segment)] for segment in self.held]
+            self._finish(reduction, totals, scope)
+        for segment in self.held:
+            self._store(stores, segment)
+
+    def _write_looped(
+        self, reductions: Sequence[Expr], stores: Sequence[Expr], scope: Scope, number: int, last: int
+    ) -> None:
+        nest, emit = self.nest, self.emit
+        tile = scope.child()
+        tile.shape["col"] = self.col_block
+        rows = _ROW if self.has_row_block else SCALAR
+        scans = self._scans([*reductions, *stores], scope)
+        states = {
+            whole: self._new_state(whole, tile, rows | _COL if self._is_per_lane(whole) else rows)
+            for whole in (*scans, *reductions)
+        }
+        span = nest.col_span or nest.cols.extent
+        turns = self._count(ceil_quotient(span, self.part.col_block), span, Code(self.col_block))
+        turn = Code(emit.names.fresh("turn"))
+        # A later pass starts where the one before it ended, whose data are the likeliest to be in the cache.
+        backwards = number % 2 == 1 and not scans
+        block = infix(Code(f"{turns.text} - 1", binds=SUM), "-", turn, SUM) if backwards else turn
+        first = self._scaled(block if emit.index_type == "tl.int32" else emit.as_tensor(block, emit.index_type), self.col_block)
+        if nest.col_span is not None:
+            first = infix(infix(self.col_program, "*", emit.size(nest.col_span), PRODUCT), "+", first, SUM)
+        with self.lines.block(f"for {turn.text} in range({turns.text}):"):
+            inside = self._columns(scope, first, "" if last == 0 else "evict_first" if number == last else "evict_last")
+            for scan in scans:
+                self._scan(scan, inside, states[scan])
+            for reduction in reductions:
+                self._update(reduction, states[reduction], inside, turn)
+            self._store(stores, inside)
+        edges = self._edges(scope) if self.part.peel else None
+        for reduction in reductions:
+            state = self._bind(states[reduction], reduction, tile)
+            totals = [self._collapse(reduction.data, state, tile) if self._is_per_lane(reduction) else states[reduction]]
+            if edges:
+                totals.append(self._collapse(reduction.data, reduction.args, edges))
+            self._finish(reduction, totals, scope)
+        if edges:
+            self._store(stores, edges)
+
+    # Reductions
+
+    def _is_per_lane(self, whole: Expr) -> bool:
+        """Whether each lane keeps a state of its own until the loop ends. Otherwise each block is folded at once."""
+        if whole.op == "scan":
+            return False
+        if whole.data == "moments":  # lanes can share a count only if each sees one value a turn
+            return whole.args[2].is_const(1)
+        return whole.data != "exponentials" or self.nest.style == "across"
+
+    def _new_state(self, whole: Expr, scope: Scope, dims: Dims) -> list[Code]:
+        shape = scope.block(dims) if dims else "[]"
+        wish = "carry" if whole.op == "scan" else f"running_{whole.data}"
+        neutral = identity(whole.data, whole.args)
+        return [self.emit.assign(wish, Code(spelling.constant(c.data, c.dtype, shape), dims)) for c in neutral]
+
+    def _var(self, code: Code, dtype: torch.dtype, scope: Scope) -> Expr:
+        named = var(code.text, dtype)
+        scope.known[named] = code
+        return named
+
+    def _bind(self, codes: Sequence[Code], whole: Expr, scope: Scope) -> list[Expr]:
+        return [self._var(code, like.dtype, scope) for code, like in zip(codes, whole.args, strict=True)]
+
+    def _masked(self, code: Code, otherwise: Code, scope: Scope, dim: str) -> Code:
+        return function("tl.where", scope.masks[dim], code, otherwise) if dim in scope.masks else code
+
+    def _neutral(self, combiner: str, like: Sequence[Expr]) -> list[Code]:
+        neutral = identity(combiner, like)
+        return [Code(spelling.literal(c.data, c.dtype) or spelling.constant(c.data, c.dtype)) for c in neutral]
+
+    def _reduce_block(self, combiner: str, block: Code, scope: Scope, dim: str) -> Code:
+        whole = frozenset(name for name, size in scope.shape.items() if size != "1")
+        block = scope.spread(block, whole)
+        axis = f"{list(scope.shape).index(dim)}{', keep_dims=True' if len(scope.shape) > 1 else ''}"
+        return Code(f"{spelling.REDUCTIONS[combiner]}({block.text}, {axis})", whole - {dim})
+
+    def _fold(self, combiner: str, element: Expr, scope: Scope) -> Code:
+        block = self._masked(self.emit.value(element, scope), self._neutral(combiner, [element])[0], scope, "col")
+        return self.emit.assign(f"row_{combiner}", self._reduce_block(combiner, block, scope, "col"))
+
+    def _collapse(self, combiner: str, state: Sequence[Expr], scope: Scope) -> list[Code]:
+        def fold(primitive: str, element: Expr) -> Expr:
+            return self._var(self._fold(primitive, element, scope), element.dtype, scope)
+
+        return [self.emit.assign(combiner, code) for code in self.emit.values(COMBINERS[combiner].collapse(state, fold), scope)]
+
+    def _set_state(self, state: Sequence[Code], new: Sequence[Code], scope: Scope) -> None:
+        values = (scope.spread(code, old.dims).text for code, old in zip(new, state, strict=True))
+        self.lines.add(f"{', '.join(old.text for old in state)} = {', '.join(values)}")
+
+    def _update(self, reduction: Expr, state: list[Code], scope: Scope, turn: Code) -> None:
+        name, emit = reduction.data, self.emit
+        old = self._bind(state, reduction, scope)
+        if not self._is_per_lane(reduction):
+            block = self._bind(self._collapse(name, reduction.args, scope), reduction, scope)
+            self._set_state(state, emit.values(COMBINERS[name].merge(old, block), scope), scope)
+            return
+        if name == "moments":
+            dtype = reduction.args[0].dtype
+            count = emit.assign("seen", Code(f"tl.cast({turn.text} + 1, {spelling.type_name(dtype)})"))
+            merged = add_observation(old, reduction.args[0], self._var(count, dtype, scope))
+        else:
+            merged = COMBINERS[name].merge(old, reduction.args)
+        new = [self._masked(code, kept, scope, "col") for code, kept in zip(emit.values(merged, scope), state, strict=True)]
+        self._set_state(state, new, scope)
+
+    def _finish(self, reduction: Expr, totals: Sequence[Sequence[Code]], scope: Scope) -> None:
+        """Bind the reduction's results: the merge of its segments' totals."""
+        result = list(totals[0])
+        for other in totals[1:]:
+            merged = COMBINERS[reduction.data].merge(*(self._bind(codes, reduction, scope) for codes in (result, other)))
+            result = [self.emit.assign(f"row_{reduction.data}", code) for code in self.emit.values(merged, scope)]
+        scope.known.update({pick(reduction, position): code for position, code in enumerate(result)})
+
+    # Scans
+
+    def _scans(self, roots: Sequence[Expr], scope: Scope) -> list[Expr]:
+        return [node for node in walk(roots, scope.known) if node.op == "scan"]
+
+    def _scan(self, scan: Expr, scope: Scope, carry: list[Code] | None = None) -> None:
+        emit, whole = self.emit, frozenset(name for name, size in scope.shape.items() if size != "1")
+        elements = [
+            scope.spread(self._masked(code, neutral, scope, "col"), whole).text
+            for code, neutral in zip(emit.values(scan.args, scope), self._neutral(scan.data, scan.args), strict=True)
+        ]
+        names = [emit.names.fresh("scanned") for _ in elements]
+        operand = elements[0] if len(elements) == 1 else f"({', '.join(elements)})"
+        axis = list(scope.shape).index("col")
+        self.lines.add(f"{', '.join(names)} = tl.associative_scan({operand}, {axis}, {spelling.SCANS[scan.data]})")
+        result = [Code(name, whole) for name in names]
+        if carry:
+            merged = COMBINERS[scan.data].merge(self._bind(carry, scan, scope), self._bind(result, scan, scope))
+            result = [emit.assign("running", code) for code in emit.values(merged, scope)]
+            is_last = infix(self._lanes("col", self.col_block), "==", Code(f"{self.col_block} - 1", binds=SUM), COMPARE)
+            ends = [self._reduce_block("sum", function("tl.where", is_last, code, Code("0")), scope, "col") for code in result]
+            self._set_state(carry, ends, scope)
+        scope.known.update({pick(scan, position): code for position, code in enumerate(result)})
+
+    # Sums over rows, beside the work on each row
+
+    @contextlib.contextmanager
+    def _row_loop(self, scope: Scope, group: Code) -> Iterator[Scope]:
+        emit, span = self.emit, self.emit.size(self.nest.row_span)
+        first = emit.assign("first_row", infix(group, "*", span, PRODUCT))
+        stop = emit.assign("stop_row", function("tl.minimum", infix(first, "+", span, SUM), emit.size(self.nest.rows.extent)))
+        start = Code(emit.names.fresh("row_start" if self.has_row_block else "row"))
+        stages = f", num_stages={self.part.stages}" if self.part.stages > 1 else ""
+        with self.lines.block(f"for {start.text} in tl.range({first.text}, {stop.text}, {self.row_block}{stages}):"):
+            inside = scope.child()
+            self._find_rows(inside, start, stop)
+            self.is_later_row = infix(first, "<", start, COMPARE)
+            yield inside
+
+    def _write_row_loop(self, scope: Scope, group: Code) -> None:
+        scope.known[ROW_GROUP] = group = self.emit.assign("group", group)
+        tile = scope.child()
+        tile.shape["col"] = self.col_block
+        stores = [store for store in self.nest.stores if self._sums_rows(store.args[0])]
+        if not self.part.looped:
+            self.sums = {s: self._new_state(s.args[0].args[0], tile, frozenset(tile.shape))[0] for s in stores}
+        with self._row_loop(scope, group) as inside:
+            self._write_rows(inside)
+            if self.part.looped:
+                self.lines.add("tl.debug_barrier()")  # the next row adds to what this one stored
+        columns = self._columns(scope, None) if self.sums else scope
+        for store, total in self.sums.items():
+            self.emit.store(store, columns, self._sum_of_rows(total, columns))
+
+    def _sum_of_rows(self, block: Code, scope: Scope) -> Code:
+        return self._reduce_block("sum", block, scope, "row") if self.has_row_block else block
+
+    def _add_to_column_sums(self, store: Expr, scope: Scope) -> None:
+        term = self._masked(self.emit.value(store.args[0].args[0].args[0], scope), Code("0"), scope, "row")
+        if store in self.sums:
+            self.lines.add(f"{self.sums[store].text} += {term.text}")
+            return
+        # The sums of a row too long to hold are kept in memory.
+        assert self.is_later_row
+        address = self.emit.address(store.buffer, store.indices[0], _COL, scope)
+        mask = all_of([*scope.mask(_COL), self.is_later_row])
+        assert mask
+        earlier = self.emit.assign("earlier", Code(f"tl.load({address.text}, mask={mask.text}, other=0)", _COL))
+        self.emit.store(store, scope, infix(earlier, "+", self._sum_of_rows(term, scope), SUM))

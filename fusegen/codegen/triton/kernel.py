@@ -1,0 +1,196 @@
+"""Prints a launch as a kernel file: one body, several side by side, or one that finds its arguments in a table."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+
+from fusegen.codegen.kernels import NAME, Printed
+from fusegen.codegen.text import Lines, Names
+from fusegen.codegen.triton.body import Body
+from fusegen.codegen.triton.spelling import signature_name, type_name
+from fusegen.codegen.triton.values import Code, Emitter
+from fusegen.ir.buffers import Buffer, View
+from fusegen.ir.sizes import Size, canon, if_at_most, is_size
+from fusegen.scheduler.plans import Launch, Part
+
+_RESERVED = ("tl", "fg", "libdevice", "triton", "kernel", "range", "float", "program", "y", "member", "table", "owners")
+_RESERVED += ("ROWS", "COLS", "WIDE", "INDEX", "WARPS", "ALIGNED", "abs", "max", "min", "sum", "pow")
+_IMPORTS = {
+    "triton": "import triton",
+    "tl": "import triton.language as tl",
+    "libdevice": "from triton.language.extra import libdevice",
+    "fg": "from fusegen.runtime import device as fg",
+    "kernel": "from fusegen.runtime import kernel",
+}
+INT32_MAX = 2**31 - 1
+
+
+class _Constant(NamedTuple):
+    """A number that each call works out, and for each value of which the kernel is built anew."""
+
+    name: str
+    value: Size
+
+
+class _Parameters:
+    """Names for what a function is passed, in the order of first use."""
+
+    def __init__(self, written: Sequence[Buffer] = ()) -> None:
+        self.names = Names(_RESERVED)
+        self.passed: dict[Any, str] = {}
+        self.written = {buffer.storage for buffer in written}
+
+    def __call__(self, thing: Any) -> str:
+        if thing not in self.passed:
+            if isinstance(thing, _Constant):
+                self.passed[thing] = thing.name
+            elif isinstance(thing, Buffer):
+                self.passed[thing] = self.names.fresh(f"{thing.label}{'_out' * (thing in self.written)}_ptr")
+            else:
+                self.passed[thing] = self.names.fresh(thing.buffer.label if isinstance(thing, View) else "n" if is_size(thing) else "scalar")
+        return self.passed[thing]
+
+    def ordered(self) -> list[Any]:
+        return sorted(self.passed, key=lambda thing: 0 if isinstance(thing, Buffer) else 2 if isinstance(thing, _Constant) else 1)
+
+    def declared(self) -> list[str]:
+        return [self.passed[thing] + ": tl.constexpr" * isinstance(thing, _Constant) for thing in self.ordered()]
+
+
+def _signature(thing: Any) -> str:
+    if isinstance(thing, Buffer):
+        return f"*{signature_name(thing.dtype)}"
+    if isinstance(thing, View):
+        dtype = thing.buffer.dtype
+        return "i64" if not dtype.is_floating_point else "fp64" if dtype is torch.float64 else "fp32"
+    if isinstance(thing, _Constant):
+        return "constexpr"
+    return "size" if is_size(thing) else "fp64" if isinstance(thing, sympy.Expr) else "i64"
+
+
+class _Function(NamedTuple):
+    lines: list[str]
+    parameters: _Parameters
+    checks_bounds: bool
+
+
+def _index_type(launch: Launch, parameters: _Parameters, lines: Lines) -> str:
+    if type(launch.reach) is int:
+        return "tl.int64" if launch.reach > INT32_MAX else "tl.int32"
+    wide = parameters(_Constant("WIDE", if_at_most(launch.reach, INT32_MAX, 0, 1)))
+    lines.add(f"INDEX: tl.constexpr = tl.int64 if {wide} else tl.int32")
+    return "INDEX"
+
+
+def _program_id(axis: int, index_type: str) -> str:
+    return f"tl.program_id({axis})" + ("" if index_type == "tl.int32" else f".to({index_type})")
+
+
+def _body(part: Part, launch: Launch, is_kernel: bool) -> _Function:
+    nest, lines = part.nest, Lines(1)
+    parameters = _Parameters([buffer for buffer in nest.writes if not buffer.previous])
+    index_type = _index_type(launch, parameters, lines)
+    row_block, col_block = (
+        str(block) if type(block) is int else parameters(_Constant(name, block))
+        for name, block in (("ROWS", part.row_block), ("COLS", part.col_block))
+    )
+    emit = Emitter(lines, parameters.names, parameters, nest.nodes, nest.device, index_type)
+    program = Code(_program_id(0, index_type) if is_kernel else "program")
+    y = Code(_program_id(1, index_type)) if launch.shares_y else None
+    Body(part, emit, (row_block, col_block), launch.in_place).write(program, y)
+    return _Function(lines.lines, parameters, emit.checks_bounds)
+
+
+def _define(out: Lines, name: str, parameters: Sequence[str], body: Sequence[str]) -> None:
+    out.add("@triton.jit")
+    out.add_call(f"def {name}(", parameters, "):")
+    out.add(*body)
+
+
+def _side_by_side(launch: Launch, out: Lines) -> tuple[_Function, Size]:
+    lines, parameters = Lines(1), _Parameters()
+    index_type = _index_type(launch, parameters, lines)
+    emit = Emitter(lines, parameters.names, parameters, (), launch.parts[0].nest.device, index_type)
+    bodies = [_body(part, launch, is_kernel=False) for part in launch.parts]
+    names: dict[tuple[str, ...], str] = {}
+    calls = []
+    for body in bodies:
+        if (key := (*body.parameters.declared(), *body.lines)) not in names:
+            names[key] = parameters.names.fresh(f"part_{len(names)}")
+            _define(out, names[key], ["program", *body.parameters.declared()], body.lines)
+            out.add("", "")
+        calls.append((names[key], [parameters(thing) for thing in body.parameters.ordered()]))
+    counts = (part.col_programs if launch.shares_y else part.programs for part in launch.parts)
+    starts = list(map(canon, itertools.accumulate(counts, initial=0)))
+
+    def choose(low: int, high: int) -> None:
+        if high - low == 1:
+            number = f"program - {emit.size(starts[low]).within(6)}" if low else "program"
+            lines.add_call(f"{calls[low][0]}(", [number, *calls[low][1]], ")")
+            return
+        middle = (low + high) // 2
+        with lines.block(f"if program < {emit.size(starts[middle]).text}:"):
+            choose(low, middle)
+        with lines.block("else:"):
+            choose(middle, high)
+
+    lines.add(f"program = {_program_id(0, index_type)}")
+    choose(0, len(calls))
+    return _Function(lines.lines, parameters, any(body.checks_bounds for body in bodies)), starts[-1]
+
+
+def _from_table(launch: Launch, out: Lines) -> _Function:
+    """A member's row holds its addresses, then its first program, then its numbers."""
+    table, body = launch.table, _body(launch.parts[0], launch, is_kernel=False)
+    assert table
+    _define(out, "update_member", ["program", *body.parameters.declared()], body.lines)
+    out.add("", "")
+    lines, parameters = Lines(1), _Parameters()
+    parameters.names.fresh("update_member")
+    index_type = _index_type(launch, parameters, lines)
+    aligned = "ALIGNED"
+    width = len(table.buffers) + 1 + len(table.numbers)
+    lines.add(f"member = table + tl.load(owners + tl.program_id(0)) * {width}")
+    columns: dict[Any, str] = {}
+    for number, buffer in enumerate(table.buffers):
+        columns[buffer] = name = parameters.names.fresh(body.parameters.passed.get(buffer, "unused"))
+        lines.add(f"{name} = fg.load_pointer(member + {number}, {type_name(buffer.dtype)}, {aligned} & {1 << number})")
+    lines.add(f"program = {_program_id(0, index_type)} - tl.load(member + {len(table.buffers)}).to({index_type})")
+    for number, symbol in enumerate(table.numbers, len(table.buffers) + 1):
+        if symbol in body.parameters.passed:
+            columns[symbol] = name = parameters.names.fresh(body.parameters.passed[symbol])
+            conversion = index_type if symbol.is_integer else "tl.float64, bitcast=True"
+            lines.add(f"{name} = tl.load(member + {number}).to({conversion})")
+    lines.add_call("update_member(", ["program", *(columns.get(t) or parameters(t) for t in body.parameters.ordered())], ")")
+    return _Function(lines.lines, parameters, body.checks_bounds)
+
+
+def print_kernel(launch: Launch) -> Printed:
+    out, first = Lines(), launch.parts[0]
+    grid: tuple[Size, ...] = ()
+    if launch.table:
+        main = _from_table(launch, out)
+    elif len(launch.parts) > 1:
+        main, programs = _side_by_side(launch, out)
+        grid = (programs,)
+    else:
+        main = _body(first, launch, is_kernel=True)
+        grid = (first.col_programs if launch.shares_y else first.programs,)
+    if launch.shares_y:
+        grid += (first.row_programs,)
+    warps = first.warps if type(first.warps) is int else repr(main.parameters(_Constant("WARPS", first.warps)))
+    things = main.parameters.ordered()
+    declared, signature = main.parameters.declared(), list(map(_signature, things))
+    if launch.table:
+        declared, signature = ["table", "owners", *declared, "ALIGNED: tl.constexpr"], ["*i64", "*i32", *signature, "constexpr"]
+    settings = [f'"{" ".join(signature)}"', f"warps={warps}"] + ["checks_bounds=True"] * main.checks_bounds
+    out.add_call("@kernel(", settings, ")")
+    _define(out, NAME, declared, main.lines)
+    code = str(out)
+    imports = [line for name, line in _IMPORTS.items() if re.search(rf"(?<!\w){name}[.(]", code)]
+    arguments = tuple(thing.value if isinstance(thing, _Constant) else thing for thing in things)
+    return Printed("\n".join([*imports, "", "", code]), arguments, grid)

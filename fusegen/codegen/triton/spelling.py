@@ -1,0 +1,99 @@
+"""How Triton spells types, constants and scalar ops. `fg` is fusegen.runtime.device."""
+
+import math
+import struct
+
+import numpy as np
+import torch
+
+from fusegen.ir.dtypes import NARROW_FLOATS, Number, short_name
+from fusegen.ir.ops import MATH
+
+# Python's precedence, from loose to tight.
+COMPARE, OR, XOR, AND, SHIFT, SUM, PRODUCT, UNARY, ATOM = range(9)
+
+_TYPES = {torch.bool: "int1", torch.float8_e4m3fn: "float8e4nv", torch.float8_e5m2: "float8e5"}
+_SIGNATURES = {torch.bool: "i1", torch.bfloat16: "bf16", torch.float8_e4m3fn: "fp8e4nv", torch.float8_e5m2: "fp8e5"}
+
+INFIX = {
+    "add": ("+", SUM),
+    "sub": ("-", SUM),
+    "mul": ("*", PRODUCT),
+    "quick_div": ("/", PRODUCT),
+    "int_div": ("//", PRODUCT),
+    "int_rem": ("%", PRODUCT),
+    "and": ("&", AND),
+    "or": ("|", OR),
+    "xor": ("^", XOR),
+    "shift_left": ("<<", SHIFT),
+    "shift_right": (">>", SHIFT),
+    "eq": ("==", COMPARE),
+    "ne": ("!=", COMPARE),
+    "lt": ("<", COMPARE),
+    "le": ("<=", COMPARE),
+}
+
+FUNCTIONS = {
+    **{name: f"libdevice.{name}" for name in MATH},
+    "floor": "tl.floor",
+    "ceil": "tl.ceil",
+    "abs": "tl.abs",
+    "fma": "tl.fma",
+    "where": "tl.where",
+    "maximum": "fg.maximum",
+    "minimum": "fg.minimum",
+    "div": "tl.div_rn",
+    "sqrt": "tl.sqrt_rn",
+    "quick_exp": "tl.exp",
+}
+# On float64 Triton's plain divide and square root are exact already, and the others do not exist.
+DOUBLE_FUNCTIONS = {"sqrt": "tl.sqrt", "quick_exp": "libdevice.exp"}
+# These give a bare literal the type of their other operand.
+TAKE_LITERALS = {"where"}
+
+REDUCTIONS = {"sum": "tl.sum", "prod": "fg.prod", "max": "fg.max", "min": "fg.min"}
+SCANS = {
+    "sum": "fg.add",
+    "prod": "fg.multiply",
+    "log_sum": "fg.log_add_exp",
+    "last_argmax": "fg.later_max",
+    "last_argmin": "fg.later_min",
+}
+ATOMICS = {"sum": "tl.atomic_add", "max": "fg.atomic_max", "min": "fg.atomic_min"}
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return f"tl.{_TYPES.get(dtype) or short_name(dtype)}"
+
+
+def signature_name(dtype: torch.dtype) -> str:
+    kind = "fp" if dtype.is_floating_point else "i" if dtype.is_signed else "u"
+    return _SIGNATURES.get(dtype) or f"{kind}{8 * dtype.itemsize}"
+
+
+def _digits(value: Number, dtype: torch.dtype) -> str:
+    if not dtype.is_floating_point:
+        return repr(value)
+    if not math.isfinite(value):
+        return f'float("{value}")'
+    if dtype is not torch.float64 and np.float32(short := float(str(np.float32(value)))) == value:
+        return repr(short)
+    return repr(value)
+
+
+def literal(value: Number, dtype: torch.dtype) -> str | None:
+    """A bare Python literal, if Triton reads it rightly beside a tensor of this type."""
+    if dtype is torch.float32:
+        is_normal = 2.0**-126 <= abs(value) <= 3e38 or not math.isfinite(value) or str(value) == "0.0"
+        return _digits(value, dtype) if is_normal else None
+    return repr(value) if dtype in (torch.int32, torch.int64) and abs(value) < 2**31 else None
+
+
+def constant(value: Number, dtype: torch.dtype, shape: str = "[]") -> str:
+    if dtype in NARROW_FLOATS:
+        return f"{constant(value, torch.float32, shape)}.to({type_name(dtype)})"
+    if str(value) == "-0.0":  # Triton takes any zero for +0.0
+        bits, code = (torch.int64, "dq") if dtype is torch.float64 else (torch.int32, "fi")
+        (pattern,) = struct.unpack(code[1], struct.pack(code[0], value))
+        return f"{constant(pattern, bits, shape)}.to({type_name(dtype)}, bitcast=True)"
+    return f"tl.full({shape}, {_digits(value, dtype)}, {type_name(dtype)})"

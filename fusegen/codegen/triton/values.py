@@ -1,0 +1,287 @@
+"""Prints expressions and indices, given the coordinates, the masks and the values that are already bound."""
+
+from __future__ import annotations
+
+from collections import ChainMap, Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from fusegen.codegen.text import Lines, Names
+from fusegen.codegen.triton import spelling
+from fusegen.codegen.triton.spelling import AND, ATOM, COMPARE, PRODUCT, SUM, UNARY, type_name
+from fusegen.ir.buffers import Buffer, View
+from fusegen.ir.dtypes import FP8, NARROW_FLOATS, short_name
+from fusegen.ir.expr import Expr, walk
+from fusegen.ir.index import Atom, Axis, Div, Index, Loaded
+from fusegen.ir.sizes import Size, split_size
+
+Dims = frozenset[str]  # which of "row" and "col" a printed value is a block along
+SCALAR: Dims = frozenset()
+MAX_INLINE = 56  # characters
+
+
+class Code(NamedTuple):
+    text: str
+    dims: Dims = SCALAR
+    binds: int = ATOM
+
+    def within(self, precedence: int) -> str:
+        return self.text if self.binds >= precedence else f"({self.text})"
+
+    def to(self, type_: str, extra: str = "") -> Code:
+        return Code(f"{self.within(ATOM)}.to({type_}{extra})", self.dims)
+
+
+def dims_of(codes: Iterable[Code]) -> Dims:
+    return SCALAR.union(*(code.dims for code in codes))
+
+
+def infix(left: Code, operator: str, right: Code, binds: int) -> Code:
+    text = f"{left.within(binds + (binds == COMPARE))} {operator} {right.within(binds + 1)}"
+    return Code(text, left.dims | right.dims, binds)
+
+
+def function(name: str, *args: Code) -> Code:
+    return Code(f"{name}({', '.join(arg.text for arg in args)})", dims_of(args))
+
+
+def all_of(conditions: Sequence[Code]) -> Code | None:
+    return infix(all_of(conditions[:-1]), "&", conditions[-1], AND) if conditions[1:] else next(iter(conditions), None)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A stretch of the kernel in which some coordinates and values are known."""
+
+    known: ChainMap[Any, Code] = field(default_factory=ChainMap)  # by expression, by atom, and by axis id
+    masks: dict[str, Code] = field(default_factory=dict)  # by dim: the lanes that lie inside the tensor
+    shape: dict[str, str] = field(default_factory=dict)  # by dim: the size of the block
+    moved: dict[Axis, Index] = field(default_factory=dict)  # coordinates that stand for others
+    eviction: str = ""
+
+    def child(self, **changes: Any) -> Scope:
+        return replace(self, known=self.known.new_child(), masks=dict(self.masks), shape=dict(self.shape), **changes)
+
+    def mask(self, dims: Dims) -> list[Code]:
+        return [mask for dim, mask in self.masks.items() if dim in dims]
+
+    def block(self, dims: Iterable[str]) -> str:
+        return f"[{', '.join(size if dim in dims else '1' for dim, size in self.shape.items())}]"
+
+    def spread(self, code: Code, dims: Dims) -> Code:
+        if dims <= code.dims:
+            return code
+        return Code(f"tl.broadcast_to({code.text}, {self.block(dims | code.dims)})", dims | code.dims)
+
+
+class Emitter:
+    """Writes one body's statements. `parameter` names what is passed in: a Buffer, a host's number, or a size."""
+
+    def __init__(
+        self,
+        lines: Lines,
+        names: Names,
+        parameter: Callable[[Any], str],
+        nodes: Sequence[Expr],
+        device: torch.device,
+        index_type: str,
+    ) -> None:
+        self.lines, self.names, self.parameter = lines, names, parameter
+        self.device, self.index_type = device, index_type
+        self.uses = Counter(source for node in nodes for source in node.inputs)
+        self.checks_bounds = False
+        self._printers: dict[str, Callable[[Expr, Scope], Code]] = {
+            "const": lambda node, _: Code(spelling.constant(node.data, node.dtype)),
+            "scalar": lambda node, _: Code(self.parameter(node.data)).to(type_name(node.dtype)),
+            "index": lambda node, scope: self.as_tensor(self.index(node.indices[0], scope), "tl.int64"),
+            "negative": self._negative,
+            "load": self._load,
+            "checked": self._checked,
+            "random": self._random,
+            "cast": self._cast,
+            "bitcast": lambda node, scope: scope.known[node.args[0]].to(type_name(node.dtype), ", bitcast=True"),
+            "neg": self._negate,
+            "not": lambda node, scope: Code(f"~{scope.known[node.args[0]].within(ATOM)}", scope.known[node.args[0]].dims, UNARY),
+        }
+
+    def assign(self, wish: str, code: Code) -> Code:
+        if code.text.isidentifier():
+            return code
+        name = self.names.fresh(wish)
+        self.lines.add(f"{name} = {code.text}")
+        return Code(name, code.dims)
+
+    def values(self, roots: Sequence[Expr], scope: Scope) -> list[Code]:
+        nodes = walk(roots, scope.known)
+        local = Counter(source for node in nodes for source in node.inputs)
+        for node in nodes:
+            code = self._printers.get(node.op, self._apply)(node, scope)
+            is_shared = max(local[node], self.uses[node]) > 1 and node.op != "const"
+            scope.known[node] = self.assign(self._label(node), code) if is_shared or len(code.text) > MAX_INLINE and node.op != "const" else code
+        return [scope.known[root] for root in roots]
+
+    def value(self, root: Expr, scope: Scope) -> Code:
+        return self.values([root], scope)[0]
+
+    def hoist(self, roots: Sequence[Expr], scope: Scope) -> None:
+        """Work values out here, ahead of a loop that needs them."""
+        for root in roots:
+            if root.op != "const":
+                scope.known[root] = self.assign(self._label(root), self.value(root, scope))
+
+    @staticmethod
+    def _label(node: Expr) -> str:
+        source = node
+        while source.op == "cast":
+            source = source.args[0]
+        if source.op == "load":
+            return f"{source.buffer.label}_{short_name(node.dtype).replace('float', 'f')}" if source is not node else node.buffer.label
+        return {"negative": "inside", "index": "position", "where": "chosen"}.get(source.op, source.op.removeprefix("quick_"))
+
+    # Sizes and indices
+
+    def size(self, size: Size) -> Code:
+        if type(size) is int:
+            return Code(str(size), binds=ATOM if size >= 0 else UNARY)
+        factor, core, offset = split_size(size)
+        code = Code(self.parameter(core))
+        code = code if factor == 1 else infix(self.size(factor), "*", code, PRODUCT)
+        return code if offset == 0 else infix(code, "+-"[offset < 0], self.size(abs(offset)), SUM)
+
+    @staticmethod
+    def as_tensor(code: Code, type_: str) -> Code:
+        """Loop counters and literals are plain ints in places, and those have no `.to`."""
+        return code.to(type_) if code.dims else Code(f"tl.cast({code.text}, {type_})")
+
+    def _atom(self, atom: Atom, scope: Scope) -> Code:
+        if isinstance(atom, Axis):
+            return scope.known[atom.id]
+        if atom not in scope.known:
+            if isinstance(atom, Loaded):
+                code = self.value(atom.value, scope)
+                scope.known[atom] = code if self.index_type == "tl.int64" else code.to(self.index_type)
+                return scope.known[atom]
+            dividend, divisor = self._sum(atom.index, scope), self.size(atom.by)
+            if atom.index.is_at_least(0):
+                code = infix(dividend, "//" if isinstance(atom, Div) else "%", divisor, PRODUCT)
+            else:
+                code = function("fg.floor_div" if isinstance(atom, Div) else "fg.floor_mod", dividend, divisor)
+            scope.known[atom] = self.assign("coord", code)
+        return scope.known[atom]
+
+    def _sum(self, index: Index, scope: Scope) -> Code:
+        total: Code | None = None
+        for atom, step in sorted(index.terms, key=lambda term: type(term[1]) is int and term[1] < 0):
+            subtracts = total is not None and type(step) is int and step < 0
+            step, term = -step if subtracts else step, self._atom(atom, scope)
+            term = term if step == 1 else infix(term, "*", self.size(step), PRODUCT)
+            total = term if total is None else infix(total, "+-"[subtracts], term, SUM)
+        if total is None or index.const == 0:
+            return total or self.size(index.const)
+        subtracts = type(index.const) is int and index.const < 0
+        return infix(total, "+-"[subtracts], self.size(-index.const if subtracts else index.const), SUM)
+
+    def index(self, index: Index, scope: Scope) -> Code:
+        return self._sum(index.substitute(scope.moved), scope)
+
+    def _negative(self, node: Expr, scope: Scope) -> Code:
+        index = node.indices[0]
+        left, right = self.index(Index(index.terms), scope), self.size(-index.const)
+        return infix(left if left.dims else self.as_tensor(left, self.index_type), "<", right, COMPARE)
+
+    # Memory
+
+    def address(self, buffer: Buffer, offset: Index, dims: Dims, scope: Scope) -> Code:
+        """A pointer that is a block along at least `dims`."""
+        pointer = Code(self.parameter(buffer.storage))
+        if offset.terms or offset.const != 0:
+            code = self.index(offset, scope)
+            pointer = Code(f"{pointer.text} + {code.within(SUM + 1)}", code.dims, SUM)
+        return scope.spread(pointer, dims)
+
+    def guard(self, node: Expr, dims: Dims, scope: Scope) -> Code | None:
+        """The node's own mask, and those of the tile's edges along `dims`."""
+        own = [self.value(node.mask, scope)] if node.mask else []
+        return all_of(scope.mask(dims | dims_of(own)) + own)
+
+    def _load(self, node: Expr, scope: Scope) -> Code:
+        offset = node.indices[0]
+        if node.buffer.device != self.device:
+            name = self.parameter(View(node.buffer, (), (), offset.const))
+            return Code(f"({name} != 0)") if node.dtype is torch.bool else Code(name).to(type_name(node.dtype))
+        mask = self.guard(node, self.index(offset, scope).dims, scope)
+        address = self.address(node.buffer, offset, mask.dims if mask else SCALAR, scope)
+        options = [f"mask={mask.text}"] if mask else []
+        if scope.eviction and address.dims == set(scope.shape) and len(node.axes) >= len(scope.moved or scope.shape):
+            options.append(f'eviction_policy="{scope.eviction}"')
+        code = Code(f"tl.load({', '.join([address.text, *options])})", address.dims)
+        return self.assign(node.buffer.label, code)
+
+    def store(self, node: Expr, scope: Scope, value: Code | None = None) -> None:
+        source, mode = node.args[0], node.data[1]
+        if value is None:
+            # The store does the last rounding itself.
+            rounds = source.op == "cast" and source.dtype in NARROW_FLOATS and source.dtype not in FP8
+            value = self.value(source.args[0] if rounds and source not in scope.known else source, scope)
+        dims = value.dims | dims_of(self.index(index, scope) for index in node.indices)
+        mask = self.guard(node, dims, scope)
+        address = self.address(node.buffer, node.indices[0], dims | (mask.dims if mask else SCALAR), scope)
+        arguments = [address.text, value.text] + ([f"mask={mask.text}"] if mask else [])
+        if mode is None:
+            self.lines.add_call("tl.store(", arguments, ")")
+        else:
+            self.lines.add_call(f"{spelling.ATOMICS[mode]}(", arguments + ['sem="relaxed"'] * (mode == "sum"), ")")
+
+    def _checked(self, node: Expr, scope: Scope) -> Code:
+        self.checks_bounds = True
+        value = self.assign("wanted", scope.known[node.args[0]])
+        extent = self.size(node.indices[0].const)
+        valid = self.assign("in_range", Code(f"({value.text} >= 0) & ({value.text} < {extent.text})", value.dims))
+        matters = self.guard(node, value.dims, scope)
+        condition = f"{valid.text} | ~{matters.within(ATOM)}" if matters else valid.text
+        self.lines.add(f'tl.device_assert({condition}, "index out of range")')
+        return self.assign("index", Code(f"tl.where({valid.text}, {value.text}, 0)", value.dims))
+
+    # Arithmetic
+
+    def _random(self, node: Expr, scope: Scope) -> Code:
+        counter = self.index(node.indices[0], scope)
+        counter = counter if counter.dims else self.as_tensor(counter, self.index_type)
+        return self.assign("bits", function("fg.random_bits", scope.known[node.args[0]], Code(str(node.args[1].data)), counter))
+
+    def _cast(self, node: Expr, scope: Scope) -> Code:
+        source = node.args[0]
+        if node.dtype in FP8:
+            return function(f"fg.to_{short_name(node.dtype)}", scope.known[source])
+        if source.op == "index":
+            return self.as_tensor(self.index(source.indices[0], scope), type_name(node.dtype))
+        return scope.known[source].to(type_name(node.dtype))
+
+    def _negate(self, node: Expr, scope: Scope) -> Code:
+        value = scope.known[node.args[0]]
+        if node.dtype.is_floating_point:  # Triton's minus subtracts from +0.0, which loses the sign of a zero
+            return infix(value, "*", Code("-1.0"), PRODUCT)
+        return Code(f"-{value.within(ATOM)}", value.dims, UNARY)
+
+    def _apply(self, node: Expr, scope: Scope) -> Code:
+        op, dtype = node.op, node.args[-1].dtype
+        op = "quick_div" if op == "div" and dtype is torch.float64 else op
+        codes = [scope.known[arg] for arg in node.args]
+        operands = node.args[op == "where" :]
+        if (op in spelling.INFIX or op in spelling.TAKE_LITERALS) and any(arg.op != "const" for arg in operands):
+            for position, arg in enumerate(node.args):
+                if arg.op == "const" and (bare := spelling.literal(arg.data, arg.dtype)):
+                    codes[position] = Code(bare, binds=UNARY)
+        if op in spelling.INFIX:
+            symbol, binds = spelling.INFIX[op]
+            return infix(codes[0], symbol, codes[1], binds)
+        if dtype is torch.float32:  # which is also the type of a bare literal
+            codes = [Code(arg.op == "const" and op in _PROMOTE and spelling.literal(arg.data, dtype) or code.text, code.dims) for arg, code in zip(node.args, codes)]
+        name = spelling.DOUBLE_FUNCTIONS.get(op) if dtype is torch.float64 else None
+        return function(name or spelling.FUNCTIONS[op], *codes)
+
+
+_PROMOTE = ("maximum", "minimum", "div", "fma")

@@ -1,0 +1,237 @@
+"""Prints a schedule's steps as the Python function that allocates buffers and launches kernels."""
+
+import contextlib
+import keyword
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+
+from fusegen.codegen.kernels import NAME, Printed, header, name_stem
+from fusegen.codegen.text import Lines, Names, comment, python_of
+from fusegen.codegen.triton.kernel import print_kernel
+from fusegen.errors import blame
+from fusegen.ir.buffers import Buffer, View
+from fusegen.ir.program import Call, Constant, Path
+from fusegen.ir.sizes import Formula, canon, is_size
+from fusegen.scheduler.costs import traffic
+from fusegen.scheduler.plans import Allocate, Choice, Free, Launch, Schedule
+
+PRINTERS: dict[str, Callable[[Launch], Printed]] = {"triton": print_kernel}
+
+
+class Generated(NamedTuple):
+    files: dict[str, str]  # by path: wrapper.py and kernels/NAME.py
+    kernel_of: dict[Launch, str]
+    # The likeliest launches, so that their kernels can be built ahead: name, device, and a number for each argument.
+    expected: list[tuple[str, torch.device, tuple[int, ...]]]
+
+
+def _follow(name: str, path: Path) -> str:
+    for step in path:
+        name += f".{step[0]}({', '.join(map(python_of, step[1:]))})" if isinstance(step, tuple) else f"[{step!r}]"
+    return name
+
+
+def _tuple(items: list[str]) -> str:
+    return f"({', '.join(items)}{',' * (len(items) == 1)})"
+
+
+class _Wrapper:
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule, self.program = schedule, schedule.program
+        self.top, self.lines = Lines(), Lines(1)
+        buffers = (b for operation in self.program.operations for b in (*operation.reads, *operation.writes))
+        self.names = Names({b.storage.name for b in buffers} | {i.name for i in self.program.inputs} | {*self.program.constants})
+        self.used = {b.storage for op in self.program.operations for b in op.reads} | self.program.returned
+        self.kernels: dict[str, str] = {}  # names, by code
+        self.generated = Generated({}, {}, [])
+        self.globals: dict[Any, str] = {}
+        self.sizes: dict[Any, str] = {}  # those that have been worked out
+        self.gpus = list(dict.fromkeys(b.device for op in self.program.operations for b in op.writes if b.device.type == "cuda"))
+
+    def write(self) -> Generated:
+        self._receive_inputs()
+        handlers: dict[type, Callable[[Any], None]] = {
+            Allocate: self._allocate,
+            Free: self._free,
+            Call: self._call,
+            Launch: self._launch,
+            Choice: self._choose,
+        }
+        for step in self.schedule.steps:
+            with blame("code generation", getattr(step, "origins", ())):
+                handlers[type(step)](step)
+        self.lines.add_call("return [", self._outputs(), "]")
+        imports = ["import math"] * any("math." in line for line in self.lines.lines)
+        imports += ["import torch", "", "from fusegen import runtime", "from fusegen.runtime import empty_cpu, empty_cuda, view"]
+        source = "\n".join([*imports, "", "kernels = runtime.Kernels(__file__)", str(self.top), "", "def call(args):", str(self.lines)])
+        self.generated.files["wrapper.py"] = source
+        return self.generated
+
+    # Values
+
+    def _global(self, key: Any, wish: str, source: str) -> str:
+        if key not in self.globals:
+            self.globals[key] = self.names.fresh(wish)
+            self.top.add(f"{self.globals[key]} = {source}")
+        return self.globals[key]
+
+    def _size(self, size: Any) -> str:
+        """A size, which is worked out once if it is more than a symbol."""
+        if not isinstance(size, sympy.Basic) or size.is_Atom:
+            return python_of(size)
+        if size not in self.sizes:
+            for part in sympy.postorder_traversal(size):
+                if isinstance(part, Formula) and part != size:
+                    self._size(part)
+            text = python_of(size, self.sizes)
+            self.sizes[size] = self.names.fresh("size")
+            self.lines.add(f"{self.sizes[size]} = {text}")
+        return self.sizes[size]
+
+    def _sizes(self, sizes: tuple[Any, ...]) -> str:
+        return _tuple([self._size(size) for size in sizes])
+
+    def _view(self, view: View) -> str:
+        text = view.buffer.storage.name
+        if (view.shape, view.strides, view.offset) != (view.buffer.shape, view.buffer.strides, 0):
+            offset = [self._size(view.offset)] if view.offset != 0 else []
+            text = f"view({', '.join([text, self._sizes(view.shape), self._sizes(view.strides), *offset])})"
+        return f"{text}.view({view.dtype})" if view.dtype else text
+
+    def _argument(self, arg: Any) -> str:
+        if isinstance(arg, View):
+            return self._view(arg)
+        if isinstance(arg, Buffer | Constant):
+            return arg.storage.name if isinstance(arg, Buffer) else arg.name
+        if isinstance(arg, list | tuple):
+            items = [self._argument(item) for item in arg]
+            return f"[{', '.join(items)}]" if isinstance(arg, list) else _tuple(items)
+        if isinstance(arg, dict):
+            return "{" + ", ".join(f"{key!r}: {self._argument(item)}" for key, item in arg.items()) + "}"
+        if isinstance(arg, torch.device):
+            return self._global(arg, str(arg), f"torch.device({str(arg)!r})")
+        if isinstance(arg, complex):
+            return f"complex({python_of(arg.real)}, {python_of(arg.imag)})"
+        return self._size(arg)
+
+    def _outputs(self) -> list[str]:
+        return [self._argument(output) for output in self.program.outputs]
+
+    # Steps
+
+    def _receive_inputs(self) -> None:
+        program, lines = self.program, self.lines
+        if len(self.gpus) == 1:
+            with lines.block(f"if runtime.current_device() != {self.gpus[0].index}:"):
+                lines.add(f"return runtime.on_device({self.gpus[0].index}, call, args)")
+            lines.add(f"stream = runtime.current_stream({self.gpus[0].index})")
+        if program.inputs:
+            lines.add_call("[", [given.name for given in program.inputs], "] = args")
+            lines.add("args.clear()")
+        for name in program.constants:
+            self.top.add(f"{name} = kernels.constant({name!r})")
+        for symbol, name, path, size in program.bindings:
+            source = _follow(name, path)
+            if size != symbol:
+                slope, rest = canon(size.diff(symbol)), canon(size.subs(symbol, 0))
+                source = f"({source} - ({python_of(rest)})) // ({python_of(slope)})"
+            lines.add(f"{symbol} = {source}")
+
+    def _allocate(self, step: Allocate) -> None:
+        buffer, old = step.buffer, step.reuses
+        layout = f"{self._sizes(buffer.shape)}, {self._sizes(buffer.strides)}"
+        if old:
+            source = old.name if (old.shape, old.strides) == (buffer.shape, buffer.strides) else f"runtime.recycle({old.name}, {layout})"
+        elif buffer.device.type == "cpu" or self.gpus == [buffer.device]:
+            source = f"empty_{buffer.device.type}({layout}, {buffer.dtype})"
+        else:
+            source = f"torch.empty_strided({layout}, dtype={buffer.dtype}, device={self._argument(buffer.device)})"
+        self.lines.add(f"{buffer.name} = {source}")
+
+    def _free(self, step: Free) -> None:
+        names = [buffer.name for buffer in step.buffers]
+        self.lines.add_call(*(("del ", names, "") if len(", ".join(names)) < 100 else ("del (", names, ")")))
+
+    def _call(self, call: Call) -> None:
+        function = call.function.name if isinstance(call.function, Constant) else call.function
+        if function.startswith("torch.ops."):
+            function = self._global(function, function.removeprefix("torch.ops.").removesuffix(".default"), function)
+        arguments = [self._argument(arg) for arg in call.args]
+        for name, arg in call.kwargs.items():
+            is_plain = name.isidentifier() and not keyword.iskeyword(name)
+            arguments.append(f"{name}={self._argument(arg)}" if is_plain else f"**{{{name!r}: {self._argument(arg)}}}")
+        if call.kind == "fallback":
+            self.lines.add(*comment(f"Fallback: {call.name} runs in ATen."))
+        results = call.results
+        direct = next((result for path, result in results if not path and not isinstance(result, sympy.Symbol)), None)
+        holder = direct.name if direct else self.names.fresh("results") if results else ""
+        self.lines.add_call(f"{holder} = {function}(" if holder else f"{function}(", arguments, ")")
+        for path, result in results:
+            if result is not direct:
+                self.lines.add(f"{result.name} = {_follow(holder, path)}")
+        if holder and not direct:
+            self.lines.add(f"del {holder}")
+        for _, result in results:
+            if result in self.used and not call.trusted_layout and result.strides:
+                self.lines.add(f"{result.name} = runtime.with_strides({result.name}, {self._sizes(result.strides)})")
+
+    def _kernel(self, launch: Launch, printed: Printed) -> str:
+        if printed.code not in self.kernels:
+            name = self.kernels[printed.code] = self.names.fresh(f"{name_stem(launch)}_{len(self.kernels)}")
+            moved = sum(traffic(nest, self.program.hints) for nest in launch.nests)
+            self.generated.files[f"kernels/{name}.py"] = "\n".join([*header(launch, moved), printed.code.replace(NAME, name)])
+            self.top.add(f"{name} = kernels.load({name!r})")
+        self.generated.kernel_of[launch] = self.kernels[printed.code]
+        return self.kernels[printed.code]
+
+    @contextlib.contextmanager
+    def _stream(self, device: torch.device) -> Iterator[str]:
+        if device.type != "cuda" or len(self.gpus) == 1:
+            yield "stream" if device.type == "cuda" else "None"
+        else:
+            with self._branch(f"with torch.cuda.device({device.index}):"):
+                yield f"runtime.current_stream({device.index})"
+
+    @contextlib.contextmanager
+    def _branch(self, head: str) -> Iterator[None]:
+        known = dict(self.sizes)
+        with self.lines.block(head):
+            yield
+        self.sizes = known
+
+    def _launch(self, launch: Launch, is_likely: bool = True) -> None:
+        printed = PRINTERS[launch.language](launch)
+        name = self._kernel(launch, printed)
+        if is_likely:
+            examples = tuple(self.program.hints(a) if is_size(a) else 0 for a in printed.arguments)
+            examples = (0, 0, *examples, 2 ** len(launch.table.buffers) - 1) if launch.table else examples
+            self.generated.expected.append((name, launch.parts[0].nest.device, examples))
+        arguments = [f"{self._view(a)}.item()" if isinstance(a, View) else self._argument(a) for a in printed.arguments]
+        with self._stream(launch.parts[0].nest.device) as stream:
+            if launch.table is None:
+                self.lines.add_call(f"{name}.launch(", [stream, self._sizes(printed.grid), *arguments], ")")
+                return
+            members = launch.table.members
+            rows = [self._sizes((member.programs, *member.numbers)) for member in members]
+            reals = tuple(n for n, symbol in enumerate(launch.table.numbers) if not symbol.is_integer)
+            table = self._global(launch, f"{name}_table", f"runtime.Table({name}{f', floats={reals}' if reals else ''})")
+            tensors, numbers = self.names.fresh("tensors"), self.names.fresh("numbers")
+            self.lines.add_call(f"{tensors} = (", [b.name for member in members for b in member.buffers], ")")
+            self.lines.add("# For each member: how many programs it takes, then its own numbers.")
+            self.lines.add_call(f"{numbers} = (", rows, ")")
+            self.lines.add_call(f"{table}.launch(", [stream, tensors, numbers, *arguments], ")")
+            self.lines.add(f"del {tensors}")
+
+    def _choose(self, choice: Choice) -> None:
+        fits = self.program.hints(choice.size) <= choice.limit
+        with self._branch(f"if {self._size(choice.size)} <= {choice.limit}:"):
+            self._launch(choice.at_most, fits)
+        with self._branch("else:"):
+            self._launch(choice.beyond, not fits)
+
+
+def generate(schedule: Schedule) -> Generated:
+    return _Wrapper(schedule).write()

@@ -1,0 +1,61 @@
+"""The options. Each can also be set by an environment variable, such as FUSEGEN_DEBUG_DIR for `debug_dir`."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Options:
+    debug_dir: str | None = None  # write each graph's stages and code under this folder
+    cpu_target: str = "interpreter"  # what runs ops on CPU tensors
+    target: str = "auto"  # the GPU to plan Triton kernels for
+    max_kernel_args: int = 250
+    foreach_tables: bool = True  # launch members that share a body from one table
+    eager_random: bool = False  # draw the very numbers that eager would, in ATen
+
+
+_CHOICES = {"cpu_target": ("interpreter", "aten"), "target": ("auto", "sm_90", "gfx942", "tiny")}
+_RANGES = {"max_kernel_args": range(4, 4001)}
+_SWITCHES = {"1": True, "true": True, "0": False, "false": False}
+
+# A mode is a preset of options.
+MODES: dict[str, dict[str, Any]] = {"default": {}}
+
+
+def _checked(name: str, value: Any, source: str) -> Any:
+    default = getattr(Options, name)
+    if name in _CHOICES:
+        valid, wanted = value in _CHOICES[name], f"one of {', '.join(map(repr, _CHOICES[name]))}"
+    elif name in _RANGES:
+        valid = type(value) is int and value in _RANGES[name]
+        wanted = f"an integer from {_RANGES[name][0]} to {_RANGES[name][-1]}"
+    elif isinstance(default, bool):
+        valid, wanted = isinstance(value, bool), "True or False" if source == name else "1 or 0"
+    else:
+        valid, wanted = value is None or isinstance(value, str | os.PathLike), "a path"
+    if not valid:
+        raise ValueError(f"fusegen: {source} must be {wanted}, not {value!r}")
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _from_text(name: str, text: str) -> Any:
+    if isinstance(getattr(Options, name), bool):
+        return _SWITCHES.get(text.lower(), text)
+    return int(text) if name in _RANGES and text.isdecimal() else text
+
+
+def resolve(mode: str | None = None, options: Mapping[str, Any] | None = None) -> Options:
+    """Options win over the mode, and the mode over the environment."""
+    names = [field.name for field in fields(Options)]
+    if mode is not None and mode not in MODES:
+        raise ValueError(f"fusegen has no mode {mode!r}. The modes are: {', '.join(MODES)}")
+    if unknown := [name for name in options or () if name not in names]:
+        raise ValueError(f"fusegen has no option {unknown[0]!r}. The options are: {', '.join(names)}")
+    chosen = {}
+    for name in names:
+        if text := os.environ.get(variable := f"FUSEGEN_{name.upper()}"):
+            chosen[name] = _checked(name, _from_text(name, text), variable)
+    chosen |= MODES[mode or "default"]
+    return Options(**chosen | {name: _checked(name, value, name) for name, value in (options or {}).items()})

@@ -1,0 +1,1 @@
+"""Dumps and reports. They observe the stages and change nothing."""

@@ -1,0 +1,389 @@
+"""Expressions: an immutable DAG in which equal nodes are one object.
+
+| op                | args              | indices            | data           |
+|-------------------|-------------------|--------------------|----------------|
+| const             |                   |                    | the value      |
+| scalar            |                   |                    | what the host works out at each call |
+| var               |                   | axes it varies on  | a name that a printer has bound |
+| index, negative   |                   | one                |                |
+| read              | mask?             | one a dimension    | the buffer     |
+| load              | mask?             | the offset         | the buffer     |
+| checked           | value, mask?      | the extent         |                |
+| random            | seed, draw        | the counter        |                |
+| reduce, scan      | an element's state| the axes combined  | the combiner   |
+| pick              | a reduce or scan  |                    | which part     |
+| store             | value, mask?      | offset, axes if it combines | buffer, mode |
+| cast, bitcast, and the rows of `OPS` | operands |       |                |
+
+A load whose mask is false touches no memory, and its value is unspecified.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+import weakref
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from fusegen.ir import dtypes
+from fusegen.ir.buffers import Buffer
+from fusegen.ir.dtypes import Number
+from fusegen.ir.index import Axis, Index, index_of
+from fusegen.ir.ops import OPS
+from fusegen.ir.sizes import Size
+
+_NO_AXES: frozenset[Axis] = frozenset()
+_interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
+
+
+def _binary(op: str, swap: bool = False) -> Callable[[Expr, Any], Expr]:
+    return (lambda a, b: apply(op, b, a)) if swap else (lambda a, b: apply(op, a, b))
+
+
+class Expr:
+    """One node. `==` is identity; use `eq` and `ne` to build comparisons."""
+
+    __slots__ = ("__weakref__", "args", "axes", "data", "dtype", "indices", "inputs", "op")
+    op: str
+    dtype: torch.dtype
+    args: tuple[Expr, ...]
+    indices: tuple[Index, ...]
+    data: Any
+    inputs: tuple[Expr, ...]  # args, and the values inside the indices
+    axes: frozenset[Axis]  # those on which the value depends
+
+    __add__, __radd__ = _binary("add"), _binary("add", swap=True)
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", swap=True)
+    __mul__, __rmul__ = _binary("mul"), _binary("mul", swap=True)
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", swap=True)
+    __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
+    __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("lt", True), _binary("le", True)
+    __lshift__, __rshift__ = _binary("shift_left"), _binary("shift_right")
+    eq, ne = _binary("eq"), _binary("ne")
+
+    def __neg__(self) -> Expr:
+        return apply("neg", self)
+
+    def __invert__(self) -> Expr:
+        return apply("not", self)
+
+    def __abs__(self) -> Expr:
+        return apply("abs", self)
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {dtypes.short_name(self.dtype)}>"
+
+    def to(self, dtype: torch.dtype) -> Expr:
+        return cast(self, dtype)
+
+    def widen(self) -> Expr:
+        return cast(self, dtypes.widened(self.dtype))
+
+    def is_const(self, value: Number) -> bool:
+        return self.op == "const" and self.data == value
+
+    @property
+    def buffer(self) -> Buffer:
+        return self.data[0] if self.op == "store" else self.data
+
+    @property
+    def mask(self) -> Expr | None:
+        """Of a read, a load, a checked value or a store."""
+        rest = self.args if self.op in ("read", "load") else self.args[1:]
+        return rest[0] if rest else None
+
+    @property
+    def combined_axes(self) -> frozenset[Axis]:
+        """Of a reduce or a scan."""
+        return _NO_AXES.union(*(index.axes for index in self.indices))
+
+
+Operand: TypeAlias = Expr | Number
+
+
+def node(
+    op: str, dtype: torch.dtype, args: tuple[Expr, ...] = (), indices: tuple[Index, ...] = (), data: Any = None
+) -> Expr:
+    """The node with exactly these fields. The other constructors simplify first."""
+    # 0.0 equals -0.0 and NaN differs from itself, so floats are keyed by their spelling.
+    key = (op, dtype, args, indices, data.hex() if type(data) is float else data)
+    found = _interned.get(key)
+    if found is not None:
+        return found
+    new = Expr()
+    new.op, new.dtype, new.args, new.indices, new.data, new.inputs = op, dtype, args, indices, data, args
+    axes = _NO_AXES
+    for part in (*args, *indices):
+        if not part.axes <= axes:
+            axes = axes | part.axes if axes else part.axes
+    for index in indices:
+        new.inputs += index.values
+    new.axes = axes - new.combined_axes if op == "reduce" else axes
+    return _interned.setdefault(key, new)
+
+
+def const(value: Number, dtype: torch.dtype) -> Expr:
+    if dtype in dtypes.FP8:
+        return node("cast", dtype, (const(value, torch.float32),))
+    return node("const", dtype, data=dtypes.convert(value, dtype))
+
+
+TRUE, FALSE = const(True, torch.bool), const(False, torch.bool)
+
+
+def scalar(source: Any, dtype: torch.dtype) -> Expr:
+    """A number that the host passes in: the value of a sympy expression."""
+    return node("scalar", dtype, data=source)
+
+
+def var(name: str, dtype: torch.dtype, axes: Iterable[Axis] = ()) -> Expr:
+    return node("var", dtype, indices=_axis_indices(axes), data=name)
+
+
+def value_of(index: Index | Size) -> Expr:
+    index = index_of(index)
+    if not index.terms and type(index.const) is int:
+        return const(index.const, torch.int64)
+    return node("index", torch.int64, indices=(index,))
+
+
+def as_index(value: Expr) -> Index | None:
+    """The index whose value this is, if there is one."""
+    if value.op == "index":
+        return value.indices[0]
+    return index_of(value.data) if value.op == "const" and value.dtype is torch.int64 else None
+
+
+def is_negative(index: Index) -> Expr:
+    if index.is_below(0) or index.is_at_least(0):
+        return TRUE if index.is_below(0) else FALSE
+    return node("negative", torch.bool, indices=(index,))
+
+
+def in_range(index: Index, start: Size, stop: Size) -> Expr:
+    return ~is_negative(index - start) & is_negative(index - stop)
+
+
+def _mask_args(mask: Expr | None) -> tuple[Expr, ...]:
+    return () if mask is None or mask is TRUE else (mask,)
+
+
+def read(buffer: Buffer, coords: Sequence[Index], mask: Expr | None = None) -> Expr:
+    if mask is FALSE or 0 in buffer.shape:
+        return const(0, buffer.dtype)
+    if mask is not None and all(c.is_within(n) for c, n in zip(coords, buffer.shape, strict=True)):
+        mask = None
+    return node("read", buffer.dtype, _mask_args(mask), tuple(coords), buffer)
+
+
+def load(buffer: Buffer, offset: Index, mask: Expr | None = None) -> Expr:
+    if mask is FALSE:
+        return const(0, buffer.dtype)
+    if mask is not None and offset.is_within(buffer.span):
+        mask = None
+    return node("load", buffer.dtype, _mask_args(mask), (offset,), buffer)
+
+
+def checked(value: Expr, extent: Size, mask: Expr | None = None) -> Expr:
+    """The value, which must lie in range(extent) wherever the mask holds. Elsewhere the result still lies there."""
+    return node("checked", torch.int64, (cast(value, torch.int64), *_mask_args(mask)), (index_of(extent),))
+
+
+def random_bits(seed: Expr, draw: int, counter: Index) -> Expr:
+    """32 random bits that depend only on the three arguments."""
+    return node("random", torch.uint32, (seed, const(draw, torch.int32)), (counter,))
+
+
+def _axis_indices(axes: Iterable[Axis]) -> tuple[Index, ...]:
+    return tuple(index_of(axis) for axis in sorted(axes, key=lambda axis: -axis.id) if axis.extent != 1)
+
+
+def combine(op: str, combiner: str, state: Sequence[Expr], axes: Iterable[Axis]) -> tuple[Expr, ...]:
+    """The parts of a reduction (op "reduce") or of an inclusive scan (op "scan") of `state` over `axes`."""
+    whole = node(op, state[0].dtype, tuple(state), _axis_indices(axes), combiner)
+    return tuple(pick(whole, position) for position in range(len(state)))
+
+
+def pick(whole: Expr, position: int) -> Expr:
+    return node("pick", whole.args[position].dtype, (whole,), data=position)
+
+
+def store(
+    buffer: Buffer,
+    offset: Index,
+    value: Expr,
+    mask: Expr | None = None,
+    mode: str | None = None,
+    axes: Iterable[Axis] = (),
+) -> Expr:
+    """A write. With a mode (sum, max or min) it is combined with what is there, once for each point of `axes`."""
+    return node("store", buffer.dtype, (value, *_mask_args(mask)), (offset, *_axis_indices(axes)), (buffer, mode))
+
+
+def _is_lossless(source: torch.dtype, target: torch.dtype) -> bool:
+    if source is torch.bool:
+        return True
+    if source.is_floating_point or target.is_floating_point:
+        return source.is_floating_point and target.is_floating_point and target.itemsize > source.itemsize
+    return target.itemsize > source.itemsize and target.is_signed
+
+
+def cast(value: Expr, dtype: torch.dtype) -> Expr:
+    source = value.dtype
+    if source is dtype:
+        return value
+    if value.op == "const" and (dtype.is_floating_point or math.isfinite(value.data)):
+        return const(value.data, dtype)
+    if value.op == "cast" and value.args[0].dtype is dtype and _is_lossless(dtype, source):
+        return value.args[0]
+    if torch.float32 not in (source, dtype) and (source in dtypes.NARROW_FLOATS or dtype in dtypes.NARROW_FLOATS):
+        return cast(cast(value, torch.float32), dtype)
+    if dtype is torch.bool:
+        return value.args[0] if value.op == "cast" and value.args[0].dtype is dtype else value.ne(0)
+    if source.is_floating_point and not dtype.is_floating_point and dtype.itemsize < 4:
+        return cast(cast(value, torch.int32), dtype)  # wraps as eager does, where hardware would saturate
+    return node("cast", dtype, (value,))
+
+
+def bitcast(value: Expr, dtype: torch.dtype) -> Expr:
+    return value if value.dtype is dtype else node("bitcast", dtype, (value,))
+
+
+def where(condition: Expr, yes: Operand, no: Operand) -> Expr:
+    yes, no = _operands((yes, no))
+    if condition.op == "const" or yes is no:
+        return yes if condition is TRUE else no
+    if condition.op == "not":
+        return where(condition.args[0], no, yes)
+    if yes.dtype is torch.bool:
+        return (condition & yes) | (~condition & no)
+    return node("where", yes.dtype, (condition, yes, no))
+
+
+def _operands(operands: Sequence[Operand]) -> tuple[Expr, ...]:
+    dtype = next(operand.dtype for operand in operands if isinstance(operand, Expr))
+    return tuple(operand if isinstance(operand, Expr) else const(operand, dtype) for operand in operands)
+
+
+def _fold_logic(op: str, args: tuple[Expr, ...]) -> Expr | None:
+    if op == "not":
+        return args[0].args[0] if args[0].op == "not" else {TRUE: FALSE, FALSE: TRUE}.get(args[0])
+    if op in ("and", "or"):
+        neutral, dominant = (TRUE, FALSE) if op == "and" else (FALSE, TRUE)
+        left, right = args
+        if dominant in args:
+            return dominant
+        return right if left is neutral else left if right is neutral or left is right else None
+    return None
+
+
+def _fold_indices(op: str, args: tuple[Expr, ...]) -> Expr | None:
+    """Keep arithmetic on positions in the index algebra, where it has bounds."""
+    if len(args) != 2 or (left := as_index(args[0])) is None or (right := as_index(args[1])) is None:
+        return None
+    if op in ("lt", "le"):
+        return is_negative(left - right - int(op == "le"))
+    if op in ("add", "sub"):
+        result = left + right if op == "add" else left - right
+    elif op == "mul" and not (left.terms and right.terms):
+        result = left * right.const if left.terms else right * left.const
+    else:
+        return None
+    numbers = [result.const, *(c for _, c in result.terms)]
+    return value_of(result) if all(type(n) is not int or abs(n) < 2**31 for n in numbers) else None
+
+
+# Rounding a float64 result to float32 gives what float32 arithmetic would, for each of these.
+_CONSTANT_FOLDS: dict[str, Callable[..., Number | None]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "eq", "ne", "lt", "le")},
+    "div": lambda a, b: a / b if b else None,
+    "maximum": lambda a, b: max(a, b) if a != b else None,
+}
+
+
+def apply(op: str, *operands: Operand) -> Expr:
+    """A row of `OPS`. Python numbers take the type of the other operands."""
+    args = _operands(operands)
+    dtype = args[0].dtype
+    if dtype in dtypes.NARROW_FLOATS or any(arg.dtype is not dtype for arg in args):
+        raise TypeError(f"{op} cannot take {', '.join(dtypes.short_name(arg.dtype) for arg in args)}")
+    if op in _CONSTANT_FOLDS and all(arg.op == "const" and math.isfinite(arg.data) for arg in args):
+        folded_value = _CONSTANT_FOLDS[op](*(arg.data for arg in args))
+        if folded_value is not None:
+            return const(folded_value, torch.bool if OPS[op].compares else dtype)
+    if op == "mul" and (args[0].is_const(1) or args[1].is_const(1)):
+        return args[1] if args[0].is_const(1) else args[0]
+    folded = _fold_logic(op, args) if dtype is torch.bool else _fold_indices(op, args) if dtype is torch.int64 else None
+    return folded or node(op, torch.bool if OPS[op].compares else dtype, args)
+
+
+def rebuild(old: Expr, args: tuple[Expr, ...], indices: tuple[Index, ...]) -> Expr:
+    """A node like `old` with other operands, simplified anew."""
+    if args == old.args and indices == old.indices:
+        return old
+    op = old.op
+    if op in OPS:
+        return where(*args) if op == "where" else apply(op, *args)
+    if op in ("read", "load"):
+        return read(old.data, indices, *args) if op == "read" else load(old.data, indices[0], *args)
+    if op in ("index", "negative"):
+        return value_of(indices[0]) if op == "index" else is_negative(indices[0])
+    if op == "cast":
+        return cast(args[0], old.dtype)
+    if op in ("checked", "store"):
+        args = (args[0], *_mask_args(args[1] if len(args) > 1 else None))
+    if op in ("reduce", "scan", "store", "var"):
+        kept = int(op == "store")
+        indices = indices[:kept] + _axis_indices(_NO_AXES.union(*(index.axes for index in indices[kept:])))
+    return node(op, old.dtype, args, indices, old.data)
+
+
+def walk(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[Expr]:
+    """Each node under the roots once, inputs first. Known nodes are neither listed nor entered."""
+    order: list[Expr] = []
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        current, finished = stack.pop()
+        if finished:
+            order.append(current)
+        elif current not in seen and current not in known:
+            seen.add(current)
+            stack.append((current, True))
+            stack.extend([(child, False) for child in reversed(current.inputs)])
+    return order
+
+
+def rewrite(
+    roots: Sequence[Expr],
+    rule: Callable[[Expr], Expr | None] | None = None,
+    axes: Mapping[Axis, Index] | None = None,
+) -> tuple[Expr, ...]:
+    """Rebuild from the leaves up: substitute `axes`, then offer each node to `rule`, which may replace it."""
+    done: dict[Expr, Expr] = {}
+    for old in walk(roots):
+        indices = old.indices and tuple([index.substitute(axes or {}, done) for index in old.indices])
+        new = rebuild(old, tuple([done[arg] for arg in old.args]), indices)
+        done[old] = (rule and rule(new)) or new
+    return tuple(done[root] for root in roots)
+
+
+def substitute(value: Expr, axes: Mapping[Axis, Index], mask: Expr | None = None) -> Expr:
+    """The value at other coordinates. Where the mask is false it touches no memory and checks no index."""
+    moved = {axis: index for axis, index in axes.items() if axis in value.axes and index != index_of(axis)}
+    if moved:
+        (value,) = rewrite([value], axes=moved)
+    if mask is None or mask is TRUE:
+        return value
+    guarded = set(walk([mask]))
+
+    def guard(new: Expr) -> Expr | None:
+        if new.op not in ("read", "load", "checked") or new in guarded:
+            return None
+        both = mask if new.mask is None or new.mask is mask else mask & new.mask
+        return rebuild(new, (*new.args[: new.op == "checked"], both), new.indices)
+
+    return rewrite([value], guard)[0]

@@ -1,0 +1,164 @@
+"""Programs: loops that we generate code for, and calls that run as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+import sympy
+import torch
+
+from fusegen.ir.buffers import Buffer, View
+from fusegen.ir.expr import Expr, rewrite, walk
+from fusegen.ir.index import Axis, Index
+from fusegen.ir.sizes import Hints, Size
+
+
+class Origin(NamedTuple):
+    """Where an operation came from."""
+
+    op: str
+    node: str  # its name in the graph
+    file: str = ""
+    line: int = 0
+    code: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """Stores, done at every point of outer + inner. Reductions and scans combine over `inner`.
+
+    After fusion a reduction may also combine over `outer`; then nothing in the loop broadcasts its result.
+    """
+
+    outer: tuple[Axis, ...]
+    inner: tuple[Axis, ...]
+    stores: tuple[Expr, ...]
+    origins: tuple[Origin, ...]
+    position: int  # in the program as it was lowered
+    fences: int = 0  # how many fences must run first
+    # It fills one buffer at that buffer's own axes, so readers may take the value in place of a load.
+    inlinable: bool = False
+    # It copies a finished value over an input. Keeping the two steps apart rules out cycles; fusion rejoins them.
+    writes_back: bool = False
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return self.outer + self.inner
+
+    @property
+    def device(self) -> torch.device:
+        return self.stores[0].buffer.device
+
+    @cached_property
+    def nodes(self) -> list[Expr]:
+        return walk(self.stores)
+
+    @cached_property
+    def loads(self) -> list[Expr]:
+        return [node for node in self.nodes if node.op in ("read", "load")]
+
+    @cached_property
+    def reads(self) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys(node.buffer for node in self.loads))
+
+    @cached_property
+    def writes(self) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys(node.buffer for node in self.stores))
+
+    def has(self, op: str) -> bool:
+        return any(node.op == op for node in self.nodes)
+
+    def rewritten(
+        self,
+        rule: Callable[[Expr], Expr | None] | None = None,
+        axes: Mapping[Axis, Index] | None = None,
+        **changes: Any,
+    ) -> Loop:
+        return replace(self, stores=rewrite(self.stores, rule, axes), **changes)
+
+
+@dataclass(frozen=True)
+class Constant:
+    """An object that has no spelling in source: the wrapper receives it ready-made."""
+
+    name: str
+
+
+Path: TypeAlias = tuple[Any, ...]  # steps into a result: an int or str subscripts it, and a tuple calls a method
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """A call of a PyTorch function. Its arguments nest Views, sizes, Constants and literals."""
+
+    name: str  # as reports show it
+    function: str | Constant  # a dotted path from `torch`, `operator` or `runtime`
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    results: tuple[tuple[Path, Buffer | sympy.Symbol | Constant], ...]
+    kind: str  # "library", "fallback", or "support" for asserts, seeds and the like
+    origins: tuple[Origin, ...]
+    position: int
+    fences: int = 0
+    is_fence: bool = False  # it defines sizes or checks them, so all that follows it must wait for it
+    has_effects: bool = False  # it runs even if nobody reads its results
+    mutates: tuple[Buffer, ...] = ()  # the versions that it makes
+    trusted_layout: bool = False  # its results surely have the strides that tracing predicted
+
+    @cached_property
+    def reads(self) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys(view.buffer for view in views_in((self.args, self.kwargs))))
+
+    @cached_property
+    def writes(self) -> tuple[Buffer, ...]:
+        return (*(result for _, result in self.results if isinstance(result, Buffer)), *self.mutates)
+
+
+Operation: TypeAlias = Loop | Call
+
+
+def views_in(tree: Any) -> Iterator[View]:
+    if isinstance(tree, View):
+        yield tree
+    elif isinstance(tree, list | tuple | dict):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from views_in(item)
+
+
+@dataclass(frozen=True)
+class Input:
+    """One argument of the program: a tensor, a number that defines or repeats a size, or an opaque object."""
+
+    name: str
+    value: Buffer | Size | None
+
+
+@dataclass(frozen=True)
+class Program:
+    inputs: tuple[Input, ...]
+    operations: tuple[Operation, ...]  # in an order that is valid to run
+    outputs: tuple[Any, ...]
+    hints: Hints
+    # How each symbol follows from the inputs: (symbol, input's name, path into the input, what that equals).
+    bindings: tuple[tuple[sympy.Symbol, str, Path, Size], ...] = ()
+    constants: Mapping[str, Any] = field(default_factory=dict)  # by the name of their Buffer or Constant
+    constant_buffers: tuple[Buffer, ...] = ()
+
+    @cached_property
+    def given(self) -> frozenset[Buffer]:
+        """The buffers that exist before the program runs."""
+        return frozenset((*(i.value for i in self.inputs if isinstance(i.value, Buffer)), *self.constant_buffers))
+
+    @cached_property
+    def returned(self) -> frozenset[Buffer]:
+        return frozenset(view.buffer for view in views_in(self.outputs))
+
+    def is_visible(self, buffer: Buffer) -> bool:
+        """Whether the caller can see what is written there."""
+        return buffer in self.returned or buffer.storage in self.given
+
+    def with_operations(self, operations: list[Operation]) -> Program:
+        return replace(self, operations=tuple(operations))

@@ -1,0 +1,173 @@
+"""The builder collects the buffers and operations of one graph. Lowerings work through it."""
+
+import keyword
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fusegen.ir.buffers import Buffer, axes_of, coords_of, dense_buffer
+from fusegen.ir.combiners import identity
+from fusegen.ir.expr import Expr, combine, node, rewrite, store
+from fusegen.ir.index import Axis, Index
+from fusegen.ir.program import Loop, Operation, Origin
+from fusegen.ir.sizes import Hints, Size, contiguous_strides
+from fusegen.lowering.values import Spec, Value
+
+# Names that the wrapper uses for itself.
+_RESERVED = {"args", "call", "constants", "kernels", "math", "operator", "runtime", "stream", "torch", "view"}
+_RESERVED |= {"abs", "float", "int", "max", "min", "round", "complex", "empty_cpu", "empty_cuda", *keyword.kwlist}
+
+
+class Builder:
+    def __init__(self, hints: Hints, generates_for: Callable[[torch.device], bool]) -> None:
+        self.hints, self.generates_for = hints, generates_for
+        self.operations: list[Operation] = []
+        self.fences = 0
+        self.successor: dict[Buffer, Buffer] = {}
+        self.computed: set[Buffer] = set()  # those that an inlinable loop fills
+        self._taken = set(_RESERVED)
+        self._suffixes: dict[str, int] = {}
+        # Of the node that is being lowered:
+        self.origin = Origin("", "")
+        self.out: Any = None  # a Spec, or Specs nested as the results are
+        self.devices: dict[Value, torch.device] = {}  # of the arguments
+        self.spare: dict[Value, Buffer] = {}  # arguments whose memory nobody needs afterwards
+        self.base: tuple[Buffer, Spec] | None = None  # the memory under the first argument
+
+    @property
+    def device(self) -> torch.device:
+        out = self.out
+        while not isinstance(out, Spec):
+            out = next(item for item in out if item is not None)
+        return out.device
+
+    def unique_name(self, wish: str) -> str:
+        stem = name = re.sub(r"[^A-Za-z0-9_]", "_", wish).strip("_") or "buffer"
+        if not stem[0].isalpha() or re.fullmatch(r"(s|u|zu?f)\d+", stem):  # the latter are the names of symbols
+            stem = name = f"t_{stem}"
+        while name in self._taken:
+            self._suffixes[stem] = self._suffixes.get(stem, 0) + 1
+            name = f"{stem}_{self._suffixes[stem]}"
+        self._taken.add(name)
+        return name
+
+    def new_buffer(self, spec: Spec, name: str = "", label: str = "", **fields: Any) -> Buffer:
+        name = self.unique_name(name or self.origin.node)
+        return Buffer(name, spec.dtype, spec.device, spec.shape, spec.strides, label or label_of(name), **fields)
+
+    def result_buffer(self, spec: Spec) -> Buffer:
+        """A buffer to fill, in eager's layout unless elements would share memory there."""
+        overlaps = any(stride == 0 and extent != 1 for extent, stride in zip(spec.shape, spec.strides, strict=True))
+        return self.new_buffer(spec._replace(strides=contiguous_strides(spec.shape)) if overlaps else spec)
+
+    def temporary(self, shape: Sequence[Size], dtype: torch.dtype, label: str = "") -> Buffer:
+        name = self.unique_name(f"{self.origin.node}_{label or 'part'}")
+        return dense_buffer(name, dtype, self.device, shape, label or label_of(self.origin.node))
+
+    def next_version(self, buffer: Buffer) -> Buffer:
+        self.successor[buffer] = buffer.next_version(self.unique_name(buffer.storage.name))
+        return self.successor[buffer]
+
+    def latest(self, buffer: Buffer) -> Buffer:
+        while buffer in self.successor:
+            buffer = self.successor[buffer]
+        return buffer
+
+    def emit(self, outer: Sequence[Axis], inner: Sequence[Axis], stores: Sequence[Expr], **flags: bool) -> None:
+        if any(axis.extent == 0 for axis in outer):
+            outer, inner = [Axis(0, 0)], []
+            stores = [store(s.buffer, Index(), identity("sum", [s])[0]) for s in stores]
+        outer, inner = ([axis for axis in axes if axis.extent != 1] for axes in (outer, inner))
+        position = len(self.operations)
+        loop = Loop(tuple(outer), tuple(inner), tuple(stores), (self.origin,), position, self.fences, **flags)
+        self.operations.append(loop)
+
+    def fill(self, buffer: Buffer, value: Value, **flags: bool) -> Value:
+        """Emit a loop that sets every element of the buffer."""
+        element = value.broadcast(buffer.shape).expr.to(buffer.dtype)
+        self.emit(axes_of(buffer.shape), (), [store(buffer, buffer.offset(coords_of(buffer.shape)), element)], **flags)
+        return Value.of(buffer)
+
+    def define(self, value: Value, spec: Spec | None = None, label: str = "") -> Buffer:
+        """Give a value a buffer. The scheduler decides whether it is ever stored."""
+        buffer = self.result_buffer(spec) if spec else self.temporary(value.shape, value.dtype, label)
+        self.fill(buffer, value, inlinable=True)
+        self.computed.add(buffer)
+        return buffer
+
+    def named(self, value: Value, label: str = "") -> Value:
+        """The same value, as a step of its own: it can then be computed once and not for each element that uses it."""
+        return Value.of(self.define(value, label=label))
+
+    def reduce(
+        self, combiner: str, state: Sequence[Value], dims: Sequence[int], labels: Sequence[str] = ()
+    ) -> tuple[Value, ...]:
+        """Merge the elements' states along `dims`, which remain with size 1. The first part has the full shape."""
+        shape = state[0].shape
+        kept = tuple(1 if dim in dims else extent for dim, extent in enumerate(shape))
+        elements = [part.broadcast(shape).expr for part in state]
+        inner = [axis for dim, axis in enumerate(axes_of(shape)) if dim in dims and axis.extent != 1]
+        if not inner or any(axis.extent == 0 for axis in inner):
+            return tuple(Value(kept, part) for part in (identity(combiner, elements) if inner else elements))
+        parts = combine("reduce", combiner, elements, inner)
+        return self._store_parts(parts, kept, axes_of(kept), inner, labels or [combiner] * len(parts))
+
+    def scan(self, combiner: str, state: Sequence[Value], dim: int) -> tuple[Value, ...]:
+        """The running merge of the elements' states along `dim`."""
+        shape = state[0].shape
+        if not shape or shape[dim] == 1 or 0 in shape:
+            return tuple(part.broadcast(shape) for part in state)
+        outer = list(axes_of(shape))
+        inner = [outer.pop(dim)]
+        parts = combine("scan", combiner, [part.broadcast(shape).expr for part in state], inner)
+        return self._store_parts(parts, shape, outer, inner, ["running"] * len(parts))
+
+    def _store_parts(
+        self,
+        parts: Sequence[Expr],
+        shape: Sequence[Size],
+        outer: Sequence[Axis],
+        inner: Sequence[Axis],
+        labels: Sequence[str],
+    ) -> tuple[Value, ...]:
+        buffers = [self.temporary(shape, part.dtype, label) for part, label in zip(parts, labels, strict=True)]
+        stores = [store(b, b.offset(coords_of(shape)), part) for b, part in zip(buffers, parts, strict=True)]
+        self.emit(outer, inner, stores)
+        return tuple(Value.of(buffer) for buffer in buffers)
+
+    def writable(self, value: Value, spec: Spec | None = None) -> Buffer:
+        """A buffer that holds the value, in the result's layout, and may be overwritten."""
+        spec = spec or self.out
+        spare = self.spare.get(value)
+        if spare and (spare.shape, spare.strides, spare.dtype) == spec[:3]:
+            return spare
+        copy = self.result_buffer(spec)
+        self.fill(copy, value)
+        return copy
+
+    def scatter(
+        self, target: Buffer, offset: Index, source: Value, mask: Expr | None = None, mode: str | None = None
+    ) -> Buffer:
+        """Write each element of `source` at its offset in the target, and return the target's next version."""
+        version = self.next_version(target)
+        axes = axes_of(source.shape)
+        self.emit(axes, (), [store(version, offset, source.expr.to(target.dtype), mask, mode, axes if mode else ())])
+        return version
+
+    def current(self, value: Value) -> Value:
+        """The value as it reads after the writes in place that have been lowered so far."""
+        if not self.successor:
+            return value
+
+        def refresh(old: Expr) -> Expr | None:
+            if old.op in ("read", "load") and old.buffer in self.successor:
+                return node(old.op, old.dtype, old.args, old.indices, self.latest(old.buffer))
+            return None
+
+        return Value(value.shape, rewrite([value.expr], refresh)[0])
+
+
+def label_of(name: str) -> str:
+    return re.sub(r"(_\d+)+$", "", name)

@@ -1,0 +1,130 @@
+"""Ops that are called and not generated: PyTorch's libraries, and fallbacks to ATen."""
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import CallMethodKey, ConvertIntKey, DivideByKey
+
+from fusegen.capture.ops import own
+from fusegen.ir.buffers import Buffer, View
+from fusegen.ir.program import Call, Constant, Path, views_in
+from fusegen.lowering.builder import Builder
+from fusegen.lowering.nodes import SYMBOLIC, example_of, op_name, shares_memory, spec_of, to_sympy
+from fusegen.lowering.registry import aten, overloads
+
+_LIBRARY_NAMES = """
+    mm addmm bmm baddbmm addbmm mv addmv _int_mm _scaled_mm _scaled_mm_v2 _grouped_mm _scaled_grouped_mm
+    _addmm_activation _weight_int4pack_mm _weight_int8pack_mm convolution convolution_backward _convolution
+    _flash_attention_forward _flash_attention_backward _efficient_attention_forward _efficient_attention_backward
+    _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward
+    _scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward
+    _scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward
+    _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward
+    _cudnn_rnn _cudnn_rnn_backward mkldnn_rnn_layer mkldnn_rnn_layer_backward
+""".split()
+LIBRARY = frozenset(op for name in _LIBRARY_NAMES if hasattr(aten, name) for op in overloads(getattr(aten, name)))
+
+# These cost less to call than torch.ops does, and their results are always contiguous.
+_DIRECT = {aten.mm.default: "torch.mm", aten.addmm.default: "torch.addmm", aten.bmm.default: "torch.bmm"}
+_DIRECT[own.seed.default] = "runtime.seed"
+_CHECKS = {"_assert_scalar", "_assert_async", "sym_constrain_range", "sym_constrain_range_for_size"}
+_SUPPORT = {*_CHECKS, "_local_scalar_dense", "seed"}
+
+
+def _function(target: Any, keep: Callable[[Any], Constant]) -> str | Constant:
+    if isinstance(target, torch._ops.OpOverload):
+        parts = [target.namespace, *target.__name__.split(".")]
+        if all(part.isidentifier() for part in parts):
+            return _DIRECT.get(target) or f"torch.ops.{'.'.join(parts)}"
+    return keep(target)
+
+
+def _kind(node: fx.Node) -> str:
+    if node.target in LIBRARY or getattr(node.target, "namespace", "").endswith("c10d_functional"):
+        return "library"
+    does_no_work = shares_memory(node) and not node.target._schema.is_mutable
+    is_transfer = node.target is aten._to_copy.default and example_of(node).device != example_of(node.args[0]).device
+    return "support" if does_no_work or is_transfer or getattr(node.target, "_opname", "") in _SUPPORT else "fallback"
+
+
+def _path_step(key: Any) -> Any:
+    if isinstance(key, CallMethodKey):
+        return (key.name,)
+    if isinstance(key, DivideByKey):
+        return ("__floordiv__", to_sympy(key.divisor))
+    if isinstance(key, ConvertIntKey):
+        return ("__int__",)
+    return key.idx if hasattr(key, "idx") else key.key
+
+
+def _new_symbols(node: fx.Node) -> Iterator[tuple[Path, sympy.Symbol]]:
+    """The sizes and numbers that only running this node reveals."""
+    for symbol, keys in (node.meta.get("unbacked_bindings") or {}).items():
+        path = tuple(map(_path_step, keys))
+        yield path, symbol
+        # Tracing a graph twice renames its symbols, and the examples may carry either name.
+        shape_env = torch._guards.detect_fake_mode([example_of(node)] + [*map(example_of, node.all_input_nodes)]).shape_env
+        if (renamed := shape_env.unbacked_renamings.get(symbol)) is not None:
+            yield path, renamed
+
+
+def _written_arguments(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[View]:
+    if isinstance(node.target, torch._ops.OpOverload):
+        for position, formal in enumerate(node.target._schema.arguments):
+            if formal.alias_info is not None and formal.alias_info.is_write:
+                yield from views_in(args[position] if position < len(args) else kwargs.get(formal.name))
+
+
+def emit_call(
+    builder: Builder, node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any], keep: Callable[[Any], Constant]
+) -> Any:
+    """Emit the node as a call on Views. Returns its results, nested as they are, with a Buffer for each tensor."""
+    results: list[tuple[Path, Any]] = list(_new_symbols(node))
+    defines_sizes = bool(results)
+    is_op = isinstance(node.target, torch._ops.OpOverload)
+    mutates = tuple(dict.fromkeys(view.buffer for view in _written_arguments(node, args, kwargs)))
+    # Nothing is known of what a higher-order op returns, so it may share memory with any argument.
+    shared = views_in(args[:1] if shares_memory(node) else () if is_op else (args, kwargs))
+    aliases = tuple(dict.fromkeys(alias for view in shared for alias in (view.buffer, *view.buffer.aliases)))
+    versions = {buffer: builder.next_version(buffer) for buffer in mutates}
+
+    def receive(example: Any, path: Path) -> Any:
+        if isinstance(example, list | tuple):
+            return [receive(item, (*path, position)) for position, item in enumerate(example)]
+        if isinstance(example, dict):
+            return {key: receive(item, (*path, key)) for key, item in example.items()}
+        if example is None or isinstance(example, (*SYMBOLIC, bool, int, float)):
+            return to_sympy(example)
+        result: Buffer | Constant
+        if isinstance(example, torch.Tensor):
+            result = builder.new_buffer(spec_of(example), aliases=tuple(versions.get(a, a) for a in aliases))
+        else:
+            result = Constant(builder.unique_name(node.name))
+        results.append((path, result))
+        return result
+
+    received = receive(example_of(node), ())
+    is_fence = defines_sizes or getattr(node.target, "_opname", "") in _CHECKS
+    builder.operations.append(
+        Call(
+            op_name(node.target),
+            _function(node.target, keep),
+            args,
+            kwargs,
+            tuple(results),
+            _kind(node),
+            (builder.origin,),
+            len(builder.operations),
+            builder.fences,
+            is_fence=is_fence,
+            has_effects=is_fence or bool(mutates) or not is_op or node.is_impure() or _kind(node) == "fallback",
+            mutates=tuple(versions.values()),
+            trusted_layout=node.target in _DIRECT or (shares_memory(node) and node.target is not operator.getitem),
+        )
+    )
+    builder.fences += is_fence
+    return received

@@ -1,0 +1,60 @@
+"""Tensors made from nothing: constants and ramps."""
+
+from typing import Any
+
+import torch
+
+from fusegen.ir.expr import is_negative, value_of, where
+from fusegen.ir.sizes import Size
+from fusegen.lowering.builder import Builder
+from fusegen.lowering.registry import Unsupported, aten, lowers, prims
+from fusegen.lowering.values import Value, as_value, number, number_dtype
+
+
+def _filled(builder: Builder, fill: Any, options: dict[str, Any]) -> Value:
+    if options.get("pin_memory"):
+        raise Unsupported
+    return as_value(fill, builder.out.dtype)
+
+
+# Uninitialised memory may hold anything, zeros included, and a constant costs its readers nothing.
+@lowers(aten.zeros.default, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor)
+@lowers(aten.empty.memory_format, aten.empty_like, aten.new_empty, aten.empty_strided, aten.new_empty_strided)
+@lowers(aten.empty_permuted, prims.empty_strided, prims.empty_permuted)
+def zeros(builder: Builder, *_: Any, **options: Any) -> Value:
+    return _filled(builder, 0, options)
+
+
+@lowers(aten.ones.default, aten.ones_like, aten.new_ones)
+def ones(builder: Builder, *_: Any, **options: Any) -> Value:
+    return _filled(builder, 1, options)
+
+
+@lowers(aten.full.default, aten.full_like, aten.new_full, aten.scalar_tensor, aten.fill, prims.fill)
+def full(builder: Builder, *args: Any, **options: Any) -> Value:
+    return _filled(builder, args[-1], options)
+
+
+@lowers(aten.arange)
+def arange(builder: Builder, *bounds: Any, step: Any = 1, **_: Any) -> Value:
+    start = bounds[0] if len(bounds) > 1 else 0
+    step = bounds[2] if len(bounds) > 2 else step
+    dtype = builder.out.dtype
+    whole = not dtype.is_floating_point or all(number_dtype(n) is torch.int64 for n in (start, step))
+    exact = torch.int64 if whole else torch.float64
+    return Value.build(builder.out.shape, lambda c: value_of(c[0]).to(exact) * number(step, exact) + number(start, exact))
+
+
+@lowers(prims.iota)
+def iota(builder: Builder, length: Size, *, start: Size, step: Size, **_: Any) -> Value:
+    return Value.build(builder.out.shape, lambda c: value_of(c[0] * step + start))
+
+
+@lowers(aten.tril)
+def tril(builder: Builder, x: Value, diagonal: Size = 0) -> Value:
+    return Value.build(x.shape, lambda c: where(is_negative(c[-1] - c[-2] - diagonal - 1), x.expr, 0))
+
+
+@lowers(aten.triu)
+def triu(builder: Builder, x: Value, diagonal: Size = 0) -> Value:
+    return Value.build(x.shape, lambda c: where(is_negative(c[-1] - c[-2] - diagonal), 0, x.expr))

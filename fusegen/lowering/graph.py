@@ -1,0 +1,216 @@
+"""Walks an ATen graph and lowers each node."""
+
+import operator
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from fusegen.errors import blame
+from fusegen.ir import dtypes
+from fusegen.ir.buffers import Buffer, View
+from fusegen.ir.program import Constant, Input, Path, Program
+from fusegen.ir.sizes import Size, canon
+from fusegen.lowering.builder import Builder, label_of
+from fusegen.lowering.calls import emit_call
+from fusegen.lowering.nodes import SYMBOLIC, Lifetimes, example_of, hints_of, origin_of, spec_of, to_sympy
+from fusegen.lowering.registry import LOWERINGS, Unsupported, aten
+from fusegen.lowering.values import Spec, Value
+
+_LITERALS = (bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format, sympy.Basic)
+
+
+def lower(module: fx.GraphModule, generates_for: Callable[[torch.device], bool]) -> Program:
+    """Ops on devices that `generates_for` refuses stay with ATen."""
+    return _GraphLowering(module, generates_for).run()
+
+
+def _tensors(tree: Any) -> Iterator[torch.Tensor]:
+    if isinstance(tree, torch.Tensor):
+        yield tree
+    elif isinstance(tree, list | tuple):
+        for item in tree:
+            yield from _tensors(item)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and tensor.dtype in dtypes.SUPPORTED and not tensor.is_neg()
+
+
+def _bindings(inputs: Sequence[Input]) -> tuple[tuple[sympy.Symbol, str, Path, Size], ...]:
+    """For each symbol, an input, or a size or stride of one, from which it follows."""
+    facts: list[tuple[str, Path, Any]] = [(i.name, (), i.value) for i in inputs if isinstance(i.value, sympy.Basic)]
+    for given in inputs:
+        if isinstance(given.value, Buffer):
+            for method, sizes in (("size", given.value.shape), ("stride", given.value.strides)):
+                facts += [(given.name, ((method, d),), n) for d, n in enumerate(sizes) if type(n) is not int]
+    bound: dict[sympy.Symbol, tuple[sympy.Symbol, str, Path, Size]] = {}
+    for name, path, size in sorted(facts, key=lambda fact: not fact[2].is_Symbol):
+        unknown = [symbol for symbol in size.free_symbols if symbol not in bound]
+        if len(unknown) == 1 and (size.is_Symbol or (size.is_polynomial(*unknown) and sympy.degree(size, *unknown) == 1)):
+            bound[unknown[0]] = (unknown[0], name, path, size)
+    return tuple(bound.values())
+
+
+class _GraphLowering:
+    def __init__(self, module: fx.GraphModule, generates_for: Callable[[torch.device], bool]) -> None:
+        self.module = module
+        self.builder = Builder(hints_of(module.graph), generates_for)
+        self.lifetimes = Lifetimes(module.graph)
+        # A node's result: a Buffer if it owns memory, a Value if it is a view, or a number, an object or a list.
+        self.results: dict[fx.Node, Any] = {}
+        self.owners: dict[fx.Node, fx.Node] = {}  # for each lowered view, the node whose result is its Buffer
+        self.inputs: list[Input] = []
+        self.placeholders: dict[Buffer, fx.Node] = {}
+        self.constants: dict[str, Any] = {}
+        self.constant_buffers: list[Buffer] = []
+
+    def run(self) -> Program:
+        handlers = {"placeholder": self._input, "get_attr": self._attribute, "call_function": self._call}
+        outputs: tuple[Any, ...] = ()
+        for node in self.module.graph.nodes:
+            self.builder.origin = origin_of(node)
+            with blame("the lowering", [self.builder.origin]):
+                if node.op == "output":
+                    outputs = tuple(self._for_call(node.args[0]))
+                else:
+                    self.results[node] = handlers[node.op](node)
+        return Program(
+            tuple(self.inputs),
+            tuple(self.builder.operations),
+            outputs,
+            self.builder.hints,
+            _bindings(self.inputs),
+            self.constants,
+            tuple(self.constant_buffers),
+        )
+
+    def _input(self, node: fx.Node) -> Any:
+        example = example_of(node)
+        wish = node.meta.get("user_name") or node.name
+        if isinstance(example, torch.Tensor):
+            label = re.sub(r"\W", "_", label_of(wish.rpartition(".")[2]), flags=re.ASCII)
+            buffer = self.builder.new_buffer(spec_of(example), wish, label)
+            self.inputs.append(Input(buffer.name, buffer))
+            self.placeholders[buffer] = node
+            return buffer
+        name = self.builder.unique_name(node.name)
+        is_number = isinstance(example, (*SYMBOLIC, bool, int, float))
+        self.inputs.append(Input(name, to_sympy(example) if is_number else None))
+        return to_sympy(example) if is_number else Constant(name)
+
+    def _keep(self, thing: Any) -> Constant:
+        name = self.builder.unique_name("constant")
+        self.constants[name] = thing
+        return Constant(name)
+
+    def _attribute(self, node: fx.Node) -> Any:
+        thing = operator.attrgetter(node.target)(self.module)
+        if not isinstance(thing, torch.Tensor):
+            return self._keep(thing)
+        buffer = self.builder.new_buffer(spec_of(thing), "constant")
+        self.constants[buffer.name] = thing
+        self.constant_buffers.append(buffer)
+        return buffer
+
+    def _call(self, node: fx.Node) -> Any:
+        example = example_of(node)
+        if node.target is operator.getitem and isinstance(self.results[node.args[0]], list | dict):
+            if node.args[0] in self.owners:
+                self.owners[node] = self.owners[node.args[0]]
+            return self.results[node.args[0]][node.args[1]]
+        if isinstance(example, (*SYMBOLIC, bool, int, float)) and not node.meta.get("unbacked_bindings"):
+            return to_sympy(example)
+        if node.target is aten._assert_tensor_metadata.default:  # Dynamo's guards hold these already
+            return None
+        if node.target in LOWERINGS and self._can_generate(node):
+            try:
+                return self._generate(node)
+            except Unsupported:
+                pass  # loops that it emitted before giving up have no readers, and are dropped
+        args, kwargs = self._for_call(node.args), self._for_call(node.kwargs)
+        return emit_call(self.builder, node, tuple(args), kwargs, self._keep)
+
+    def _can_generate(self, node: fx.Node) -> bool:
+        results = list(_tensors(example_of(node)))
+        arguments = list(_tensors([example_of(source) for source in node.all_input_nodes]))
+        if not results or not all(map(_is_plain, results + arguments)) or node.meta.get("unbacked_bindings"):
+            return False
+        if any(isinstance(arg, complex) for arg in (*node.args, *node.kwargs.values())):
+            return False
+        devices = {tensor.device for tensor in results}
+        if LOWERINGS[node.target].is_view:
+            return True
+        reachable = all(t.device in devices or (t.device.type == "cpu" and t.dim() == 0) for t in arguments)
+        return reachable and all(map(self.builder.generates_for, devices))
+
+    def _generate(self, node: fx.Node) -> Any:
+        builder, (rule, is_view) = self.builder, LOWERINGS[node.target]
+        builder.out, builder.devices, builder.spare, builder.base = spec_of(example_of(node)), {}, {}, None
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self._for_rule)
+        first = node.args[0] if node.args and isinstance(node.args[0], fx.Node) else None
+        if first is not None and isinstance(self.results[self._owner(first)], Buffer):
+            buffer = builder.latest(self.results[self._owner(first)])
+            builder.base = buffer, spec_of(example_of(self._owner(first)))
+            if not is_view and self._is_spare(first, buffer, node):
+                builder.spare[args[0]] = buffer
+        result = rule(builder, *args, **kwargs)
+        if not is_view:
+            return self._settle(result, builder.out)
+        assert first is not None
+        self.owners[node] = self._owner(first)
+        return result
+
+    def _owner(self, node: fx.Node) -> fx.Node:
+        return self.owners.get(node, node)
+
+    def _is_spare(self, argument: fx.Node, buffer: Buffer, node: fx.Node) -> bool:
+        if buffer in self.builder.computed or buffer.aliases or buffer.storage in self.constant_buffers:
+            return False
+        if not self.lifetimes.is_last_use(argument, node):
+            return False
+        given = self.placeholders.get(buffer.storage)
+        return given is None or self.lifetimes.ends_up_in(node, given)
+
+    def _settle(self, result: Any, spec: Any) -> Any:
+        """Give each result of a rule a buffer, unless the rule made one itself."""
+        if isinstance(spec, list):
+            return [self._settle(item, item_spec) for item, item_spec in zip(result, spec, strict=True)]
+        return result if spec is None or result is None or isinstance(result, Buffer) else self.builder.define(result, spec)
+
+    def _for_rule(self, node: fx.Node) -> Any:
+        result = self.results[node]
+        if not isinstance(result, Buffer | Value):
+            return result
+        value = Value.of(self.builder.latest(result)) if isinstance(result, Buffer) else self.builder.current(result)
+        self.builder.devices[value] = example_of(node).device
+        return value
+
+    def _for_call(self, arg: Any) -> Any:
+        if isinstance(arg, list | tuple):
+            return [self._for_call(item) for item in arg] if isinstance(arg, list) else tuple(map(self._for_call, arg))
+        if isinstance(arg, dict):
+            return {key: self._for_call(item) for key, item in arg.items()}
+        if isinstance(arg, Buffer):
+            return View.whole(self.builder.latest(arg))
+        if isinstance(arg, fx.Node):
+            result = self.results[arg]
+            return self._view(arg) if isinstance(result, Buffer | Value) else self._for_call(result)
+        arg = to_sympy(arg)
+        return arg if arg is None or isinstance(arg, (*_LITERALS, Constant)) else self._keep(arg)
+
+    def _view(self, node: fx.Node) -> View:
+        """The node's tensor with eager's strides, on the memory that eager would share."""
+        owner = self._owner(node)
+        buffer = self.builder.latest(self.results[owner])
+        if owner is node:
+            return View.whole(buffer)
+        spec: Spec = spec_of(example_of(node))
+        base: Spec = spec_of(example_of(owner))
+        if buffer.strides != base.strides:
+            return View.whole(self.builder.define(self._for_rule(node), spec))
+        dtype = None if spec.dtype is buffer.dtype else spec.dtype
+        return View(buffer, spec.shape, spec.strides, canon(spec.offset - base.offset), dtype)

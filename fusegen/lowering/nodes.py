@@ -1,0 +1,118 @@
+"""Facts about FX nodes: their results' layouts, where they came from, and how long their memory is needed."""
+
+import operator
+import re
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from fusegen.ir.program import Origin
+from fusegen.ir.sizes import Hints, canon
+from fusegen.lowering.registry import aten
+from fusegen.lowering.values import Spec
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n(?: {4}(.*))?')
+_TORCH_FOLDER = torch.__file__.removesuffix("__init__.py")
+
+
+def to_sympy(value: Any) -> Any:
+    """A symbolic number as a sympy expression, or as a Python number if it is fixed. Anything else stays."""
+    if not isinstance(value, SYMBOLIC):
+        return value
+    expr = value.node.expr
+    if expr.is_Number or isinstance(expr, sympy.logic.boolalg.BooleanAtom):
+        return value.node.pytype(expr)
+    return canon(expr) if isinstance(value, torch.SymInt) else expr
+
+
+def spec_of(example: Any) -> Any:
+    if isinstance(example, list | tuple):
+        return [spec_of(item) for item in example]
+    if not isinstance(example, torch.Tensor):
+        return None
+    shape = tuple(map(to_sympy, example.shape))
+    if example.layout is not torch.strided:
+        return Spec(shape, (), example.dtype, example.device)
+    strides = tuple(map(to_sympy, example.stride()))
+    return Spec(shape, strides, example.dtype, example.device, to_sympy(example.storage_offset()))
+
+
+def example_of(node: fx.Node) -> Any:
+    return node.meta.get("val")
+
+
+def hints_of(graph: fx.Graph) -> Hints:
+    values = {}
+    for node in graph.find_nodes(op="placeholder"):
+        example = example_of(node)
+        is_strided = isinstance(example, torch.Tensor) and example.layout is torch.strided
+        for size in (*example.shape, *example.stride()) if is_strided else (example,):
+            if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and size.node.hint is not None:
+                values[size.node.expr] = int(size.node.hint)
+    return Hints(values)
+
+
+def op_name(target: Any) -> str:
+    if isinstance(target, torch._ops.OpOverload):
+        return str(target)
+    return getattr(target, "__name__", str(target))
+
+
+def origin_of(node: fx.Node) -> Origin:
+    """The innermost line that is the user's and not PyTorch's."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    own = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
+    file, line, code = own[-1] if own else ("", 0, "")
+    return Origin(op_name(node.target), node.name, file, int(line), code.strip())
+
+
+def shares_memory(node: fx.Node) -> bool:
+    """Whether the result is a view of the first argument, or that argument itself."""
+    if node.target is operator.getitem:
+        return shares_memory(node.args[0])
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return False
+    returns = node.target._schema.returns
+    aliases = node.target is aten._unsafe_view.default or (bool(returns) and returns[0].alias_info is not None)
+    return aliases and bool(node.args) and isinstance(node.args[0], fx.Node)
+
+
+class Lifetimes:
+    """Which node owns the memory under each node, and which node is the last to need it."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.owner: dict[fx.Node, fx.Node] = {}
+        self.last_user: dict[fx.Node, fx.Node] = {}
+        self.written_back: dict[fx.Node, fx.Node] = {}  # input -> the node that is finally copied over it
+        for node in graph.nodes:
+            self.owner[node] = self.owner[node.args[0]] if shares_memory(node) else node
+            used = node.all_input_nodes
+            if node.target is aten.copy_.default and node.args[0].op == "placeholder":
+                self.written_back[node.args[0]], used = node.args[1], [node.args[1]]
+            elif shares_memory(node) or isinstance(example_of(node), SYMBOLIC) and "sym_" in op_name(node.target):
+                continue
+            for source in used:
+                if source.target is not aten.copy_.default or node.op != "output":
+                    self.last_user[self.owner[source]] = node
+
+    def is_last_use(self, argument: fx.Node, node: fx.Node) -> bool:
+        """Whether `node` may overwrite the argument: nothing later needs it, and no other argument shares it."""
+        mentions: list[fx.Node] = []
+        fx.map_arg((node.args, node.kwargs), mentions.append)
+        alone = sum(self.owner[mention] is argument for mention in mentions) == 1
+        return alone and self.last_user.get(argument) is node
+
+    def ends_up_in(self, node: fx.Node, given: fx.Node) -> bool:
+        """Whether the input is going to be overwritten anyway by this result, or by updates of it."""
+        last = self.written_back.get(given)
+        if last is None or self.last_user[self.owner[last]].op == "output":
+            return False
+        while last is not node:
+            source = last.args[0] if last.args else None
+            if not isinstance(source, fx.Node) or self.last_user.get(source) is not last:
+                return False
+            last = source
+        return True

@@ -1,0 +1,180 @@
+"""Writes into part of a tensor. They work in place when nothing else needs the old contents."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fusegen.ir import dtypes
+from fusegen.ir.buffers import Buffer, coords_of
+from fusegen.ir.expr import Expr, in_range, value_of, where
+from fusegen.ir.index import Index, dot
+from fusegen.ir.sizes import Size, canon
+from fusegen.lowering.builder import Builder
+from fusegen.lowering.indexing import advanced_index, position
+from fusegen.lowering.registry import Unsupported, aten, lowers
+from fusegen.lowering.values import Value, as_value, replaced
+from fusegen.lowering.views import diagonal_coords, reshaped, slice_start, wrapped
+
+_ATOMIC_TYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
+
+
+def scattered(
+    builder: Builder,
+    base: Value,
+    coords: Sequence[Index],
+    source: Value,
+    mode: str | None = None,
+    mask: Expr | None = None,
+) -> Value | Buffer:
+    """`base` with each element of `source` written, or with a mode combined, at its coordinates."""
+    # Elements that meet at one position arrive in any order.
+    if torch.are_deterministic_algorithms_enabled() and any(coord.values for coord in coords):
+        if mode is None or (mode == "sum" and base.dtype.is_floating_point):
+            raise Unsupported
+    if mode is None or base.dtype in _ATOMIC_TYPES:
+        target = builder.writable(base)
+        return builder.scatter(target, target.offset(coords), source, mask, mode)
+    wide = dtypes.widened(base.dtype) if base.dtype.is_floating_point else torch.int32
+    if base.dtype.itemsize >= 4:
+        raise Unsupported
+    target = builder.writable(base, builder.out._replace(dtype=wide))
+    return Value.of(builder.scatter(target, target.offset(coords), source.to(base.dtype), mask, mode))
+
+
+@lowers(aten.index_put.default, aten._unsafe_index_put)
+def index_put(
+    builder: Builder, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False
+) -> Value | Buffer:
+    mask = indices[0]
+    if len(indices) == 1 and mask is not None and mask.dtype is torch.bool and values.numel == 1:
+        chosen = reshaped(mask, [*mask.shape, *[1] * (x.rank - mask.rank)]).broadcast(x.shape).expr
+        value = reshaped(values, ()).expr.to(x.dtype)
+        return Value(x.shape, where(chosen, (x.expr.widen() + value.widen()).to(x.dtype) if accumulate else value, x.expr))
+    shape, coords = advanced_index(x.shape, indices)
+    if values.rank > len(shape):
+        values = reshaped(values, values.shape[values.rank - len(shape) :])
+    return scattered(builder, x, coords, values.broadcast(shape), "sum" if accumulate else None)
+
+
+def along(x: Value, dim: int, index: Value, source: Any) -> tuple[list[Index], Value]:
+    """The coordinates and the elements that scatter(dim, index, source) writes."""
+    coords = coords_of(index.shape or [1])
+    source = as_value(source, x.dtype)
+    element = source.at(coords) if source.rank else source.expr
+    target = position(index.expr, x.shape[dim] if x.rank else 1)
+    return replaced(coords, x.dim(dim), target) if x.rank else [], Value(index.shape, element)
+
+
+@lowers(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
+def scatter(builder: Builder, x: Value, dim: int, index: Value, source: Any, reduce: str | None = None) -> Any:
+    if reduce not in (None, "add"):
+        raise Unsupported
+    return x if index.numel == 0 else scattered(builder, x, *along(x, dim, index, source), reduce and "sum")
+
+
+@lowers(aten.scatter_add.default)
+def scatter_add(builder: Builder, x: Value, dim: int, index: Value, source: Value) -> Any:
+    return scatter(builder, x, dim, index, source, "add")
+
+
+@lowers(aten.scatter_reduce.two)
+def scatter_reduce(
+    builder: Builder, x: Value, dim: int, index: Value, source: Value, reduce: str, include_self: bool = True
+) -> Any:
+    mode = {"sum": "sum", "amax": "max", "amin": "min"}.get(reduce)
+    if mode is None or x.dtype not in _ATOMIC_TYPES:
+        raise Unsupported
+    if index.numel == 0:
+        return x
+    coords, elements = along(x, dim, index, source)
+    target = builder.writable(x)
+    if not include_self:
+        neutral = 0 if mode == "sum" else dtypes.limits(x.dtype)[mode == "min"]
+        target = builder.scatter(target, target.offset(coords), as_value(neutral, x.dtype).broadcast(index.shape))
+    return builder.scatter(target, target.offset(coords), elements, mode=mode)
+
+
+def _rows(x: Value, dim: int, index: Value, source: Value) -> list[Index]:
+    """The coordinates that index_add and index_copy write."""
+    coords = coords_of(source.shape or [1])
+    target = position(index.at([coords[x.dim(dim)]] * index.rank), x.shape[dim] if x.rank else 1)
+    return replaced(coords, x.dim(dim), target) if x.rank else []
+
+
+@lowers(aten.index_add.default)
+def index_add(builder: Builder, x: Value, dim: int, index: Value, source: Value, alpha: Any = 1) -> Any:
+    scaled = source.widen().map(lambda element: element * as_value(alpha, element.dtype).expr)
+    return scattered(builder, x, _rows(x, dim, index, source), scaled, "sum")
+
+
+@lowers(aten.index_copy.default)
+def index_copy(builder: Builder, x: Value, dim: int, index: Value, source: Value) -> Any:
+    return scattered(builder, x, _rows(x, dim, index, source), source)
+
+
+@lowers(aten.embedding_dense_backward)
+def embedding_backward(
+    builder: Builder, grad: Value, ids: Value, count: Size, padding_idx: Size, scale_grad_by_freq: bool
+) -> Any:
+    if scale_grad_by_freq:
+        raise Unsupported
+    coords = coords_of(grad.shape)
+    row = ids.at(coords[:-1]).to(torch.int64)
+    mask = None if padding_idx == -1 else row.ne(value_of(padding_idx))
+    zeros = as_value(0, grad.dtype).broadcast(builder.out.shape)
+    return scattered(builder, zeros, [position(row, count), coords[-1]], grad, "sum", mask)
+
+
+def _with_slice(builder: Builder, x: Value, source: Value, dim: int, start: Size, step: Size) -> Value | Buffer:
+    length = source.shape[dim]
+    source = source.to(x.dtype)
+    if x in builder.spare:
+        coords = coords_of(source.shape)
+        return scattered(builder, x, replaced(coords, dim, coords[dim] * step + start), source)
+    coords = coords_of(x.shape)
+    inside = in_range(coords[dim] - start, 0, canon(length * step))
+    if step != 1:
+        inside &= value_of((coords[dim] - start) % step) < 1
+    element = source.at(replaced(coords, dim, (coords[dim] - start) // step), inside)
+    return Value(x.shape, where(inside, element, x.expr))
+
+
+@lowers(aten.slice_scatter)
+def slice_scatter(
+    builder: Builder, x: Value, source: Value, dim: int = 0, start: Size = None, end: Size = None, step: Size = 1
+) -> Value | Buffer:
+    return _with_slice(builder, x, source, x.dim(dim), slice_start(start, x.shape[dim]), step)
+
+
+@lowers(aten.select_scatter)
+def select_scatter(builder: Builder, x: Value, source: Value, dim: int, index: Size) -> Value | Buffer:
+    slab = reshaped(source, replaced(x.shape, x.dim(dim), 1))
+    return _with_slice(builder, x, slab, x.dim(dim), wrapped(index, x.shape[dim]), 1)
+
+
+@lowers(aten.slice_backward)
+def slice_backward(builder: Builder, grad: Value, shape: Any, dim: int, start: Size, end: Size, step: Size) -> Any:
+    return slice_scatter(builder, as_value(0, grad.dtype).broadcast(builder.out.shape), grad, dim, start, end, step)
+
+
+@lowers(aten.select_backward)
+def select_backward(builder: Builder, grad: Value, shape: Any, dim: int, index: Size) -> Any:
+    return select_scatter(builder, as_value(0, grad.dtype).broadcast(builder.out.shape), grad, dim, index)
+
+
+@lowers(aten.diagonal_scatter)
+def diagonal_scatter(builder: Builder, x: Value, source: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:
+    return scattered(builder, x, diagonal_coords(coords_of(source.shape), x.rank, offset, dim1, dim2), source)
+
+
+@lowers(aten.as_strided_scatter)
+def as_strided_scatter(
+    builder: Builder, x: Value, source: Value, size: Any, stride: Sequence[Size], storage_offset: Size = None
+) -> Buffer:
+    target = builder.writable(x)
+    offset = dot(coords_of(source.shape), stride, 0 if storage_offset is None else canon(storage_offset - builder.out.offset))
+    # The write must stay among the elements that `x` itself covers.
+    if target.span != target.numel or target.strides != builder.out.strides or not offset.is_within(target.span):
+        raise Unsupported
+    return builder.scatter(target, offset, source)

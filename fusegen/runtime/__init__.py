@@ -1,0 +1,31 @@
+"""All that generated code imports. Dumped wrappers rely on these names, so they do not change."""
+
+from fusegen.runtime.folder import Kernels
+from fusegen.runtime.launch import kernel
+from fusegen.runtime.table import Table
+from fusegen.runtime.tensors import (
+    current_device,
+    current_stream,
+    empty_cpu,
+    empty_cuda,
+    on_device,
+    recycle,
+    seed,
+    view,
+    with_strides,
+)
+
+__all__ = [
+    "Kernels",
+    "Table",
+    "current_device",
+    "current_stream",
+    "empty_cpu",
+    "empty_cuda",
+    "kernel",
+    "on_device",
+    "recycle",
+    "seed",
+    "view",
+    "with_strides",
+]

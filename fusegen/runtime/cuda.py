@@ -1,0 +1,92 @@
+"""Loads and launches binaries through NVIDIA's driver. That is quicker than Triton's launcher, and needs no C compiler."""
+
+import contextlib
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+_INVALID_CONTEXT = 201
+_MAX_DYNAMIC_SHARED_BYTES, _DEFAULT_SHARED_LIMIT = 8, 48 * 1024
+_RELAXED_CAPTURE = 2
+_CONFIG = "7I4xQQQ"  # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their number
+_SCRATCH_POINTERS = 2  # that Triton appends to every kernel's parameters; ours leave them null
+_SLOTS = {"i32": "i4x", "i64": "q", "fp32": "f4x", "fp64": "d"}
+
+
+class Binary(NamedTuple):
+    name: str
+    image: bytes
+    shared_bytes: int
+    threads: int
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _check(status: int) -> None:
+    if status:
+        message = ctypes.c_char_p()
+        _driver().cuGetErrorString(status, ctypes.byref(message))
+        raise RuntimeError(f"CUDA error: {(message.value or b'unknown').decode()}")
+
+
+def _enter_context(device_index: int) -> None:
+    """A thread that has not yet used CUDA's runtime has no current context."""
+    device, context = ctypes.c_int(), ctypes.c_void_p()
+    _check(_driver().cuCtxGetCurrent(ctypes.byref(context)))
+    if not context:
+        _check(_driver().cuDeviceGet(ctypes.byref(device), device_index))
+        _check(_driver().cuDevicePrimaryCtxRetain(ctypes.byref(context), device))
+        _check(_driver().cuCtxSetCurrent(context))
+
+
+@contextlib.contextmanager
+def outside_capture() -> Iterator[None]:
+    """Allows set-up work on other streams while this thread captures a CUDA graph."""
+    mode = ctypes.c_int(_RELAXED_CAPTURE)
+    _check(_driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode)))
+    try:
+        yield
+    finally:
+        _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+
+
+def load(binary: Binary, types: Sequence[str], device_index: int) -> Callable[..., None]:
+    """A function of (stream, x, y, *arguments) that launches the binary. Pointers are passed as addresses."""
+    module, function = ctypes.c_void_p(), ctypes.c_void_p()
+    _enter_context(device_index)
+    with outside_capture():
+        _check(_driver().cuModuleLoadData(ctypes.byref(module), binary.image))
+        _check(_driver().cuModuleGetFunction(ctypes.byref(function), module, binary.name.encode()))
+    if binary.shared_bytes > _DEFAULT_SHARED_LIMIT:
+        _check(_driver().cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_BYTES, binary.shared_bytes))
+    layout = struct.Struct(f"={_CONFIG}{''.join(_SLOTS.get(kind, 'Q') for kind in types)}")
+    pack, launch_kernel = layout.pack_into, _driver().cuLaunchKernelEx
+    threads, shared_bytes = binary.threads, binary.shared_bytes
+
+    class Scratch(threading.local):
+        """The launch's configuration followed by its arguments, and a pointer to each argument."""
+
+        def __init__(self) -> None:
+            memory = (ctypes.c_uint64 * (layout.size // 8 + _SCRATCH_POINTERS))()
+            first = ctypes.addressof(memory) + struct.calcsize(f"={_CONFIG}")
+            count = len(types) + _SCRATCH_POINTERS
+            self.parts = memory, (ctypes.c_void_p * count)(*range(first, first + 8 * count, 8))
+
+    scratch = Scratch()
+
+    def launch(stream: int, x: int, y: int, *arguments: float) -> None:
+        memory, pointers = scratch.parts
+        pack(memory, 0, x, y, 1, threads, 1, 1, shared_bytes, stream, 0, 0, *arguments)
+        if status := launch_kernel(memory, function, pointers, None):
+            if status == _INVALID_CONTEXT:
+                _enter_context(device_index)
+                status = launch_kernel(memory, function, pointers, None)
+            _check(status)
+
+    return launch

@@ -1,0 +1,142 @@
+"""Functions that generated kernels call, as `fg`."""
+# mypy: allow-untyped-defs
+# Triton reads annotations as types of its own, so these functions carry none but tl.constexpr.
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+
+def _fp8_overflows_to_nan() -> bool:
+    with torch._C._DisableTorchDispatch(), torch._subclasses.fake_tensor.unset_fake_temporarily():
+        return bool(torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).float().isnan())
+
+
+E4M3_OVERFLOWS_TO_NAN = tl.constexpr(_fp8_overflows_to_nan())  # newer versions of PyTorch saturate
+
+
+@triton.jit
+def add(a, b):
+    return a + b
+
+
+@triton.jit
+def multiply(a, b):
+    return a * b
+
+
+@triton.jit
+def maximum(a, b):
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def minimum(a, b):
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def max(block, axis: tl.constexpr, keep_dims: tl.constexpr = False):
+    """Unlike tl.max, this passes NaN on."""
+    return tl.reduce(block, axis, maximum, keep_dims=keep_dims)
+
+
+@triton.jit
+def min(block, axis: tl.constexpr, keep_dims: tl.constexpr = False):
+    return tl.reduce(block, axis, minimum, keep_dims=keep_dims)
+
+
+@triton.jit
+def prod(block, axis: tl.constexpr, keep_dims: tl.constexpr = False):
+    return tl.reduce(block, axis, multiply, keep_dims=keep_dims)
+
+
+@triton.jit
+def log_add_exp(a, b):
+    high, low = maximum(a, b), minimum(a, b)
+    return tl.where((a == b) & (tl.abs(a) == float("inf")), a, high + libdevice.log1p(libdevice.exp(low - high)))
+
+
+@triton.jit
+def later_max(best, best_at, value, at):
+    tied = (value == best) | ((value != value) & (best != best))
+    wins = (value > best) | ((value != value) & (best == best)) | (tied & (at > best_at))
+    return tl.where(wins, value, best), tl.where(wins, at, best_at)
+
+
+@triton.jit
+def later_min(best, best_at, value, at):
+    tied = (value == best) | ((value != value) & (best != best))
+    wins = (value < best) | ((value != value) & (best == best)) | (tied & (at > best_at))
+    return tl.where(wins, value, best), tl.where(wins, at, best_at)
+
+
+@triton.jit
+def _with_nan_sign(value, negative: tl.constexpr):
+    """Float atomics compare bit patterns, by which a positive NaN is the largest and a negative NaN the smallest."""
+    if value.dtype == tl.float64:
+        nan = tl.full([], -1 if negative else 2**63 - 1, tl.int64).to(tl.float64, bitcast=True)
+    else:
+        nan = tl.full([], -1 if negative else 2**31 - 1, tl.int32).to(tl.float32, bitcast=True)
+    return tl.where(value != value, nan, value)
+
+
+@triton.jit
+def atomic_max(pointer, value, mask=None):
+    if value.dtype.is_floating():
+        value = _with_nan_sign(value, False)
+    tl.atomic_max(pointer, value, mask=mask, sem="relaxed")
+
+
+@triton.jit
+def atomic_min(pointer, value, mask=None):
+    if value.dtype.is_floating():
+        value = _with_nan_sign(value, True)
+    tl.atomic_min(pointer, value, mask=mask, sem="relaxed")
+
+
+@triton.jit
+def floor_mod(a, b):
+    rest = a % b
+    return tl.where(rest < 0, rest + b, rest)
+
+
+@triton.jit
+def floor_div(a, b):
+    return (a - floor_mod(a, b)) // b
+
+
+@triton.jit
+def to_float8_e4m3fn(x):
+    """Hardware saturates. Eager gives NaN for what would round to more than 448, in some versions."""
+    if E4M3_OVERFLOWS_TO_NAN:
+        x = tl.where(tl.abs(x) > 464.0, float("nan"), x)
+    return x.to(tl.float8e4nv)
+
+
+@triton.jit
+def to_float8_e5m2(x):
+    """Hardware saturates, and eager overflows to infinity: the bit pattern after the largest number's."""
+    bits = x.to(tl.float8e5).to(tl.uint8, bitcast=True)
+    overflowed = ((bits & 0x80) | 0x7C).to(tl.uint8)
+    return tl.where(tl.abs(x) >= 61440.0, overflowed, bits).to(tl.float8e5, bitcast=True)
+
+
+@triton.jit
+def random_bits(seed, draw: tl.constexpr, counter):
+    """Four neighbouring counters share one Philox call. The compiler notices, and makes that call once a thread."""
+    group = counter // 4
+    low = group.to(tl.uint32)
+    high = (group >> 32).to(tl.uint32) if counter.dtype == tl.int64 else low * 0
+    a, b, c, d = tl.philox(seed, low, high, low * 0 + draw, low * 0)
+    odd = (counter & 1) != 0
+    return tl.where((counter & 2) != 0, tl.where(odd, d, c), tl.where(odd, b, a))
+
+
+@triton.jit
+def load_pointer(entry, element: tl.constexpr, aligned: tl.constexpr):
+    pointer = tl.load(entry).to(tl.pointer_type(element))
+    if aligned:
+        pointer = tl.multiple_of(pointer, 16)
+    return pointer

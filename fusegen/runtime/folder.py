@@ -1,0 +1,57 @@
+"""Loads a wrapper and its kernels, from a folder on disk or from sources in memory."""
+
+import hashlib
+import linecache
+import os
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+CONSTANTS_FILE = "constants.pt"
+_loading: dict[str, tuple[Mapping[str, str], Mapping[str, Any]]] = {}  # by folder: files and constants
+
+
+def _run(path: str, source: str) -> types.ModuleType:
+    # Triton reads a kernel's source through linecache, and so do tracebacks. With no mtime the entry is kept.
+    linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
+    module = types.ModuleType(f"fusegen_generated_{os.path.basename(path).partition('.')[0]}")
+    module.__file__ = path
+    exec(compile(source, path, "exec"), module.__dict__)
+    return module
+
+
+class Kernels:
+    """The kernels and constants that lie beside a wrapper."""
+
+    def __init__(self, wrapper_path: str) -> None:
+        self.folder = os.path.dirname(os.path.abspath(wrapper_path))
+        self._files, self._constants = _loading.get(self.folder, ({}, None))
+        self.loaded: dict[str, Any] = {}
+
+    def load(self, name: str) -> Any:
+        relative = f"kernels/{name}.py"
+        path = os.path.join(self.folder, relative)
+        source = self._files.get(relative)
+        if source is None:
+            with open(path, encoding="utf-8") as file:
+                source = file.read()
+        self.loaded[name] = getattr(_run(path, source), name)
+        return self.loaded[name]
+
+    def constant(self, name: str) -> Any:
+        if self._constants is None:
+            self._constants = torch.load(os.path.join(self.folder, CONSTANTS_FILE), weights_only=True)
+        return self._constants[name]
+
+
+def load_wrapper(files: Mapping[str, str], constants: Mapping[str, Any], folder: str | None = None) -> types.ModuleType:
+    """Run the wrapper's module. `folder` is where the same files have been written, if anywhere."""
+    digest = hashlib.sha256("\0".join(files.values()).encode()).hexdigest()[:16]
+    folder = os.path.abspath(folder or f"/fusegen-in-memory/{digest}")
+    _loading[folder] = (files, constants)
+    try:
+        return _run(os.path.join(folder, "wrapper.py"), files["wrapper.py"])
+    finally:
+        _loading.pop(folder, None)

@@ -1,0 +1,47 @@
+"""Allocation, views and streams for wrappers, by the cheapest calls that PyTorch has."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+empty_cpu = torch._C._dynamo.guards._empty_strided_cpu
+empty_cuda = torch._C._dynamo.guards._empty_strided_cuda
+current_device = getattr(torch._C, "_cuda_getDevice", None)
+current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+
+def on_device(index: int, call: Callable[[list[Any]], Any], args: list[Any]) -> Any:
+    with torch.cuda.device(index):
+        return call(args)
+
+
+def seed(device: torch.device) -> torch.Tensor:
+    """From PyTorch's generator, so it follows torch.manual_seed and advances in CUDA graphs."""
+    return torch.empty((), dtype=torch.int64, device=device).random_()
+
+
+def view(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], offset: int = 0) -> torch.Tensor:
+    """Strided access to a tensor's memory, from `offset` elements after its first."""
+    if offset:
+        return tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
+    return tensor.as_strided(shape, strides)
+
+
+def recycle(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
+    """A new tensor on the memory of one that is done with. Autograd does not see it as a view."""
+    return tensor.as_strided(shape, strides).data
+
+
+def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    """The result of a call in the layout that tracing predicted, which is not always the one that it has."""
+    if tensor is None or (actual := tensor.stride()) == strides:
+        return tensor
+    if len(actual) != len(strides):  # a placeholder that only the library's own backward reads
+        return tensor
+    if not tensor.numel() or all(n == 1 or a == b for n, a, b in zip(tensor.shape, actual, strides, strict=True)):
+        return tensor.as_strided(tensor.shape, strides)
+    copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
+    distinct = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in strides)
+    copy[distinct].copy_(tensor[distinct])
+    return copy

@@ -1,0 +1,51 @@
+"""Estimates of what a loop costs: bytes, instructions and kernel arguments."""
+
+from collections.abc import Iterable
+
+from fusegen.ir.buffers import Buffer
+from fusegen.ir.expr import Expr
+from fusegen.ir.index import Div, Mod
+from fusegen.ir.ops import cost_of
+from fusegen.ir.program import Loop
+from fusegen.ir.sizes import Hints, Size, split_size
+
+
+def buffer_bytes(buffer: Buffer, hints: Hints) -> int:
+    return hints(buffer.span) * buffer.dtype.itemsize
+
+
+def access_bytes(access: Expr, hints: Hints) -> int:
+    """What a load or a store moves, if each element comes from memory once."""
+    elements = 1
+    for axis in frozenset().union(*(index.axes for index in access.indices)):
+        elements *= hints(axis.extent)
+    return min(elements * access.dtype.itemsize, buffer_bytes(access.buffer, hints))
+
+
+def loaded_bytes(loads: Iterable[Expr], hints: Hints) -> int:
+    totals: dict[Buffer, int] = {}
+    for load in loads:
+        totals[load.buffer] = totals.get(load.buffer, 0) + access_bytes(load, hints)
+    return sum(min(total, buffer_bytes(buffer, hints)) for buffer, total in totals.items())
+
+
+def traffic(loop: Loop, hints: Hints) -> int:
+    return loaded_bytes(loop.loads, hints) + sum(access_bytes(store, hints) for store in loop.stores)
+
+
+def instructions(nodes: Iterable[Expr]) -> int:
+    return sum(cost_of(node.op) for node in nodes)
+
+
+def arguments(loop: Loop) -> set[object]:
+    """What a kernel for this loop must be passed: memory, the host's numbers, and sizes that are not constants."""
+    found: set[object] = {buffer.storage for buffer in (*loop.reads, *loop.writes) if buffer.device == loop.device}
+    sizes: list[Size] = [axis.extent for axis in loop.axes]
+    for node in loop.nodes:
+        if node.op == "scalar" or (node.op in ("read", "load") and node.buffer.device != loop.device):
+            found.add(node)
+        for index in node.indices:
+            for part in index.parts():
+                sizes += [part.const, *(c for _, c in part.terms)]
+                sizes += [atom.by for atom, _ in part.terms if isinstance(atom, Div | Mod)]
+    return found | {split_size(size)[1] for size in sizes if type(size) is not int}

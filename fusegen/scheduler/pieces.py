@@ -1,0 +1,71 @@
+"""Cuts a pointwise loop where its selects change sides, so that each piece of a join loads only its own inputs."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from fusegen.errors import blame
+from fusegen.ir.expr import rewrite
+from fusegen.ir.index import Axis, index_of
+from fusegen.ir.program import Loop, Operation, Program
+from fusegen.ir.sizes import Hints, Size, canon, is_nonnegative
+from fusegen.scheduler.axes import normalize
+from fusegen.scheduler.target import Target
+
+MAX_PIECES = 8
+MAX_CUT_NODES = 2000
+
+
+def _cuts(loop: Loop) -> dict[Axis, dict[Size, None]]:
+    cuts: dict[Axis, dict[Size, None]] = {}
+    for node in loop.nodes:
+        if node.op == "negative" and len(node.indices[0].terms) == 1:
+            ((axis, step),), const = node.indices[0].terms, node.indices[0].const
+            if isinstance(axis, Axis) and step in (1, -1):
+                cuts.setdefault(axis, {})[canon(-const if step == 1 else const + 1)] = None
+    return cuts
+
+
+def _pieces(loop: Loop, hints: Hints, target: Target) -> list[Loop]:
+    for axis, cuts in _cuts(loop).items():
+        bounds = [0, *sorted(cuts, key=hints), axis.extent]
+        lengths = [canon(stop - start) for start, stop in zip(bounds, bounds[1:])]
+        # Programs that share a sector of memory would each write a part of it.
+        step = min(abs(hints(store.indices[0].coefficient(axis))) * store.dtype.itemsize for store in loop.stores)
+        if len(lengths) > MAX_PIECES or len(lengths) * len(loop.nodes) > MAX_CUT_NODES:
+            continue
+        if not all(is_nonnegative(n) and hints(n) * step >= 2 * target.vector_bytes for n in lengths):
+            continue
+        # Pieces of one length share a loop, and with it the loads that they have in common.
+        pieces = []
+        for length in dict.fromkeys(lengths):
+            short = Axis(axis.id, length)
+            starts = [start for start, own in zip(bounds, lengths) if own == length]
+            stores = (s for start in starts for s in rewrite(loop.stores, axes={axis: index_of(short) + start}))
+            outer = tuple(short if other == axis else other for other in loop.outer if other != axis or length != 1)
+            pieces.append(normalize(replace(loop, outer=outer, stores=tuple(stores)), hints))
+        return pieces
+    return [loop]
+
+
+def cut_selects(program: Program, target_of: Callable[[torch.device], Target]) -> Program:
+    """Also puts each loop back in normal form."""
+    operations: list[Operation] = []
+    for operation in program.operations:
+        if not isinstance(operation, Loop):
+            operations.append(operation)
+            continue
+        with blame("tiling", operation.origins):
+            loop = normalize(_without_idle_axes(operation), program.hints)
+            operations += [loop] if loop.inner else _pieces(loop, program.hints, target_of(loop.device))
+    return program.with_operations(operations)
+
+
+def _without_idle_axes(loop: Loop) -> Loop:
+    """A loop whose reductions all turned out to be dead is pointwise."""
+    if not loop.inner or loop.has("reduce") or loop.has("scan"):
+        return loop
+    if all(store.axes.issuperset(loop.axes) for store in loop.stores):
+        return replace(loop, outer=loop.axes, inner=())
+    return loop

@@ -1,0 +1,39 @@
+"""What the scheduler knows of the hardware."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    """The defaults describe an H100."""
+
+    name: str = "sm_90"
+    language: str = "triton"
+    processors: int = 132
+    warp_size: int = 32
+    max_warps: int = 32  # in one program
+    cache_bytes: int = 50 * 2**20
+    vector_bytes: int = 16
+    max_grid_y: int = 65535
+
+    # Sizes of work, in elements.
+    tile: int = 2048  # what one program takes on at a time
+    held: int = 32768  # 32-bit values that one program can keep in registers
+    chunk: int = 8192  # the least that is worth a program of its own in a split reduction
+    # How a tile is spread over threads, and how many programs keep a processor busy.
+    per_thread: int = 16
+    held_per_thread: int = 32
+    looped_tile: int = 4096
+    occupancy: int = 4
+    row_bytes: int = 256  # of one tile row, where a reduction runs across memory
+    stages: int = 1  # how many turns of a loop over rows have their loads in flight
+
+
+H100 = Target()
+MI300 = Target("gfx942", processors=304, warp_size=64, max_warps=16, cache_bytes=32 * 2**20)
+# The interpreter's cost is per program, so it gets few and large ones.
+INTERPRETER = Target("interpreter", processors=1, tile=16384, looped_tile=16384, chunk=65536, occupancy=1)
+# Small tensors reach the multi-block, looped, split and tiled paths on this one.
+TINY = Target("tiny", processors=2, warp_size=2, cache_bytes=8192, tile=64, held=128, chunk=64, looped_tile=64)
+
+TARGETS = {target.name: target for target in (H100, MI300, INTERPRETER, TINY)}
