@@ -53,7 +53,9 @@ def min_cut_partition(
     def choose(graph: fx.Graph, facts: Any, memory_budget: float = 1) -> list[fx.Node]:
         if memory_budget != 1:
             return stock(graph, facts, memory_budget=memory_budget)
-        return choose_saved(graph, set(facts.required_fw_nodes), set(facts.tangents_closure), set(facts.required_bw_nodes))
+        return choose_saved(
+            graph, set(facts.required_fw_nodes), set(facts.tangents_closure), set(facts.required_bw_nodes)
+        )
 
     with mock.patch.object(partitioners, "choose_saved_values_set", choose):
         return partitioners.min_cut_rematerialization_partition(joint, inputs, **settings)

@@ -16,13 +16,9 @@ from fusegen.capture.support import OpSupport
 aten = torch.ops.aten
 
 # Beyond those that lead to core ATen.
-_ALSO = """
-    _log_softmax_backward_data _softmax_backward_data addcdiv addcmul addr aminmax dot elu elu_backward gelu_backward
-    hardtanh_backward leaky_relu_backward linspace logspace native_dropout_backward nll_loss2d_backward
-    nll_loss2d_forward round special_log_ndtr vdot
-""".split()
+_ALSO = ["_log_softmax_backward_data", "_softmax_backward_data", "addcdiv", "addcmul", "addr", "aminmax", "dot", "elu", "elu_backward", "gelu_backward", "hardtanh_backward", "leaky_relu_backward", "linspace", "logspace", "native_dropout_backward", "nll_loss2d_backward", "nll_loss2d_forward", "round", "special_log_ndtr", "vdot"]
 # Taking these apart would be slower than calling them, or would change the result.
-_KEPT_WHOLE = "embedding_dense_backward _scaled_dot_product_fused_attention_overrideable".split()
+_KEPT_WHOLE = ["embedding_dense_backward", "_scaled_dot_product_fused_attention_overrideable"]
 
 _OURS: dict[Any, Callable[..., Any]] = {}
 
@@ -107,7 +103,14 @@ def batch_norm_untracked(x: Tensor, weight: Any, bias: Any, training: bool, mome
 
 @_decomposes(aten._native_batch_norm_legit_functional.default)
 def batch_norm(
-    x: Tensor, weight: Any, bias: Any, old_mean: Tensor, old_variance: Tensor, training: bool, momentum: float, eps: float
+    x: Tensor,
+    weight: Any,
+    bias: Any,
+    old_mean: Tensor,
+    old_variance: Tensor,
+    training: bool,
+    momentum: float,
+    eps: float,
 ) -> Any:
     if not training:
         results = batch_norm_inference(x, weight, bias, old_mean, old_variance, momentum, eps)
@@ -115,7 +118,9 @@ def batch_norm(
     results, mean, variance = _batch_norm_training(x, weight, bias, eps, _statistics_dtype(x, weight, bias, old_mean))
     count = x.numel() // x.shape[1]
     unbiased = variance * (count / (count - 1))
-    updated = (old.to(new.dtype).lerp(new, momentum).to(old.dtype) for old, new in ((old_mean, mean), (old_variance, unbiased)))
+    updated = (
+        old.to(new.dtype).lerp(new, momentum).to(old.dtype) for old, new in ((old_mean, mean), (old_variance, unbiased))
+    )
     return *results, *updated
 
 
@@ -126,5 +131,7 @@ def decompositions(ops: OpSupport, eager_random: bool) -> dict[Any, Callable[...
 
     stock = {**core_aten_decompositions(), **get_decompositions(named([*_ALSO, "_fused_rms_norm"]))}
     whole = ops.lowered | ops.library | {getattr(op, name) for op in named(_KEPT_WHOLE) for name in op.overloads()}
-    table = {op: rule for op, rule in stock.items() if op not in whole and torch.Tag.nondeterministic_seeded not in op.tags}
+    table = {
+        op: rule for op, rule in stock.items() if op not in whole and torch.Tag.nondeterministic_seeded not in op.tags
+    }
     return table | _OURS | ({} if eager_random else RANDOM)

@@ -46,7 +46,9 @@ def norm_stats(x: Tensor, dims: Sequence[int], eps: float) -> tuple[Tensor, ...]
     return mean.contiguous(), (variance + eps).rsqrt().contiguous(), variance.contiguous()
 
 
-@_define("(Tensor x, Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias) -> Tensor", lambda x, *_: torch.empty_like(x))
+@_define(
+    "(Tensor x, Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias) -> Tensor", lambda x, *_: torch.empty_like(x)
+)
 def normalize(x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     result = (x - mean) * (rstd if weight is None else rstd * weight)
     return torch.empty_like(x).copy_(result if bias is None else result + bias)
@@ -77,7 +79,12 @@ def _words(seed: Tensor, draw: int, stream: int, like: Tensor) -> Tensor:
     low_key, high_key = seed & _WORD, seed >> 32 & _WORD
     for _ in range(10):
         first, second = a * 0xD2511F53, c * 0xCD9E8D57
-        a, b, c, d = second >> 32 & _WORD ^ b ^ low_key, second & _WORD, first >> 32 & _WORD ^ d ^ high_key, first & _WORD
+        a, b, c, d = (
+            second >> 32 & _WORD ^ b ^ low_key,
+            second & _WORD,
+            first >> 32 & _WORD ^ d ^ high_key,
+            first & _WORD,
+        )
         low_key, high_key = low_key + 0x9E3779B9 & _WORD, high_key + 0xBB67AE85 & _WORD
     return torch.where(offsets % 4 < 2, torch.where(offsets % 2 == 0, a, b), torch.where(offsets % 2 == 0, c, d))
 

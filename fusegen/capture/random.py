@@ -16,7 +16,9 @@ MAX_INTEGER_RANGE = 2**48  # a wider one would be visibly biased
 
 def _decomposes(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def register(rule: Callable[..., Any]) -> Callable[..., Any]:
-        def unless_special(*args: Any, generator: Any = None, pin_memory: Any = None, layout: Any = None, **kwargs: Any) -> Any:
+        def unless_special(
+            *args: Any, generator: Any = None, pin_memory: Any = None, layout: Any = None, **kwargs: Any
+        ) -> Any:
             is_special = generator is not None or pin_memory or layout not in (None, torch.strided)
             return NotImplemented if is_special else rule(*args, **kwargs)
 
@@ -60,7 +62,11 @@ def randint_like(x: Tensor, *bounds: Any, **options: Any) -> Tensor:
 
 def _scaled(op: Any, x: Tensor, scale: float, shift: float) -> Tensor:
     drawn = _floats(op, torch.empty_like(x))
-    return drawn if drawn is NotImplemented else (drawn.to(torch.promote_types(x.dtype, torch.float32)) * scale + shift).to(x.dtype)
+    return (
+        drawn
+        if drawn is NotImplemented
+        else (drawn.to(torch.promote_types(x.dtype, torch.float32)) * scale + shift).to(x.dtype)
+    )
 
 
 @_decomposes(aten.uniform.default)

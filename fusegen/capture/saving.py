@@ -16,11 +16,7 @@ from fusegen.ir.sizes import UNKNOWN_SIZE_HINT
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
-_CHEAP_NAMES = """
-    _to_copy clone copy arange full full_like zeros zeros_like ones ones_like scalar_tensor new_zeros new_ones new_full
-    empty empty_like lift_fresh_copy masked_fill fill tril triu flip repeat constant_pad_nd native_dropout_backward
-    gelu silu leaky_relu hardtanh rsub
-""".split()
+_CHEAP_NAMES = ["_to_copy", "clone", "copy", "arange", "full", "full_like", "zeros", "zeros_like", "ones", "ones_like", "scalar_tensor", "new_zeros", "new_ones", "new_full", "empty", "empty_like", "lift_fresh_copy", "masked_fill", "fill", "tril", "triu", "flip", "repeat", "constant_pad_nd", "native_dropout_backward", "gelu", "silu", "leaky_relu", "hardtanh", "rsub"]
 _CHEAP = {*(getattr(aten, name) for name in _CHEAP_NAMES), prims.convert_element_type, prims.iota, own.normalize}
 _LAST_RESORT = 2**60
 
@@ -43,7 +39,9 @@ class _Costs:
     def __init__(self, graph: fx.Graph, forward: set[fx.Node], ops: OpSupport) -> None:
         self.forward, self.ops = forward, ops
         writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
-        self.overwritten = {node.args[0] for node in writes if node.meta.get("partitioner_tag") != "must_be_in_backward"}
+        self.overwritten = {
+            node.args[0] for node in writes if node.meta.get("partitioner_tag") != "must_be_in_backward"
+        }
         # How many unfusible ops lie on the longest path to each node. A kernel cannot span two depths.
         self.depth: dict[fx.Node, int] = {}
         for node in graph.nodes:
@@ -53,7 +51,9 @@ class _Costs:
     def fuses(self, node: fx.Node) -> bool:
         if node.target is operator.getitem:
             return self.fuses(node.args[0])
-        return node.target in self.ops.lowered or isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
+        return node.target in self.ops.lowered or isinstance(
+            node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool
+        )
 
     def users(self, node: fx.Node) -> list[fx.Node]:
         """Seen through views."""
@@ -86,12 +86,16 @@ class _Costs:
             return True
         if not isinstance(node.target, torch._ops.OpOverload) or not isinstance(node.meta.get("val"), torch.Tensor):
             return self.fuses(node) and node.target not in self.ops.lowered  # arithmetic on sizes
-        is_cheap = torch.Tag.pointwise in node.target.tags or node.target.overloadpacket in _CHEAP or node.target in DRAWS
+        is_cheap = (
+            torch.Tag.pointwise in node.target.tags or node.target.overloadpacket in _CHEAP or node.target in DRAWS
+        )
         if not (is_cheap and self.fuses(node)):
             return False
         # A value that a library call reads would be stored a second time. A sum that runs through many layers
         # would be replayed from its start.
-        is_read_by_call = any(user not in self.forward and not self.fuses(user) for user in self.users(node) if user.op != "output")
+        is_read_by_call = any(
+            user not in self.forward and not self.fuses(user) for user in self.users(node) if user.op != "output"
+        )
         return not is_read_by_call and not (self.joins_tensors(node) and self.is_stored_anyway(node))
 
     def of_saving(self, node: fx.Node) -> int | None:

@@ -28,7 +28,9 @@ def short_op(origin: Origin) -> str:
 def name_stem(launch: Launch) -> str:
     """The few ops that say most about a kernel."""
     ops = list(dict.fromkeys(map(short_op, launch.origins)))
-    telling = [op for op in ops if op not in ("to_copy", "clone", "copy", "convert_element_type", "scalar_tensor")] or ops
+    telling = [
+        op for op in ops if op not in ("to_copy", "clone", "copy", "convert_element_type", "scalar_tensor")
+    ] or ops
     words = dict.fromkeys(word for op in (*telling[:2], *telling[-1:]) for word in op.split("_"))
     prefix = ["foreach"] if launch.table else []
     suffix = ["partial"] if any(part.nest.col_span for part in launch.parts) else []

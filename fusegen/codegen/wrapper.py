@@ -43,13 +43,17 @@ class _Wrapper:
         self.schedule, self.program = schedule, schedule.program
         self.top, self.lines = Lines(), Lines(1)
         buffers = (b for operation in self.program.operations for b in (*operation.reads, *operation.writes))
-        self.names = Names({b.storage.name for b in buffers} | {i.name for i in self.program.inputs} | {*self.program.constants})
+        self.names = Names(
+            {b.storage.name for b in buffers} | {i.name for i in self.program.inputs} | {*self.program.constants}
+        )
         self.used = {b.storage for op in self.program.operations for b in op.reads} | self.program.returned
         self.kernels: dict[str, str] = {}  # names, by code
         self.generated = Generated({}, {}, [])
         self.globals: dict[Any, str] = {}
         self.sizes: dict[Any, str] = {}  # those that have been worked out
-        self.gpus = list(dict.fromkeys(b.device for op in self.program.operations for b in op.writes if b.device.type == "cuda"))
+        self.gpus = list(
+            dict.fromkeys(b.device for op in self.program.operations for b in op.writes if b.device.type == "cuda")
+        )
 
     def write(self) -> Generated:
         self._receive_inputs()
@@ -65,8 +69,15 @@ class _Wrapper:
                 handlers[type(step)](step)
         self.lines.add_call("return [", self._outputs(), "]")
         imports = ["import math"] * any("math." in line for line in self.lines.lines)
-        imports += ["import torch", "", "from fusegen import runtime", "from fusegen.runtime import empty_cpu, empty_cuda, view"]
-        source = "\n".join([*imports, "", "kernels = runtime.Kernels(__file__)", str(self.top), "", "def call(args):", str(self.lines)])
+        imports += [
+            "import torch",
+            "",
+            "from fusegen import runtime",
+            "from fusegen.runtime import empty_cpu, empty_cuda, view",
+        ]
+        source = "\n".join(
+            [*imports, "", "kernels = runtime.Kernels(__file__)", str(self.top), "", "def call(args):", str(self.lines)]
+        )
         self.generated.files["wrapper.py"] = source
         return self.generated
 
@@ -144,7 +155,11 @@ class _Wrapper:
         buffer, old = step.buffer, step.reuses
         layout = f"{self._sizes(buffer.shape)}, {self._sizes(buffer.strides)}"
         if old:
-            source = old.name if (old.shape, old.strides) == (buffer.shape, buffer.strides) else f"runtime.recycle({old.name}, {layout})"
+            source = (
+                old.name
+                if (old.shape, old.strides) == (buffer.shape, buffer.strides)
+                else f"runtime.recycle({old.name}, {layout})"
+            )
         elif buffer.device.type == "cpu" or self.gpus == [buffer.device]:
             source = f"empty_{buffer.device.type}({layout}, {buffer.dtype})"
         else:
@@ -182,7 +197,9 @@ class _Wrapper:
         if printed.code not in self.kernels:
             name = self.kernels[printed.code] = self.names.fresh(f"{name_stem(launch)}_{len(self.kernels)}")
             moved = sum(traffic(nest, self.program.hints) for nest in launch.nests)
-            self.generated.files[f"kernels/{name}.py"] = "\n".join([*header(launch, moved), printed.code.replace(NAME, name)])
+            self.generated.files[f"kernels/{name}.py"] = "\n".join(
+                [*header(launch, moved), printed.code.replace(NAME, name)]
+            )
             self.top.add(f"{name} = kernels.load({name!r})")
         self.generated.kernel_of[launch] = self.kernels[printed.code]
         return self.kernels[printed.code]
@@ -217,7 +234,9 @@ class _Wrapper:
             members = launch.table.members
             rows = [self._sizes((member.programs, *member.numbers)) for member in members]
             reals = tuple(n for n, symbol in enumerate(launch.table.numbers) if not symbol.is_integer)
-            table = self._global(launch, f"{name}_table", f"runtime.Table({name}{f', floats={reals}' if reals else ''})")
+            table = self._global(
+                launch, f"{name}_table", f"runtime.Table({name}{f', floats={reals}' if reals else ''})"
+            )
             tensors, numbers = self.names.fresh("tensors"), self.names.fresh("numbers")
             self.lines.add_call(f"{tensors} = (", [b.name for member in members for b in member.buffers], ")")
             self.lines.add("# For each member: how many programs it takes, then its own numbers.")

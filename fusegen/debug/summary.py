@@ -43,13 +43,17 @@ class Report:
 
     def __str__(self) -> str:
         rows = [("graph", "kind", "name", "calls", "what")]
-        rows += [(k.graph, "kernel", k.name, str(k.launches), f"{k.strategy}: {', '.join(k.ops)}") for k in self.kernels]
+        rows += [
+            (k.graph, "kernel", k.name, str(k.launches), f"{k.strategy}: {', '.join(k.ops)}") for k in self.kernels
+        ]
         for kind, calls in (("library", self.library_calls), ("fallback", self.fallbacks)):
             counts = Counter((call.graph, call.op) for call in calls)
             rows += [(graph, kind, op, str(count), "") for (graph, op), count in counts.items()]
         widths = [max(len(row[column]) for row in rows) for column in range(4)]
         lines = ["  ".join([*map(str.ljust, row, widths), row[4]]).rstrip() for row in rows]
-        totals = f"{len(self.kernels)} kernels, {len(self.library_calls)} library calls, {len(self.fallbacks)} fallbacks"
+        totals = (
+            f"{len(self.kernels)} kernels, {len(self.library_calls)} library calls, {len(self.fallbacks)} fallbacks"
+        )
         return "\n".join([*lines, totals])
 
 

@@ -104,7 +104,9 @@ def _formula(name: str, python: str, compute: Callable[..., int], signed: bool =
 larger = _formula("Larger", "max({}, {})", max, signed=True)
 smaller = _formula("Smaller", "min({}, {})", min, signed=True)
 quotient = _formula("Quotient", "(({}) // ({}))", operator.floordiv, signed=True)
-next_power_of_2 = _formula("NextPowerOf2", "(1 << max({} - 1, 0).bit_length())", lambda n: 1 << max(n - 1, 0).bit_length())
+next_power_of_2 = _formula(
+    "NextPowerOf2", "(1 << max({} - 1, 0).bit_length())", lambda n: 1 << max(n - 1, 0).bit_length()
+)
 if_at_most = _formula(
     "IfAtMost", "({2} if {0} <= {1} else {3})", lambda n, limit, yes, no: yes if n <= limit else no, signed=True
 )

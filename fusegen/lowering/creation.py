@@ -42,7 +42,9 @@ def arange(builder: Builder, *bounds: Any, step: Any = 1, **_: Any) -> Value:
     dtype = builder.out.dtype
     whole = not dtype.is_floating_point or all(number_dtype(n) is torch.int64 for n in (start, step))
     exact = torch.int64 if whole else torch.float64
-    return Value.build(builder.out.shape, lambda c: value_of(c[0]).to(exact) * number(step, exact) + number(start, exact))
+    return Value.build(
+        builder.out.shape, lambda c: value_of(c[0]).to(exact) * number(step, exact) + number(start, exact)
+    )
 
 
 @lowers(prims.iota)

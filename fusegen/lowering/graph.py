@@ -50,7 +50,9 @@ def _bindings(inputs: Sequence[Input]) -> tuple[tuple[sympy.Symbol, str, Path, S
     bound: dict[sympy.Symbol, tuple[sympy.Symbol, str, Path, Size]] = {}
     for name, path, size in sorted(facts, key=lambda fact: not fact[2].is_Symbol):
         unknown = [symbol for symbol in size.free_symbols if symbol not in bound]
-        if len(unknown) == 1 and (size.is_Symbol or (size.is_polynomial(*unknown) and sympy.degree(size, *unknown) == 1)):
+        if len(unknown) == 1 and (
+            size.is_Symbol or (size.is_polynomial(*unknown) and sympy.degree(size, *unknown) == 1)
+        ):
             bound[unknown[0]] = (unknown[0], name, path, size)
     return tuple(bound.values())
 
@@ -179,7 +181,11 @@ class _GraphLowering:
         """Give each result of a rule a buffer, unless the rule made one itself."""
         if isinstance(spec, list):
             return [self._settle(item, item_spec) for item, item_spec in zip(result, spec, strict=True)]
-        return result if spec is None or result is None or isinstance(result, Buffer) else self.builder.define(result, spec)
+        return (
+            result
+            if spec is None or result is None or isinstance(result, Buffer)
+            else self.builder.define(result, spec)
+        )
 
     def _for_rule(self, node: fx.Node) -> Any:
         result = self.results[node]

@@ -92,7 +92,7 @@ class Lifetimes:
             used = node.all_input_nodes
             if node.target is aten.copy_.default and node.args[0].op == "placeholder":
                 self.written_back[node.args[0]], used = node.args[1], [node.args[1]]
-            elif shares_memory(node) or isinstance(example_of(node), SYMBOLIC) and "sym_" in op_name(node.target):
+            elif shares_memory(node) or (isinstance(example_of(node), SYMBOLIC) and "sym_" in op_name(node.target)):
                 continue
             for source in used:
                 if source.target is not aten.copy_.default or node.op != "output":

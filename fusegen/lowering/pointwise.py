@@ -300,7 +300,11 @@ def write_back(builder: Builder, target: Value, source: Value, non_blocking: boo
     buffer = builder.base[0]
     if source == target:  # it was updated in place
         return target
-    if target != Value.of(buffer) or builder.devices[source] != buffer.device or not builder.generates_for(buffer.device):
+    if (
+        target != Value.of(buffer)
+        or builder.devices[source] != buffer.device
+        or not builder.generates_for(buffer.device)
+    ):
         raise Unsupported
     finished: Buffer | None = source.expr.data if source.expr.op == "read" else None
     if finished not in builder.computed or source != Value.of(finished) or source.shape != target.shape:

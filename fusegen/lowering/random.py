@@ -52,6 +52,8 @@ def normal(builder: Builder, seed: Value, draw: int, *_: Any) -> Value:
 
 
 @lowers(own.integers)
-def integers(builder: Builder, seed: Value, draw: int, size: Any, order: Any, dtype: Any, low: Size, high: Size) -> Value:
+def integers(
+    builder: Builder, seed: Value, draw: int, size: Any, order: Any, dtype: Any, low: Size, high: Size
+) -> Value:
     bits = (_long_bits(builder, seed, draw, 0) >> 1).to(torch.int64)
     return Value(builder.out.shape, apply("int_rem", bits, value_of(high - low)) + value_of(low))

@@ -50,7 +50,9 @@ def index_put(
     if len(indices) == 1 and mask is not None and mask.dtype is torch.bool and values.numel == 1:
         chosen = reshaped(mask, [*mask.shape, *[1] * (x.rank - mask.rank)]).broadcast(x.shape).expr
         value = reshaped(values, ()).expr.to(x.dtype)
-        return Value(x.shape, where(chosen, (x.expr.widen() + value.widen()).to(x.dtype) if accumulate else value, x.expr))
+        return Value(
+            x.shape, where(chosen, (x.expr.widen() + value.widen()).to(x.dtype) if accumulate else value, x.expr)
+        )
     shape, coords = advanced_index(x.shape, indices)
     if values.rank > len(shape):
         values = reshaped(values, values.shape[values.rank - len(shape) :])
@@ -173,7 +175,9 @@ def as_strided_scatter(
     builder: Builder, x: Value, source: Value, size: Any, stride: Sequence[Size], storage_offset: Size = None
 ) -> Buffer:
     target = builder.writable(x)
-    offset = dot(coords_of(source.shape), stride, 0 if storage_offset is None else canon(storage_offset - builder.out.offset))
+    offset = dot(
+        coords_of(source.shape), stride, 0 if storage_offset is None else canon(storage_offset - builder.out.offset)
+    )
     # The write must stay among the elements that `x` itself covers.
     if target.span != target.numel or target.strides != builder.out.strides or not offset.is_within(target.span):
         raise Unsupported

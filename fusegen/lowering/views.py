@@ -39,7 +39,11 @@ def wrapped(position: Size, extent: Size) -> Size:
     """A position that counts from the end if it is negative."""
     if is_nonnegative(position):
         return position
-    return canon(position + extent) if is_nonnegative(-position - 1) else if_at_most(0, position, position, position + extent)
+    return (
+        canon(position + extent)
+        if is_nonnegative(-position - 1)
+        else if_at_most(0, position, position, position + extent)
+    )
 
 
 def slice_start(start: Size | None, extent: Size) -> Size:

@@ -21,10 +21,7 @@ from triton.runtime.jit import JITFunction
 from fusegen.runtime.building import TRITON_LOCK
 
 _BY_TORCH = {tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
-_MATH_NAMES = """
-    trunc copysign nextafter fmod hypot exp exp2 expm1 log log2 log10 log1p pow rsqrt sin cos tan asin acos atan atan2
-    sinh cosh tanh asinh acosh atanh erf erfc lgamma
-""".split()
+_MATH_NAMES = ["trunc", "copysign", "nextafter", "fmod", "hypot", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "pow", "rsqrt", "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "lgamma"]
 _MATH = {**{name: getattr(torch, name) for name in _MATH_NAMES}, "rint": torch.round}
 _builder = interpreter.interpreter_builder
 _plain_cast = interpreter.InterpreterBuilder.cast_impl
@@ -66,7 +63,9 @@ def _reduce(op: Any, inputs: Sequence[Any]) -> list[Any]:
     parts = [x.handle.data for x in inputs]
     while parts[0].shape[op.axis] > 1:
         parts = _combine(op, inputs, *zip(*(np.split(part, 2, op.axis) for part in parts), strict=True))
-    return [op.to_tensor(p if op.keep_dims else p.squeeze(op.axis), x.dtype) for p, x in zip(parts, inputs, strict=True)]
+    return [
+        op.to_tensor(p if op.keep_dims else p.squeeze(op.axis), x.dtype) for p, x in zip(parts, inputs, strict=True)
+    ]
 
 
 def _scan(op: Any, inputs: Sequence[Any]) -> list[Any]:
@@ -85,7 +84,9 @@ def _math(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
         result = function(*(torch.from_numpy(np.array(arg.handle.data)) for arg in args)).numpy()
         dtype, is_block = args[0].dtype, any(arg.type.is_block() for arg in args)
-        return tl.tensor(interpreter.TensorHandle(result, dtype), tl.block_type(dtype, list(result.shape)) if is_block else dtype)
+        return tl.tensor(
+            interpreter.TensorHandle(result, dtype), tl.block_type(dtype, list(result.shape)) if is_block else dtype
+        )
 
     return call
 

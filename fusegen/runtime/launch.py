@@ -30,7 +30,9 @@ class Kernel:
         return Variant(
             types,
             tuple((position, arg) for position, (kind, arg) in described if kind == "constexpr"),
-            tuple(position for position, (kind, arg) in described if (kind[0] == "*" or kind == "size") and arg % 16 == 0),
+            tuple(
+                position for position, (kind, arg) in described if (kind[0] == "*" or kind == "size") and arg % 16 == 0
+            ),
             named[self.warps] if isinstance(self.warps, str) else self.warps,
             self.checks_bounds,
         )
@@ -71,15 +73,19 @@ class Kernel:
         everything = ", ".join(names)
         low_bits = f"({' | '.join(pointers)}) & 15 and ({', '.join(f'{name} & 15 == 0' for name in pointers)},)"
         key = ["device()", low_bits]
-        key += [f"{name} & 15 == 0" if kind == "size" else name for name, kind in names.items() if kind in ("size", "constexpr")]
+        key += [
+            f"{name} & 15 == 0" if kind == "size" else name
+            for name, kind in names.items()
+            if kind in ("size", "constexpr")
+        ]
         source = f"""def launch(stream, grid, {everything}):
     if stream is None:
         return interpret(grid, ({everything},))
     if 0 not in grid:
-        {'; '.join(f'{name} = {name}.data_ptr()' for name in pointers)}
-        key = {', '.join(key)}
+        {"; ".join(f"{name} = {name}.data_ptr()" for name in pointers)}
+        key = {", ".join(key)}
         run = loaded.get(key) or load(key, ({everything},))
-        run(stream, grid[0], grid[-1] if len(grid) > 1 else 1, {', '.join(n for n, k in names.items() if k != 'constexpr')})
+        run(stream, grid[0], grid[-1] if len(grid) > 1 else 1, {", ".join(n for n, k in names.items() if k != "constexpr")})
 """
         scope = {"interpret": self._interpret, "loaded": self._loaded, "load": self._load, "device": current_device}
         exec(compile(source, f"<launcher of {self.name}>", "exec"), scope)

@@ -30,14 +30,20 @@ class Table:
         self._recent: list[_Upload] = []
         self._captured: list[_Upload] = []
 
-    def launch(self, stream: int | None, tensors: Sequence[torch.Tensor], numbers: Sequence[Sequence[Any]], *args: Any) -> None:
+    def launch(
+        self, stream: int | None, tensors: Sequence[torch.Tensor], numbers: Sequence[Sequence[Any]], *args: Any
+    ) -> None:
         """`tensors` lists each member's in turn. A member's `numbers` begin with how many programs it takes."""
         addresses = list(map(_address, tensors))
         if stream is not None and torch._C._cuda_isCurrentStreamCapturing():
             table = self._upload_for_capture(addresses, numbers)
         else:
             for table in self._recent:
-                if table.stream == stream and table.addresses == addresses and (table.numbers is numbers or table.numbers == numbers):
+                if (
+                    table.stream == stream
+                    and table.addresses == addresses
+                    and (table.numbers is numbers or table.numbers == numbers)
+                ):
                     break
             else:
                 table = self._upload(stream, addresses, numbers)
@@ -55,7 +61,9 @@ class Table:
             side.synchronize()
         return self._captured[-1]
 
-    def _upload(self, stream: int | None, addresses: list[int], numbers: Sequence[Sequence[Any]], pinned: bool = True) -> _Upload:
+    def _upload(
+        self, stream: int | None, addresses: list[int], numbers: Sequence[Sequence[Any]], pinned: bool = True
+    ) -> _Upload:
         def send(array: np.ndarray) -> torch.Tensor:
             host = torch.from_numpy(array)
             # PyTorch's allocator keeps pinned memory from reuse until the copy is done.

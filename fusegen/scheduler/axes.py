@@ -80,7 +80,9 @@ def unit_stride_votes(loop: Loop, hints: Hints) -> dict[Axis, int]:
 def _by_stride(loop: Loop, hints: Hints) -> dict[Axis, tuple[float, ...]]:
     """Sort keys that put the axes in the memory order of the largest accesses, outermost first."""
     accesses = sorted((*loop.stores, *loop.loads), key=lambda access: -access_bytes(access, hints))[:3]
-    return {axis: tuple(-abs(hints(a.indices[0].coefficient(axis))) or -2**62 for a in accesses) for axis in loop.axes}
+    return {
+        axis: tuple(-abs(hints(a.indices[0].coefficient(axis))) or -(2**62) for a in accesses) for axis in loop.axes
+    }
 
 
 def normalize(loop: Loop, hints: Hints) -> Loop:

@@ -49,7 +49,9 @@ class Placed(NamedTuple):
             for accesses in (self.reads, self.writes)
         )
         axes = {axis: index.substitute(moved) for axis, index in self.axes.items()}
-        return Placed(self.loop, axes, reads, writes, _image(self.visits, moved), _image(self.combines, moved), self.scans)
+        return Placed(
+            self.loop, axes, reads, writes, _image(self.visits, moved), _image(self.combines, moved), self.scans
+        )
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,9 @@ class Group:
         reads, writes = (tuple(dict.fromkeys(map(access, nodes))) for nodes in (loop.loads, loop.stores))
         axes = {axis: index_of(axis) for axis in loop.axes}
         inner = frozenset(loop.inner)
-        return Group(loop.axes, (Placed(loop, axes, reads, writes, frozenset(loop.axes), inner, loop.has("scan")),), inner)
+        return Group(
+            loop.axes, (Placed(loop, axes, reads, writes, frozenset(loop.axes), inner, loop.has("scan")),), inner
+        )
 
     def accesses(self) -> dict[Access, None]:
         return dict.fromkeys(access for member in self.members for access in (*member.writes, *member.reads))
@@ -93,7 +97,11 @@ class Group:
             tuple(axis for axis in self.axes if axis not in self.inner),
             tuple(axis for axis in self.axes if axis in self.inner),
             tuple(stores),
-            tuple(dict.fromkeys(origin for loop in sorted(loops, key=lambda loop: loop.position) for origin in loop.origins)),
+            tuple(
+                dict.fromkeys(
+                    origin for loop in sorted(loops, key=lambda loop: loop.position) for origin in loop.origins
+                )
+            ),
             min(loop.position for loop in loops),
             max(loop.fences for loop in loops),
         )
@@ -134,7 +142,9 @@ class _Alignment:
     def match_rest(self) -> bool:
         rest = [[axis for axis in self.own[side] if axis not in self.pieces[side]] for side in range(2)]
         if rest[0] and rest[1]:
-            return self.match(*(dot([*map(index_of, axes)], contiguous_strides(a.extent for a in axes)) for axes in rest))
+            return self.match(
+                *(dot([*map(index_of, axes)], contiguous_strides(a.extent for a in axes)) for axes in rest)
+            )
         self.pieces[0].update({axis: [(axis, 1)] for axis in rest[0]})
         self.pieces[1].update({axis: [(self.new_axis(axis.extent), 1)] for axis in rest[1]})
         return True

@@ -27,7 +27,9 @@ def _overwritable(nest: Nest, dying: set[Buffer]) -> Iterator[tuple[Buffer, Buff
 def _in_place(work: Launch | Choice, reuses: bool) -> Launch | Choice:
     overwrites = reuses or not {b.storage for b in work.writes}.isdisjoint(b.storage for b in work.reads)
     if isinstance(work, Choice):
-        return replace(work, at_most=replace(work.at_most, in_place=overwrites), beyond=replace(work.beyond, in_place=overwrites))
+        return replace(
+            work, at_most=replace(work.at_most, in_place=overwrites), beyond=replace(work.beyond, in_place=overwrites)
+        )
     return replace(work, in_place=overwrites)
 
 
@@ -36,7 +38,12 @@ def plan_memory(program: Program, works: Sequence[Work]) -> tuple[Step, ...]:
     returned = {buffer.storage for buffer in program.returned}
     calls = [work for work in works if isinstance(work, Call)]
     # Memory that an unknown op has seen may live on in its result, or in the op.
-    shared = {b.storage for call in calls if call.kind != "library" or not call.name.startswith("aten.") for b in (*call.reads, *call.writes)}
+    shared = {
+        b.storage
+        for call in calls
+        if call.kind != "library" or not call.name.startswith("aten.")
+        for b in (*call.reads, *call.writes)
+    }
     shared |= returned | program.given
     writers: dict[Buffer, int] = {}
     for operation in program.operations:

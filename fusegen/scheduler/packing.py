@@ -110,6 +110,8 @@ def pack(nests: Sequence[Nest], options: Options, hints: Hints, target: Target) 
             kinds.setdefault(_kind(part), []).append(part)
     reason = "tables are off" if not options.foreach_tables else "too few share a body to need a table"
     for parts in kinds.values():
-        for run in partition([(part, _needs(part) if len(parts) > 1 else set()) for part in parts], options.max_kernel_args):
+        for run in partition(
+            [(part, _needs(part) if len(parts) > 1 else set()) for part in parts], options.max_kernel_args
+        ):
             launches.append(_side_by_side(run, target, f"{len(run)} independent members are tiled alike; {reason}"))
     return launches

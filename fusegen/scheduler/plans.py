@@ -82,7 +82,9 @@ class Part:
 
     @property
     def col_programs(self) -> Size:
-        return self.nest.col_chunks.extent if self.nest.combines else ceil_quotient(self.nest.cols.extent, self.col_block)
+        return (
+            self.nest.col_chunks.extent if self.nest.combines else ceil_quotient(self.nest.cols.extent, self.col_block)
+        )
 
     @property
     def programs(self) -> Size:

@@ -55,7 +55,9 @@ def recompute(program: Program, max_arguments: int) -> Program:
             if any(b in overwritten or b.aliases or b.device != writer.device for b in sources):  # type: ignore[union-attr]
                 continue
             old: list[Loop] = [current[reader] for reader in readers[store.buffer]]  # type: ignore[misc]
-            new = [loop for reader in old if reader.device == writer.device and (loop := _recomputed(store, reader, hints))]  # type: ignore[union-attr]
+            new = [
+                loop for reader in old if reader.device == writer.device and (loop := _recomputed(store, reader, hints))
+            ]  # type: ignore[union-attr]
             if len(new) < len(old) or any(len(arguments(loop)) > max_arguments for loop in new):
                 continue
             extra = sum(loaded_bytes(n.loads, hints) - loaded_bytes(o.loads, hints) for n, o in zip(new, old))

@@ -74,7 +74,10 @@ def _split_scan(nest: Nest, first: Nest, name: str) -> list[Nest]:
     (whole,) = (n for n in nest.nodes if n.op == "scan")
     rows, chunks, cols = nest.rows, first.col_chunks, Axis(COL, first.col_chunks.extent)
     totals, running = (
-        [dense_buffer(f"{name}_{label}_{n}", part.dtype, nest.device, [canon(rows.extent * cols.extent)], label) for n, part in enumerate(whole.args)]
+        [
+            dense_buffer(f"{name}_{label}_{n}", part.dtype, nest.device, [canon(rows.extent * cols.extent)], label)
+            for n, part in enumerate(whole.args)
+        ]
         for label in ("total", "running")
     )
 
@@ -107,7 +110,9 @@ def _col_span(nests: Sequence[Nest], hints: Hints, target: Target) -> Size | Non
     block = max(target.looped_tile // wide_row_block(shape, target), 2)
     if len(nests) > 1:  # members differ in length, so each gets as many chunks as it needs
         total = sum(hints(nest.cols.extent) for nest in nests)
-        span = max(target.chunk // wide_row_block(shape, target), block, next_power_of_2(total // (64 * target.processors)))
+        span = max(
+            target.chunk // wide_row_block(shape, target), block, next_power_of_2(total // (64 * target.processors))
+        )
         programs = len(nests) * shape.rows // wide_row_block(shape, target)
         is_even = shape.cols * len(nests) <= 2 * total and programs >= target.processors * target.occupancy
         return span if shape.cols > 4 * span and not is_even else None

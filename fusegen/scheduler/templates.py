@@ -47,7 +47,9 @@ def _mapped(nest: Nest, number: Callable[[Any], Any], buffer: Callable[[Buffer],
             data = buffer(data) if op == "load" else (buffer(data[0]), data[1])
         done[old] = node(op, old.dtype, tuple([done[arg] for arg in old.args]), tuple(map(index, old.indices)), data)
     outer, inner = ((rows,), (cols,)) if nest.combines else ((rows, cols), ())
-    return replace(nest, outer=outer, inner=inner, stores=tuple(done[s] for s in nest.stores), rows=rows, cols=cols, **spans)
+    return replace(
+        nest, outer=outer, inner=inner, stores=tuple(done[s] for s in nest.stores), rows=rows, cols=cols, **spans
+    )
 
 
 def pattern_of(nest: Nest) -> Pattern:

@@ -67,7 +67,11 @@ def split_count(shape: RowShape, target: Target) -> int:
     """Between how many programs to divide each row."""
     block = wide_row_block(shape, target)
     programs, work = -(-shape.rows // block), block * shape.cols
-    if programs >= target.processors * target.occupancy or work < 4 * target.chunk or shape.cols <= held_limit(shape, target):
+    if (
+        programs >= target.processors * target.occupancy
+        or work < 4 * target.chunk
+        or shape.cols <= held_limit(shape, target)
+    ):
         return 1
     return max(1, min(2 * target.processors * target.occupancy // max(programs, 1), work // target.chunk))
 
@@ -110,7 +114,9 @@ def _snug_block(extent: int, most: int, least: int) -> int:
 
 def _pointwise(nest: Nest, hints: Hints, target: Target, company: int) -> Part:
     rows, cols = hints(nest.rows.extent), hints(nest.cols.extent)
-    itemsize = max(access.dtype.itemsize for access in (*nest.stores, *nest.loads) if nest.cols in access.axes or cols == 1)
+    itemsize = max(
+        access.dtype.itemsize for access in (*nest.stores, *nest.loads) if nest.cols in access.axes or cols == 1
+    )
     tile = target.tile if itemsize <= 2 else target.tile // 2
     if nest.style == "transposed":
         tile *= 2
@@ -118,10 +124,16 @@ def _pointwise(nest: Nest, hints: Hints, target: Target, company: int) -> Part:
         return Part(nest, min(next_power_of_2(rows), tile // col_block), col_block, _warps(target.tile, 8, target))
     warps = _warps(target.tile, target.per_thread, target)
     # A small job is spread over more programs, for latency's sake.
-    tile = clamp(next_power_of_2(max(rows * cols, company) // (2 * target.processors)), min(2 * warps * target.warp_size, tile), tile)
+    tile = clamp(
+        next_power_of_2(max(rows * cols, company) // (2 * target.processors)),
+        min(2 * warps * target.warp_size, tile),
+        tile,
+    )
     peel = _peel(nest, hints, target)
     if nest.style == "flat":
-        return Part(nest, 1, min(tile, next_power_of_2(cols)) if type(nest.cols.extent) is int else tile, warps, peel=peel)
+        return Part(
+            nest, 1, min(tile, next_power_of_2(cols)) if type(nest.cols.extent) is int else tile, warps, peel=peel
+        )
     # Rows in one tile share what depends on the column alone.
     shared = loaded_bytes((load for load in nest.loads if load.axes == {nest.cols}), hints) > 2 * itemsize * cols
     most = max(tile // 4, 2) if shared and not peel else tile
@@ -154,7 +166,9 @@ def held(nest: Nest, hints: Hints, target: Target) -> Part:
         most = next_power_of_2(max(shape.rows // (target.processors * target.occupancy), 1))
         row_block = clamp(quotient(target.tile, col_block), 1, most)
     else:
-        row_block = clamp(quotient(target.looped_tile, col_block), _narrowest(shape), _spread_rows(shape, target, target.tile))
+        row_block = clamp(
+            quotient(target.looped_tile, col_block), _narrowest(shape), _spread_rows(shape, target, target.tile)
+        )
     per_thread = max(target.held_per_thread // _power_below(len(shape.itemsizes) + shape.column_sums), 8)
     if shape.rows < target.processors * hints(row_block):
         per_thread = 8
@@ -175,7 +189,10 @@ def looped(nest: Nest, hints: Hints, target: Target) -> Part:
     if shape.passes > 1:
         # Large tiles mean few rows in flight, so that each is still in the cache for its second pass.
         row_bytes = row_block * shape.cols * sum(shape.itemsizes)
-        while tile < 4 * target.looped_tile and row_bytes * target.processors * (8 * target.looped_tile // tile) > target.cache_bytes:
+        while (
+            tile < 4 * target.looped_tile
+            and row_bytes * target.processors * (8 * target.looped_tile // tile) > target.cache_bytes
+        ):
             tile *= 2
     col_block = min(max(tile // row_block, 2), next_power_of_2(max(shape.cols, 2)))
     if nest.col_span is not None:
@@ -188,7 +205,11 @@ def looped(nest: Nest, hints: Hints, target: Target) -> Part:
 def is_held(nest: Nest, hints: Hints, target: Target) -> bool:
     """By hints. A row whose length varies needs the looped plan as well."""
     shape = row_shape(nest, hints)
-    slack = target.vector_bytes // min(shape.itemsizes) - 1 if _peel(nest, hints, target) and type(nest.cols.extent) is int else 0
+    slack = (
+        target.vector_bytes // min(shape.itemsizes) - 1
+        if _peel(nest, hints, target) and type(nest.cols.extent) is int
+        else 0
+    )
     return nest.col_span is None and shape.cols - slack <= held_limit(shape, target)
 
 
@@ -211,5 +232,3 @@ def reach_of(nests: list[Nest]) -> Size:
         if type(bound) is not int:
             reach = bound if type(reach) is int and reach < 2**30 else larger(reach, bound)
     return reach
-
-

@@ -60,7 +60,11 @@ class Body:
         elif y or nest.rows.extent == 1:
             self.col_program, row_program = program, y
         else:
-            count = self._count(self.part.col_programs, nest.cols.extent, emit.size(nest.col_span) if nest.col_span else Code(self.col_block))
+            count = self._count(
+                self.part.col_programs,
+                nest.cols.extent,
+                emit.size(nest.col_span) if nest.col_span else Code(self.col_block),
+            )
             if nest.col_span and type(self.part.col_programs) is not int:
                 count = function("tl.maximum", count, Code("2"))
             # Programs that follow each other touch memory that lies side by side.
@@ -153,7 +157,9 @@ class Body:
         is_wide = {s: cols in s.axes or not nest.combines for s in nest.stores}
         reductions = [node for node in nest.nodes if node.op == "reduce" and cols in node.combined_axes]
         # Memory that is overwritten must stay intact until its last reader is done.
-        last = max([self.passes[r] - 1 for r in reductions] + [self.passes[s] for s in nest.stores if is_wide[s]], default=-1)
+        last = max(
+            [self.passes[r] - 1 for r in reductions] + [self.passes[s] for s in nest.stores if is_wide[s]], default=-1
+        )
         for number in range(last + 1):
             stores = [s for s in nest.stores if is_wide[s] and (last if self.in_place else self.passes[s]) == number]
             due = [reduction for reduction in reductions if self.passes[reduction] == number + 1]
@@ -226,7 +232,9 @@ class Body:
         # A later pass starts where the one before it ended, whose data are the likeliest to be in the cache.
         backwards = number % 2 == 1 and not scans
         block = infix(Code(f"{turns.text} - 1", binds=SUM), "-", turn, SUM) if backwards else turn
-        first = self._scaled(block if emit.index_type == "tl.int32" else emit.as_tensor(block, emit.index_type), self.col_block)
+        first = self._scaled(
+            block if emit.index_type == "tl.int32" else emit.as_tensor(block, emit.index_type), self.col_block
+        )
         if nest.col_span is not None:
             first = infix(infix(self.col_program, "*", emit.size(nest.col_span), PRODUCT), "+", first, SUM)
         with self.lines.block(f"for {turn.text} in range({turns.text}):"):
@@ -239,7 +247,9 @@ class Body:
         edges = self._edges(scope) if self.part.peel else None
         for reduction in reductions:
             state = self._bind(states[reduction], reduction, tile)
-            totals = [self._collapse(reduction.data, state, tile) if self._is_per_lane(reduction) else states[reduction]]
+            totals = [
+                self._collapse(reduction.data, state, tile) if self._is_per_lane(reduction) else states[reduction]
+            ]
             if edges:
                 totals.append(self._collapse(reduction.data, reduction.args, edges))
             self._finish(reduction, totals, scope)
@@ -291,7 +301,10 @@ class Body:
         def fold(primitive: str, element: Expr) -> Expr:
             return self._var(self._fold(primitive, element, scope), element.dtype, scope)
 
-        return [self.emit.assign(combiner, code) for code in self.emit.values(COMBINERS[combiner].collapse(state, fold), scope)]
+        return [
+            self.emit.assign(combiner, code)
+            for code in self.emit.values(COMBINERS[combiner].collapse(state, fold), scope)
+        ]
 
     def _set_state(self, state: Sequence[Code], new: Sequence[Code], scope: Scope) -> None:
         values = (scope.spread(code, old.dims).text for code, old in zip(new, state, strict=True))
@@ -310,14 +323,18 @@ class Body:
             merged = add_observation(old, reduction.args[0], self._var(count, dtype, scope))
         else:
             merged = COMBINERS[name].merge(old, reduction.args)
-        new = [self._masked(code, kept, scope, "col") for code, kept in zip(emit.values(merged, scope), state, strict=True)]
+        new = [
+            self._masked(code, kept, scope, "col") for code, kept in zip(emit.values(merged, scope), state, strict=True)
+        ]
         self._set_state(state, new, scope)
 
     def _finish(self, reduction: Expr, totals: Sequence[Sequence[Code]], scope: Scope) -> None:
         """Bind the reduction's results: the merge of its segments' totals."""
         result = list(totals[0])
         for other in totals[1:]:
-            merged = COMBINERS[reduction.data].merge(*(self._bind(codes, reduction, scope) for codes in (result, other)))
+            merged = COMBINERS[reduction.data].merge(
+                *(self._bind(codes, reduction, scope) for codes in (result, other))
+            )
             result = [self.emit.assign(f"row_{reduction.data}", code) for code in self.emit.values(merged, scope)]
         scope.known.update({pick(reduction, position): code for position, code in enumerate(result)})
 
@@ -341,7 +358,10 @@ class Body:
             merged = COMBINERS[scan.data].merge(self._bind(carry, scan, scope), self._bind(result, scan, scope))
             result = [emit.assign("running", code) for code in emit.values(merged, scope)]
             is_last = infix(self._lanes("col", self.col_block), "==", Code(f"{self.col_block} - 1", binds=SUM), COMPARE)
-            ends = [self._reduce_block("sum", function("tl.where", is_last, code, Code("0")), scope, "col") for code in result]
+            ends = [
+                self._reduce_block("sum", function("tl.where", is_last, code, Code("0")), scope, "col")
+                for code in result
+            ]
             self._set_state(carry, ends, scope)
         scope.known.update({pick(scan, position): code for position, code in enumerate(result)})
 
@@ -351,7 +371,9 @@ class Body:
     def _row_loop(self, scope: Scope, group: Code) -> Iterator[Scope]:
         emit, span = self.emit, self.emit.size(self.nest.row_span)
         first = emit.assign("first_row", infix(group, "*", span, PRODUCT))
-        stop = emit.assign("stop_row", function("tl.minimum", infix(first, "+", span, SUM), emit.size(self.nest.rows.extent)))
+        stop = emit.assign(
+            "stop_row", function("tl.minimum", infix(first, "+", span, SUM), emit.size(self.nest.rows.extent))
+        )
         start = Code(emit.names.fresh("row_start" if self.has_row_block else "row"))
         stages = f", num_stages={self.part.stages}" if self.part.stages > 1 else ""
         with self.lines.block(f"for {start.text} in tl.range({first.text}, {stop.text}, {self.row_block}{stages}):"):

@@ -51,11 +51,15 @@ class _Parameters:
             elif isinstance(thing, Buffer):
                 self.passed[thing] = self.names.fresh(f"{thing.label}{'_out' * (thing in self.written)}_ptr")
             else:
-                self.passed[thing] = self.names.fresh(thing.buffer.label if isinstance(thing, View) else "n" if is_size(thing) else "scalar")
+                self.passed[thing] = self.names.fresh(
+                    thing.buffer.label if isinstance(thing, View) else "n" if is_size(thing) else "scalar"
+                )
         return self.passed[thing]
 
     def ordered(self) -> list[Any]:
-        return sorted(self.passed, key=lambda thing: 0 if isinstance(thing, Buffer) else 2 if isinstance(thing, _Constant) else 1)
+        return sorted(
+            self.passed, key=lambda thing: 0 if isinstance(thing, Buffer) else 2 if isinstance(thing, _Constant) else 1
+        )
 
     def declared(self) -> list[str]:
         return [self.passed[thing] + ": tl.constexpr" * isinstance(thing, _Constant) for thing in self.ordered()]
@@ -165,7 +169,9 @@ def _from_table(launch: Launch, out: Lines) -> _Function:
             columns[symbol] = name = parameters.names.fresh(body.parameters.passed[symbol])
             conversion = index_type if symbol.is_integer else "tl.float64, bitcast=True"
             lines.add(f"{name} = tl.load(member + {number}).to({conversion})")
-    lines.add_call("update_member(", ["program", *(columns.get(t) or parameters(t) for t in body.parameters.ordered())], ")")
+    lines.add_call(
+        "update_member(", ["program", *(columns.get(t) or parameters(t) for t in body.parameters.ordered())], ")"
+    )
     return _Function(lines.lines, parameters, body.checks_bounds)
 
 
@@ -186,7 +192,10 @@ def print_kernel(launch: Launch) -> Printed:
     things = main.parameters.ordered()
     declared, signature = main.parameters.declared(), list(map(_signature, things))
     if launch.table:
-        declared, signature = ["table", "owners", *declared, "ALIGNED: tl.constexpr"], ["*i64", "*i32", *signature, "constexpr"]
+        declared, signature = (
+            ["table", "owners", *declared, "ALIGNED: tl.constexpr"],
+            ["*i64", "*i32", *signature, "constexpr"],
+        )
     settings = [f'"{" ".join(signature)}"', f"warps={warps}"] + ["checks_bounds=True"] * main.checks_bounds
     out.add_call("@kernel(", settings, ")")
     _define(out, NAME, declared, main.lines)

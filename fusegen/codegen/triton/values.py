@@ -104,7 +104,9 @@ class Emitter:
             "cast": self._cast,
             "bitcast": lambda node, scope: scope.known[node.args[0]].to(type_name(node.dtype), ", bitcast=True"),
             "neg": self._negate,
-            "not": lambda node, scope: Code(f"~{scope.known[node.args[0]].within(ATOM)}", scope.known[node.args[0]].dims, UNARY),
+            "not": lambda node, scope: Code(
+                f"~{scope.known[node.args[0]].within(ATOM)}", scope.known[node.args[0]].dims, UNARY
+            ),
         }
 
     def assign(self, wish: str, code: Code) -> Code:
@@ -120,7 +122,11 @@ class Emitter:
         for node in nodes:
             code = self._printers.get(node.op, self._apply)(node, scope)
             is_shared = max(local[node], self.uses[node]) > 1 and node.op != "const"
-            scope.known[node] = self.assign(self._label(node), code) if is_shared or len(code.text) > MAX_INLINE and node.op != "const" else code
+            scope.known[node] = (
+                self.assign(self._label(node), code)
+                if is_shared or (len(code.text) > MAX_INLINE and node.op != "const")
+                else code
+            )
         return [scope.known[root] for root in roots]
 
     def value(self, root: Expr, scope: Scope) -> Code:
@@ -138,8 +144,14 @@ class Emitter:
         while source.op == "cast":
             source = source.args[0]
         if source.op == "load":
-            return f"{source.buffer.label}_{short_name(node.dtype).replace('float', 'f')}" if source is not node else node.buffer.label
-        return {"negative": "inside", "index": "position", "where": "chosen"}.get(source.op, source.op.removeprefix("quick_"))
+            return (
+                f"{source.buffer.label}_{short_name(node.dtype).replace('float', 'f')}"
+                if source is not node
+                else node.buffer.label
+            )
+        return {"negative": "inside", "index": "position", "where": "chosen"}.get(
+            source.op, source.op.removeprefix("quick_")
+        )
 
     # Sizes and indices
 
@@ -250,7 +262,9 @@ class Emitter:
     def _random(self, node: Expr, scope: Scope) -> Code:
         counter = self.index(node.indices[0], scope)
         counter = counter if counter.dims else self.as_tensor(counter, self.index_type)
-        return self.assign("bits", function("fg.random_bits", scope.known[node.args[0]], Code(str(node.args[1].data)), counter))
+        return self.assign(
+            "bits", function("fg.random_bits", scope.known[node.args[0]], Code(str(node.args[1].data)), counter)
+        )
 
     def _cast(self, node: Expr, scope: Scope) -> Code:
         source = node.args[0]
@@ -279,7 +293,10 @@ class Emitter:
             symbol, binds = spelling.INFIX[op]
             return infix(codes[0], symbol, codes[1], binds)
         if dtype is torch.float32:  # which is also the type of a bare literal
-            codes = [Code(arg.op == "const" and op in _PROMOTE and spelling.literal(arg.data, dtype) or code.text, code.dims) for arg, code in zip(node.args, codes)]
+            codes = [
+                Code((arg.op == "const" and op in _PROMOTE and spelling.literal(arg.data, dtype)) or code.text, code.dims)
+                for arg, code in zip(node.args, codes)
+            ]
         name = spelling.DOUBLE_FUNCTIONS.get(op) if dtype is torch.float64 else None
         return function(name or spelling.FUNCTIONS[op], *codes)
 

@@ -1,0 +1,81 @@
+"""Plan a function for a GPU and compile its kernels, with no GPU and without running anything."""
+
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+import triton
+
+from fusegen.backend import compile_graph
+from fusegen.runtime.building import Card
+from fusegen.runtime.folder import load_wrapper
+from fusegen.scheduler.costs import traffic
+from fusegen.scheduler.plans import Choice, Launch
+
+CARDS = {"sm_90": Card("cuda", 90, 32), "gfx942": Card("hip", "gfx942", 64)}
+
+
+class Planned(NamedTuple):
+    graphs: list
+    target: str
+
+    @property
+    def launches(self):
+        """Where a call chooses between two plans, the one for the example's sizes."""
+        found = []
+        for stages in self.graphs:
+            for step in stages.schedule.steps:
+                if isinstance(step, Choice):
+                    found.append(step.at_most if stages.program.hints(step.size) <= step.limit else step.beyond)
+                elif isinstance(step, Launch):
+                    found.append(step)
+        return found
+
+    @property
+    def moved_bytes(self):
+        hints = self.graphs[0].program.hints
+        return sum(traffic(nest, hints) for launch in self.launches for nest in launch.nests)
+
+    def binaries(self):
+        """Triton's compiled kernels, by name."""
+        builds = {}
+        for stages in self.graphs:
+            kernels = load_wrapper(stages.generated.files, stages.program.constants).kernels.loaded
+            for name, _, arguments in stages.generated.expected:
+                builds[f"{stages.role} {name}"] = kernels[name].build(
+                    kernels[name].variant(arguments), CARDS[self.target]
+                )
+        return {name: build.result() for name, build in builds.items()}
+
+
+def plan(fn, *args, target="sm_90", dynamic=None, **options):
+    """The arguments may be uninitialised: no kernel runs."""
+    graphs = []
+
+    def backend(graph, inputs):
+        return compile_graph(
+            graph, inputs, options={"target": target, "cpu_target": "interpreter", **options}, observer=graphs.append
+        )
+
+    with mock.patch("fusegen.runtime.interpreter.interpret"):
+        torch.compile(fn, backend=backend, dynamic=dynamic)(*args)
+    return Planned(graphs, target)
+
+
+def resources(binary):
+    """(registers, bytes spilled) of a kernel built for NVIDIA."""
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "kernel.cubin")).write_bytes(binary.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
+    return tuple(int(re.search(rf"{field}:(\d+)", usage)[1]) for field in ("REG", "STACK"))
+
+
+def memory_accesses(binary):
+    """(16-byte, narrower) global loads and stores in the PTX."""
+    accesses = re.findall(r"\b(?:ld|st)\.global\S*", binary.asm["ptx"])
+    wide = sum(bool(re.search(r"\.(v4\.b32|v2\.b64)", access)) for access in accesses)
+    return wide, len(accesses) - wide
