@@ -7,6 +7,7 @@ from typing import Any
 from torch import fx
 
 from fusegen.capture import compat
+from fusegen.capture.attention import simplify_attention
 from fusegen.capture.decompositions import decompositions
 from fusegen.capture.passes import improve
 from fusegen.capture.saving import choose_saved
@@ -33,6 +34,8 @@ def trace(
     options: Options,
     eager_backward: bool = False,
 ) -> Callable[..., Any]:
+    with blame("the attention pass"):
+        simplify_attention(graph)
     name = compat.frame_name()
     input_names = [_user_name(node) for node in graph.graph.find_nodes(op="placeholder")]
 
