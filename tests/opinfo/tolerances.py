@@ -1,0 +1,25 @@
+"""Every departure from the default comparison, with its reason."""
+
+from typing import NamedTuple
+
+
+class Loosened(NamedTuple):
+    reason: str
+    rtol: float | None = None
+    atol: float | None = None
+    values: bool = True  # whether they are compared at all
+    strides: bool = True
+
+
+_UNINITIALISED = Loosened("the memory is uninitialised", values=False)
+
+# By entry, or by entry and dtype.
+LOOSENED: dict[str | tuple[str, str], Loosened] = {
+    **dict.fromkeys(
+        ("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"), _UNINITIALISED
+    ),
+}
+
+
+def loosened(op, dtype):
+    return LOOSENED.get((op, dtype)) or LOOSENED.get(op) or Loosened("")
