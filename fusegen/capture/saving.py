@@ -16,7 +16,38 @@ from fusegen.ir.sizes import UNKNOWN_SIZE_HINT
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
-_CHEAP_NAMES = ["_to_copy", "clone", "copy", "arange", "full", "full_like", "zeros", "zeros_like", "ones", "ones_like", "scalar_tensor", "new_zeros", "new_ones", "new_full", "empty", "empty_like", "lift_fresh_copy", "masked_fill", "fill", "tril", "triu", "flip", "repeat", "constant_pad_nd", "native_dropout_backward", "gelu", "silu", "leaky_relu", "hardtanh", "rsub"]
+_CHEAP_NAMES = [
+    "_to_copy",
+    "clone",
+    "copy",
+    "arange",
+    "full",
+    "full_like",
+    "zeros",
+    "zeros_like",
+    "ones",
+    "ones_like",
+    "scalar_tensor",
+    "new_zeros",
+    "new_ones",
+    "new_full",
+    "empty",
+    "empty_like",
+    "lift_fresh_copy",
+    "masked_fill",
+    "fill",
+    "tril",
+    "triu",
+    "flip",
+    "repeat",
+    "constant_pad_nd",
+    "native_dropout_backward",
+    "gelu",
+    "silu",
+    "leaky_relu",
+    "hardtanh",
+    "rsub",
+]
 _CHEAP = {*(getattr(aten, name) for name in _CHEAP_NAMES), prims.convert_element_type, prims.iota, own.normalize}
 _LAST_RESORT = 2**60
 

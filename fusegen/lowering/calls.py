@@ -16,7 +16,42 @@ from fusegen.lowering.builder import Builder
 from fusegen.lowering.nodes import SYMBOLIC, example_of, op_name, shares_memory, spec_of, to_sympy
 from fusegen.lowering.registry import aten, overloads
 
-_LIBRARY_NAMES = ["mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "_int_mm", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm", "_scaled_grouped_mm", "_addmm_activation", "_weight_int4pack_mm", "_weight_int8pack_mm", "convolution", "convolution_backward", "_convolution", "_flash_attention_forward", "_flash_attention_backward", "_efficient_attention_forward", "_efficient_attention_backward", "_scaled_dot_product_flash_attention", "_scaled_dot_product_flash_attention_backward", "_scaled_dot_product_efficient_attention", "_scaled_dot_product_efficient_attention_backward", "_scaled_dot_product_cudnn_attention", "_scaled_dot_product_cudnn_attention_backward", "_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_flash_attention_for_cpu_backward", "_cudnn_rnn", "_cudnn_rnn_backward", "mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"]
+_LIBRARY_NAMES = [
+    "mm",
+    "addmm",
+    "bmm",
+    "baddbmm",
+    "addbmm",
+    "mv",
+    "addmv",
+    "_int_mm",
+    "_scaled_mm",
+    "_scaled_mm_v2",
+    "_grouped_mm",
+    "_scaled_grouped_mm",
+    "_addmm_activation",
+    "_weight_int4pack_mm",
+    "_weight_int8pack_mm",
+    "convolution",
+    "convolution_backward",
+    "_convolution",
+    "_flash_attention_forward",
+    "_flash_attention_backward",
+    "_efficient_attention_forward",
+    "_efficient_attention_backward",
+    "_scaled_dot_product_flash_attention",
+    "_scaled_dot_product_flash_attention_backward",
+    "_scaled_dot_product_efficient_attention",
+    "_scaled_dot_product_efficient_attention_backward",
+    "_scaled_dot_product_cudnn_attention",
+    "_scaled_dot_product_cudnn_attention_backward",
+    "_scaled_dot_product_flash_attention_for_cpu",
+    "_scaled_dot_product_flash_attention_for_cpu_backward",
+    "_cudnn_rnn",
+    "_cudnn_rnn_backward",
+    "mkldnn_rnn_layer",
+    "mkldnn_rnn_layer_backward",
+]
 LIBRARY = frozenset(op for name in _LIBRARY_NAMES if hasattr(aten, name) for op in overloads(getattr(aten, name)))
 
 # These cost less to call than torch.ops does, and their results are always contiguous.
