@@ -2,63 +2,54 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import fx
 
 from fusegen import capture, lowering
+from fusegen.autotune import tune
 from fusegen.codegen import generate
 from fusegen.config import Options, resolve
-from fusegen.debug.dump import Dump
+from fusegen.debug import observe
 from fusegen.debug.stages import Stages
 from fusegen.errors import blame
+from fusegen.ir.program import Call, Program
 from fusegen.ir.verify import verify
-from fusegen.runtime.building import card_of
-from fusegen.runtime.folder import load_wrapper
+from fusegen.runtime import cache
+from fusegen.runtime.artifact import Artifact, Replay
 from fusegen.scheduler import schedule
-from fusegen.scheduler.target import H100, INTERPRETER, MI300, TARGETS, Target
+from fusegen.scheduler.replay import obstacle_to_replay
+from fusegen.targets import generates_for, machine_facts, target_of
 
 _OPS = capture.OpSupport(frozenset(lowering.LOWERINGS), lowering.LIBRARY)
 
 
-@functools.cache
-def _card(index: int) -> Target:
-    facts = torch.cuda.get_device_properties(index)
-    like = MI300 if torch.version.hip else H100
-    return replace(like, name=facts.name, processors=facts.multi_processor_count, cache_bytes=facts.L2_cache_size)
+def _replay(program: Program) -> Replay:
+    if obstacle := obstacle_to_replay(program):
+        return Replay(obstacle)
+    written = {buffer.storage for operation in program.operations for buffer in operation.writes}
+    return Replay(
+        device=next(buffer.device.index for buffer in written | program.given if buffer.device.type == "cuda"),
+        mutated=tuple(n for n, given in enumerate(program.inputs) if given.value in written),
+        may_synchronize=any(isinstance(op, Call) and op.kind == "fallback" for op in program.operations),
+    )
 
 
-def _target(device: torch.device, options: Options) -> Target:
-    if options.target != "auto":
-        return TARGETS[options.target]
-    return _card(device.index) if device.type == "cuda" else INTERPRETER
-
-
-def _compile(stages: Stages, options: Options) -> Callable[[list[Any]], Any]:
-    def generates_for(device: torch.device) -> bool:
-        return device.type == "cuda" or (device.type == "cpu" and options.cpu_target != "aten")
-
-    dump = Dump(options.debug_dir, stages)
-    try:
-        with blame("the lowering"):
-            stages.program = lowering.lower(stages.graph, generates_for)
-            verify(stages.program)
-        with blame("the scheduler"):
-            stages.schedule = schedule(stages.program, options, functools.partial(_target, options=options))
-        with blame("code generation"):
-            stages.generated = generate(stages.schedule)
-    finally:
-        dump.write()
-    with blame("loading the generated code"):
-        wrapper = load_wrapper(stages.generated.files, stages.program.constants, dump.folder)
-    for name, device, arguments in stages.generated.expected:
-        if device.type == "cuda":
-            kernel = wrapper.kernels.loaded[name]
-            kernel.build(kernel.variant(arguments), card_of(device.index))
-    wrapper.call._boxed_call = True
-    return wrapper.call
+def compile_aten(stages: Stages, options: Options) -> Artifact:
+    """Takes `stages.graph` through the stages, and leaves each one's result there."""
+    targets = functools.partial(target_of, options=options)
+    with blame("the lowering"):
+        stages.program = program = lowering.lower(stages.graph, functools.partial(generates_for, options=options))
+        verify(program)
+    with blame("the scheduler"):
+        stages.schedule = schedule(program, options, targets)
+    if options.autotune:
+        with blame("tuning"):
+            stages.schedule = tune(stages.schedule, targets)
+    with blame("code generation"):
+        stages.generated = generate(stages.schedule)
+    replay = _replay(stages.schedule.program) if options.cuda_graphs and stages.schedule.program.operations else None
+    return Artifact(stages.generated.files, program.constants, stages.generated.expected, replay)
 
 
 def compile_graph(
@@ -72,11 +63,14 @@ def compile_graph(
     """What torch.compile calls. `observer` is shown every forward and backward graph once it is compiled."""
     chosen = resolve(mode, options)
 
-    def compile_aten(aten_graph: fx.GraphModule, role: str, name: str) -> Callable[[list[Any]], Any]:
+    def compile_one(aten_graph: fx.GraphModule, role: str, name: str) -> Any:
         stages = Stages(name, role, aten_graph)
-        compiled = _compile(stages, chosen)
+        compiled = observe.compile_watched(stages, chosen, compile_aten)
         if observer:
             observer(stages)
         return compiled
 
-    return capture.trace(graph, example_inputs, compile_aten, _OPS, chosen, eager_backward=observer is not None)
+    # A cached graph has no stages to show, so whoever watches gets a fresh compile. Its kernels are still cached.
+    is_watched = observer is not None or observe.is_wanted(chosen)
+    key = None if is_watched else cache.digest(chosen, machine_facts(chosen), cache.source_digest())
+    return capture.trace(graph, example_inputs, compile_one, _OPS, chosen, key)

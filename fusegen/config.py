@@ -9,19 +9,28 @@ from typing import Any
 @dataclass(frozen=True)
 class Options:
     debug_dir: str | None = None  # write each graph's stages and code under this folder
-    cpu_target: str = "interpreter"  # what runs ops on CPU tensors
+    cpu_target: str = "auto"  # what runs ops on CPU tensors
     target: str = "auto"  # the GPU to plan Triton kernels for
     max_kernel_args: int = 250
     foreach_tables: bool = True  # launch members that share a body from one table
     eager_random: bool = False  # draw the very numbers that eager would, in ATen
+    cuda_graphs: bool = False  # replay each graph's launches as one CUDA graph
+    autotune: bool = False  # time other tilings on the card
+    edits_dir: str | None = None  # run the edited kernels that are found in this earlier dump
+    check: bool = False  # compare each kernel with its ops run in eager
 
 
-_CHOICES = {"cpu_target": ("interpreter", "aten"), "target": ("auto", "sm_90", "gfx942", "tiny")}
+_CHOICES = {"cpu_target": ("auto", "cpp", "interpreter", "aten"), "target": ("auto", "sm_90", "gfx942", "tiny")}
 _RANGES = {"max_kernel_args": range(4, 4001)}
 _SWITCHES = {"1": True, "true": True, "0": False, "false": False}
 
 # A mode is a preset of options.
-MODES: dict[str, dict[str, Any]] = {"default": {}}
+MODES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "reduce-overhead": {"cuda_graphs": True},
+    "max-autotune-no-cudagraphs": {"autotune": True},
+    "max-autotune": {"autotune": True, "cuda_graphs": True},
+}
 
 
 def _checked(name: str, value: Any, source: str) -> Any:

@@ -11,7 +11,7 @@ import torch
 import triton
 
 from fusegen.backend import compile_graph
-from fusegen.runtime.building import Card
+from fusegen.runtime.building import Card, compile_variant, pool
 from fusegen.runtime.folder import load_wrapper
 from fusegen.scheduler.costs import traffic
 from fusegen.scheduler.plans import Choice, Launch
@@ -46,8 +46,9 @@ class Planned(NamedTuple):
         for stages in self.graphs:
             kernels = load_wrapper(stages.generated.files, stages.program.constants).kernels.loaded
             for name, _, arguments in stages.generated.expected:
-                builds[f"{stages.role} {name}"] = kernels[name].build(
-                    kernels[name].variant(arguments), CARDS[self.target]
+                kernel = kernels[name]
+                builds[f"{stages.role} {name}"] = pool().submit(
+                    compile_variant, kernel.function, kernel.variant(arguments), CARDS[self.target]
                 )
         return {name: build.result() for name, build in builds.items()}
 

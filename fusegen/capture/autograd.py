@@ -15,8 +15,8 @@ from fusegen.capture.support import OpSupport
 from fusegen.config import Options
 from fusegen.errors import blame
 
-# Takes an ATen graph, its role and its name. What it returns is called with a list of the inputs.
-Compiler = Callable[[fx.GraphModule, str, str], Callable[[list[Any]], Any]]
+# Takes an ATen graph, its role and its name. Returns an Artifact, or a function of the list of inputs.
+Compiler = Callable[[fx.GraphModule, str, str], Any]
 
 
 def _user_name(placeholder: fx.Node) -> str:
@@ -32,14 +32,14 @@ def trace(
     compiler: Compiler,
     ops: OpSupport,
     options: Options,
-    eager_backward: bool = False,
+    cache_salt: str | None,
 ) -> Callable[..., Any]:
     with blame("the attention pass"):
         simplify_attention(graph)
     name = compat.frame_name()
     input_names = [_user_name(node) for node in graph.graph.find_nodes(op="placeholder")]
 
-    def compile_as(role: str, module: fx.GraphModule, _: Sequence[Any]) -> Callable[[list[Any]], Any]:
+    def compile_as(module: fx.GraphModule, role: str) -> Any:
         for node in module.graph.find_nodes(op="placeholder"):
             if (position := compat.input_position(node)) is not None and position < len(input_names):
                 node.meta["user_name"] = input_names[position]
@@ -53,13 +53,7 @@ def trace(
             improve(joint)
         return compat.min_cut_partition(joint, inputs, functools.partial(choose_saved, ops=ops), **settings)
 
-    backend = compat.aot_autograd(
-        fw_compiler=functools.partial(compile_as, "forward"),
-        bw_compiler=functools.partial(compile_as, "backward"),
-        inference_compiler=functools.partial(compile_as, "inference"),
-        partition_fn=partition,
-        decompositions=decompositions(ops, options.eager_random),
-        keep_inference_input_mutations=True,
+    table = decompositions(ops, options.eager_random)
+    return compat.run_aot_autograd(
+        graph, example_inputs, compile_as, cache_salt, partition_fn=partition, decompositions=table
     )
-    with compat.tracing_settings(eager_backward):
-        return backend(graph, example_inputs)

@@ -18,6 +18,8 @@ class Printed(NamedTuple):
     code: str  # without the header; equal code is one kernel
     arguments: tuple[Any, ...]  # Buffers, Views of one number on the host, and sizes
     grid: tuple[Size, ...]
+    suffix: str = ".py"
+    comment_marker: str = "#"
 
 
 def short_op(origin: Origin) -> str:

@@ -9,8 +9,8 @@ import sympy
 import torch
 
 from fusegen.codegen.kernels import NAME, Printed, header, name_stem
+from fusegen.codegen.printers import PRINTERS
 from fusegen.codegen.text import Lines, Names, comment, python_of
-from fusegen.codegen.triton.kernel import print_kernel
 from fusegen.errors import blame
 from fusegen.ir.buffers import Buffer, View
 from fusegen.ir.program import Call, Constant, Path
@@ -18,12 +18,11 @@ from fusegen.ir.sizes import Formula, canon, is_size
 from fusegen.scheduler.costs import traffic
 from fusegen.scheduler.plans import Allocate, Choice, Free, Launch, Schedule
 
-PRINTERS: dict[str, Callable[[Launch], Printed]] = {"triton": print_kernel}
-
 
 class Generated(NamedTuple):
     files: dict[str, str]  # by path: wrapper.py and kernels/NAME.py
     kernel_of: dict[Launch, str]
+    path_of: dict[str, str]  # each kernel's file
     # The likeliest launches, so that their kernels can be built ahead: name, device, and a number for each argument.
     expected: list[tuple[str, torch.device, tuple[int, ...]]]
 
@@ -48,7 +47,7 @@ class _Wrapper:
         )
         self.used = {b.storage for op in self.program.operations for b in op.reads} | self.program.returned
         self.kernels: dict[str, str] = {}  # names, by code
-        self.generated = Generated({}, {}, [])
+        self.generated = Generated({}, {}, {}, [])
         self.globals: dict[Any, str] = {}
         self.sizes: dict[Any, str] = {}  # those that have been worked out
         self.gpus = list(
@@ -197,8 +196,9 @@ class _Wrapper:
         if printed.code not in self.kernels:
             name = self.kernels[printed.code] = self.names.fresh(f"{name_stem(launch)}_{len(self.kernels)}")
             moved = sum(traffic(nest, self.program.hints) for nest in launch.nests)
-            self.generated.files[f"kernels/{name}.py"] = "\n".join(
-                [*header(launch, moved), printed.code.replace(NAME, name)]
+            self.generated.path_of[name] = path = f"kernels/{name}{printed.suffix}"
+            self.generated.files[path] = "\n".join(
+                [*header(launch, moved, printed.comment_marker), printed.code.replace(NAME, name)]
             )
             self.top.add(f"{name} = kernels.load({name!r})")
         self.generated.kernel_of[launch] = self.kernels[printed.code]

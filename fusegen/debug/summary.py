@@ -73,7 +73,7 @@ def summarize(graphs: Sequence[Stages], result: Any) -> Report:
             strategy = " + ".join(dict.fromkeys(part.strategy for part in first.parts))
             if len(first.nests) > 1:
                 strategy += f", {'table' if first.table else 'partition'} of {len(first.nests)}"
-            source = stages.generated.files[f"kernels/{name}.py"]
+            source = stages.generated.files[stages.generated.path_of[name]]
             ops = tuple(dict.fromkeys(map(short_op, first.origins)))
             report.kernels.append(KernelInfo(name, source, stages.role, 1 + len(others), strategy, ops))
     return report

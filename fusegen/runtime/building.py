@@ -2,13 +2,17 @@
 
 import contextlib
 import functools
+import marshal
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
+
+from fusegen.runtime import cache
+from fusegen.runtime.cuda import Binary
 
 
 class SharedLock:
@@ -65,14 +69,17 @@ class Variant(NamedTuple):
     checks_bounds: bool
 
 
-def compile_variant(function: Any, variant: Variant, card: Card) -> Any:
-    """Triton's CompiledKernel. This needs no GPU."""
-    import triton
+class Compiled(NamedTuple):
+    asm: dict[str, Any]  # each stage's result, by Triton's name for it: "ptx", "cubin", "amdgcn" and so on
+    metadata: dict[str, Any]
+
+
+def _inputs(function: Any, variant: Variant, card: Card) -> tuple[Any, Any, dict[str, Any]]:
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
     signature = dict(zip(function.arg_names, variant.types, strict=True))
-    facts: Mapping[Any, Sequence[Any]] = {(position,): [["tt.divisibility", 16]] for position in variant.aligned}
+    facts = {(position,): [["tt.divisibility", 16]] for position in variant.aligned}
     source = ASTSource(function, signature, {(position,): value for position, value in variant.constants}, facts)
     options = {
         "num_warps": variant.warps,
@@ -82,8 +89,47 @@ def compile_variant(function: Any, variant: Variant, card: Card) -> Any:
         "debug": variant.checks_bounds,
         "sanitize_overflow": False,
     }
+    return source, GPUTarget(*card), options
+
+
+def compile_variant(function: Any, variant: Variant, card: Card) -> Compiled:
+    """Needs no GPU. It runs Triton's stages itself, because Triton's cache first hashes all of Triton."""
+    from triton._C.libtriton import ir
+    from triton.compiler import make_backend
+
     with TRITON_LOCK.shared():
-        return triton.compile(source, target=GPUTarget(*card), options=options)
+        source, target, settings = _inputs(function, variant, card)
+        backend, context = make_backend(target), ir.context()
+        options = backend.parse_options(settings)
+        ir.load_dialects(context)
+        backend.load_dialects(context)
+        module = source.make_ir(
+            target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
+        )
+        stages: dict[str, Any] = {}
+        backend.add_stages(stages, options, source.language)
+        compiled = Compiled({}, {"target": target, "hash": "", **options.__dict__})
+        for name, stage in stages.items():
+            module = stage(module, compiled.metadata)
+            if isinstance(module, str | bytes):
+                compiled.asm[name] = module
+        return compiled
+
+
+def runnable(function: Any, variant: Variant, card: Card, source: str) -> Any:
+    """A Binary for NVIDIA's driver, from the cache if it is there. Other cards get a kernel with Triton's launcher."""
+    import triton
+
+    if card.backend != "cuda":
+        with TRITON_LOCK.shared():
+            return triton.compile(*_inputs(function, variant, card))
+    key = cache.digest(source, variant, card, triton.__version__, torch.__version__, cache.source_digest())
+    if stored := cache.read("kernels", key):
+        return Binary(*marshal.loads(stored))
+    asm, metadata = compile_variant(function, variant, card)
+    binary = Binary(metadata["name"], asm["cubin"], metadata["shared"], card.warp_size * variant.warps)
+    cache.write("kernels", key, marshal.dumps(tuple(binary)))
+    return binary
 
 
 @functools.cache

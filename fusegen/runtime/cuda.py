@@ -1,4 +1,4 @@
-"""Loads and launches binaries through NVIDIA's driver. That is quicker than Triton's launcher, and needs no C compiler."""
+"""Launches binaries through NVIDIA's driver, which is quicker than Triton's launcher and needs no C compiler."""
 
 import contextlib
 import ctypes

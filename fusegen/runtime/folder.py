@@ -4,7 +4,7 @@ import hashlib
 import linecache
 import os
 import types
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -20,6 +20,14 @@ def _run(path: str, source: str) -> types.ModuleType:
     module.__file__ = path
     exec(compile(source, path, "exec"), module.__dict__)
     return module
+
+
+def load_kernel(name: str, source: str) -> Any:
+    return getattr(_run(f"{_in_memory([source])}/{name}.py", source), name)
+
+
+def _in_memory(sources: Iterable[str]) -> str:
+    return f"/fusegen-in-memory/{hashlib.sha256(chr(0).join(sources).encode()).hexdigest()[:16]}"
 
 
 class Kernels:
@@ -48,8 +56,7 @@ class Kernels:
 
 def load_wrapper(files: Mapping[str, str], constants: Mapping[str, Any], folder: str | None = None) -> types.ModuleType:
     """Run the wrapper's module. `folder` is where the same files have been written, if anywhere."""
-    digest = hashlib.sha256("\0".join(files.values()).encode()).hexdigest()[:16]
-    folder = os.path.abspath(folder or f"/fusegen-in-memory/{digest}")
+    folder = os.path.abspath(folder or _in_memory(files.values()))
     _loading[folder] = (files, constants)
     try:
         return _run(os.path.join(folder, "wrapper.py"), files["wrapper.py"])

@@ -21,7 +21,38 @@ from triton.runtime.jit import JITFunction
 from fusegen.runtime.building import TRITON_LOCK
 
 _BY_TORCH = {tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
-_MATH_NAMES = ["trunc", "copysign", "nextafter", "fmod", "hypot", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "pow", "rsqrt", "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "lgamma"]
+_MATH_NAMES = [
+    "trunc",
+    "copysign",
+    "nextafter",
+    "fmod",
+    "hypot",
+    "exp",
+    "exp2",
+    "expm1",
+    "log",
+    "log2",
+    "log10",
+    "log1p",
+    "pow",
+    "rsqrt",
+    "sin",
+    "cos",
+    "tan",
+    "asin",
+    "acos",
+    "atan",
+    "atan2",
+    "sinh",
+    "cosh",
+    "tanh",
+    "asinh",
+    "acosh",
+    "atanh",
+    "erf",
+    "erfc",
+    "lgamma",
+]
 _MATH = {**{name: getattr(torch, name) for name in _MATH_NAMES}, "rint": torch.round}
 _builder = interpreter.interpreter_builder
 _plain_cast = interpreter.InterpreterBuilder.cast_impl

@@ -1,5 +1,6 @@
 """Kernels as wrappers see them. A launch picks the variant that its arguments allow, and builds it on first use."""
 
+import linecache
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 
 from fusegen.runtime import cuda
-from fusegen.runtime.building import Card, Variant, card_of, compile_variant, pool
+from fusegen.runtime.building import Card, Variant, card_of, pool, runnable
 from fusegen.runtime.tensors import current_device
 
 
@@ -18,6 +19,8 @@ class Kernel:
     def __init__(self, function: Any, signature: str, warps: int | str, checks_bounds: bool) -> None:
         self.function, self.kinds, self.warps, self.checks_bounds = function, signature.split(), warps, checks_bounds
         self.name: str = function.__name__
+        # The whole file, since the kernel may call other functions in it.
+        self.source = "".join(linecache.getlines(function.fn.__code__.co_filename))
         self._builds: dict[tuple[Variant, Card], Future[Any]] = {}
         self._loaded: dict[Any, Callable[..., None]] = {}
         self.launch: Callable[..., None] = self._make_launcher()
@@ -40,7 +43,7 @@ class Kernel:
     def build(self, variant: Variant, card: Card) -> Future[Any]:
         """Starts in the background, so a wrapper's kernels build side by side."""
         if (variant, card) not in self._builds:
-            self._builds[variant, card] = pool().submit(compile_variant, self.function, variant, card)
+            self._builds[variant, card] = pool().submit(runnable, self.function, variant, card, self.source)
         return self._builds[variant, card]
 
     def _load(self, key: Any, args: Sequence[Any]) -> Callable[..., None]:
@@ -55,8 +58,7 @@ class Kernel:
                 compiled[x, y, 1](*full, stream=stream)
 
         else:
-            binary = cuda.Binary(compiled.metadata.name, compiled.kernel, compiled.metadata.shared, 32 * variant.warps)
-            launch = cuda.load(binary, [kind for kind in variant.types if kind != "constexpr"], device)  # type: ignore[assignment]
+            launch = cuda.load(compiled, [kind for kind in variant.types if kind != "constexpr"], device)  # type: ignore[assignment]
         self._loaded[key] = launch
         return launch
 
@@ -71,6 +73,7 @@ class Kernel:
         names = {f"a{position}": kind for position, kind in enumerate(self.kinds)}
         pointers = [name for name, kind in names.items() if kind[0] == "*"]
         everything = ", ".join(names)
+        passed = ", ".join(name for name, kind in names.items() if kind != "constexpr")
         low_bits = f"({' | '.join(pointers)}) & 15 and ({', '.join(f'{name} & 15 == 0' for name in pointers)},)"
         key = ["device()", low_bits]
         key += [
@@ -85,7 +88,7 @@ class Kernel:
         {"; ".join(f"{name} = {name}.data_ptr()" for name in pointers)}
         key = {", ".join(key)}
         run = loaded.get(key) or load(key, ({everything},))
-        run(stream, grid[0], grid[-1] if len(grid) > 1 else 1, {", ".join(n for n, k in names.items() if k != "constexpr")})
+        run(stream, grid[0], grid[1] if len(grid) > 1 else 1, {passed})
 """
         scope = {"interpret": self._interpret, "loaded": self._loaded, "load": self._load, "device": current_device}
         exec(compile(source, f"<launcher of {self.name}>", "exec"), scope)

@@ -82,7 +82,9 @@ def _is_worth_inlining(loop: Loop, uses: _Uses, program: Program, max_reads: int
         return len(loop.nodes) <= MAX_SCALAR_NODES
     if uses.is_single:
         return len(loop.nodes) * len(uses.evaluations) <= MAX_NODES
-    if instructions(loop.nodes[:-1]) > CHEAP:
+    # What is the same along a row is worked out once for many elements.
+    varying = [node for node in loop.nodes[:-1] if len(node.axes) == len(loop.axes)]
+    if instructions(varying) + (instructions(loop.nodes[:-1]) - instructions(varying)) / 8 > CHEAP:
         return False
     read, own = loaded_bytes(loop.loads, program.hints), buffer_bytes(buffer, program.hints)
     if uses.must_be_stored:

@@ -47,7 +47,7 @@ def nest_of(loop: Loop, hints: Hints, target: Target) -> Nest:
     if len(loop.axes) <= 1 and not loop.inner:
         return _nest(loop, (), loop.axes, "flat")
     votes = unit_stride_votes(loop, hints)
-    fastest, *others = sorted(reversed(loop.axes), key=lambda axis: -votes[axis])
+    fastest, *others = sorted(loop.axes, key=lambda axis: (-votes[axis], axis.id))
     if loop.inner:
         style = "along" if fastest in loop.inner else "across"
         return _nest(loop, _last(loop.outer, fastest), _last(loop.inner, fastest), style)

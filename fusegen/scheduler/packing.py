@@ -59,7 +59,7 @@ def _table(nests: Sequence[Nest], patterns: Sequence[Pattern], hints: Hints, tar
 
 def _alone(nest: Nest, hints: Hints, target: Target) -> Launch | Choice:
     launch = Launch((tile(nest, hints, target),), reach_of([nest]), target.language)
-    if not nest.combines or type(nest.cols.extent) is int or nest.col_span is not None:
+    if not nest.combines or type(nest.cols.extent) is int or nest.col_span is not None or target.language == "cpp":
         return launch
     if not is_held(nest, hints, target) and row_shape(nest, hints).passes == 1:
         return launch

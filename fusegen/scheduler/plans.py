@@ -36,6 +36,7 @@ class Nest(Loop):
     col_span: Size | None = None
     # One program's share of the rows, where the nest also sums over rows. Each program stores its partial sums.
     row_span: Size | None = None
+    exact_chunks: bool = False  # a scan goes on from the partial states, so each must cover just its own columns
 
     @property
     def combines(self) -> bool:
@@ -75,6 +76,7 @@ class Part:
     looped: bool = False  # a program walks its columns block by block, and does not hold them
     peel: Peel | None = None
     stages: int = 1
+    unexpanded: Nest | None = None  # the nest before its compound reductions were spelled out for holding
 
     @property
     def row_programs(self) -> Size:

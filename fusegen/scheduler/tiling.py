@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 from fusegen.ir.combiners import COMBINERS, PRIMITIVE
 from fusegen.ir.expr import Expr, combine, value_of
-from fusegen.ir.index import Index, index_of, magnitude
+from fusegen.ir.index import Div, Index, index_of, magnitude
 from fusegen.ir.passes import pass_count
 from fusegen.ir.sizes import Hints, Size, clamp, known_factor, larger, next_power_of_2, quotient
+from fusegen.scheduler import cpu
 from fusegen.scheduler.axes import used_indices
 from fusegen.scheduler.costs import access_bytes, loaded_bytes
 from fusegen.scheduler.plans import Nest, Part, Peel
@@ -39,7 +40,7 @@ def row_shape(nest: Nest, hints: Hints) -> RowShape:
     )
 
 
-def _power_below(n: float) -> int:
+def power_below(n: float) -> int:
     return 1 << max(int(n), 1).bit_length() - 1
 
 
@@ -53,7 +54,7 @@ def held_limit(shape: RowShape, target: Target) -> int:
     if shape.passes == 1 and not shape.column_sums:
         return max(target.looped_tile // _narrowest(shape), 2)
     live = sum(max(size // 4, 1) for size in shape.itemsizes) + shape.column_sums
-    return max(_power_below(target.held / live) // _narrowest(shape), 2)
+    return max(power_below(target.held / live) // _narrowest(shape), 2)
 
 
 def wide_row_block(shape: RowShape, target: Target) -> int:
@@ -73,7 +74,7 @@ def split_count(shape: RowShape, target: Target) -> int:
         or shape.cols <= held_limit(shape, target)
     ):
         return 1
-    return max(1, min(2 * target.processors * target.occupancy // max(programs, 1), work // target.chunk))
+    return max(1, min(power_below(2 * target.processors * target.occupancy) // max(programs, 1), work // target.chunk))
 
 
 def fits_one_program(shape: RowShape, target: Target) -> bool:
@@ -88,7 +89,7 @@ def fits_one_program(shape: RowShape, target: Target) -> bool:
 def _peel(nest: Nest, hints: Hints, target: Target) -> Peel | None:
     """Where the largest contiguous access would lose its vectors to an odd width or an odd start."""
     runs = [a for a in (*nest.stores, *nest.loads) if a.indices[0].coefficient(nest.cols) == 1 and not a.mask]
-    if not runs or nest.style in ("across", "transposed") or nest.row_span or nest.has("scan"):
+    if not runs or nest.style in ("across", "transposed") or nest.row_span or nest.exact_chunks or nest.has("scan"):
         return None
     largest = max(runs, key=lambda access: access_bytes(access, hints) / access.dtype.itemsize)
     start: Index = largest.indices[0] - index_of(nest.cols)
@@ -120,7 +121,7 @@ def _pointwise(nest: Nest, hints: Hints, target: Target, company: int) -> Part:
     tile = target.tile if itemsize <= 2 else target.tile // 2
     if nest.style == "transposed":
         tile *= 2
-        col_block = min(next_power_of_2(cols), max(_power_below(tile**0.5), tile // next_power_of_2(rows)))
+        col_block = min(next_power_of_2(cols), max(power_below(tile**0.5), tile // next_power_of_2(rows)))
         return Part(nest, min(next_power_of_2(rows), tile // col_block), col_block, _warps(target.tile, 8, target))
     warps = _warps(target.tile, target.per_thread, target)
     # A small job is spread over more programs, for latency's sake.
@@ -169,16 +170,25 @@ def held(nest: Nest, hints: Hints, target: Target) -> Part:
         row_block = clamp(
             quotient(target.looped_tile, col_block), _narrowest(shape), _spread_rows(shape, target, target.tile)
         )
-    per_thread = max(target.held_per_thread // _power_below(len(shape.itemsizes) + shape.column_sums), 8)
+    per_thread = max(target.held_per_thread // power_below(len(shape.itemsizes) + shape.column_sums), 8)
     if shape.rows < target.processors * hints(row_block):
         per_thread = 8
     warps = _warps(row_block * col_block, per_thread, target)
-    return Part(_in_primitives(nest), row_block, col_block, warps, peel=peel, stages=target.stages)
+    return Part(_in_primitives(nest), row_block, col_block, warps, peel=peel, stages=target.stages, unexpanded=nest)
 
 
 def _spread_rows(shape: RowShape, target: Target, most: int) -> int:
     """Up to `most` rows to a tile, but few enough to give every processor a tile."""
-    return max(_narrowest(shape), min(most, _power_below(shape.rows / target.processors)))
+    return max(_narrowest(shape), min(most, power_below(shape.rows / target.processors)))
+
+
+def _divisors(nest: Nest) -> set[int]:
+    atoms = (atom for index in used_indices(nest) for atom, _ in index.terms)
+    return {
+        atom.by
+        for atom in atoms
+        if isinstance(atom, Div) and atom.index == index_of(nest.cols) and type(atom.by) is int
+    }
 
 
 def looped(nest: Nest, hints: Hints, target: Target) -> Part:
@@ -195,6 +205,9 @@ def looped(nest: Nest, hints: Hints, target: Target) -> Part:
         ):
             tile *= 2
     col_block = min(max(tile // row_block, 2), next_power_of_2(max(shape.cols, 2)))
+    # A block that lies within one row of a divided axis has one value for what depends on that row.
+    for divisor in _divisors(nest):
+        col_block = min(col_block, divisor & -divisor) if divisor & -divisor >= target.tile // 2 else col_block
     if nest.col_span is not None:
         factor = known_factor(nest.col_span)
         col_block = min(col_block, factor & -factor)
@@ -215,6 +228,8 @@ def is_held(nest: Nest, hints: Hints, target: Target) -> bool:
 
 def tile(nest: Nest, hints: Hints, target: Target, company: int = 0) -> Part:
     """A plan that is right for every size. `company` counts the elements of all that is launched with it."""
+    if target.language == "cpp":
+        return cpu.tile(nest, hints, target)
     if not nest.combines:
         return _pointwise(nest, hints, target, company)
     fixed = type(nest.cols.extent) is int

@@ -121,6 +121,8 @@ class Body:
             scope.masks["col"] = emit.assign("lane_ok", infix(col, "<", self.body_width, COMPARE))
             return scope.child(moved={nest.cols: self.head + index_of(Axis(_LANE, nest.cols.extent))})
         scope.known[COL] = col
+        if first and nest.col_span is None and type(part.col_block) is int:
+            scope = scope.child(block_start=(index_of(nest.cols), part.col_block, first))
         if nest.col_span is not None:
             is_exact = canon(nest.col_span * nest.col_chunks.extent) == nest.cols.extent
         else:

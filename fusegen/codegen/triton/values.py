@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,10 +17,11 @@ from fusegen.ir.buffers import Buffer, View
 from fusegen.ir.dtypes import FP8, NARROW_FLOATS, short_name
 from fusegen.ir.expr import Expr, walk
 from fusegen.ir.index import Atom, Axis, Div, Index, Loaded
-from fusegen.ir.sizes import Size, split_size
+from fusegen.ir.sizes import Size, divides, split_size
 
 Dims = frozenset[str]  # which of "row" and "col" a printed value is a block along
 SCALAR: Dims = frozenset()
+_TAKE_FLOAT32_LITERALS = ("maximum", "minimum", "div", "fma")  # which is the type of a bare literal
 MAX_INLINE = 56  # characters
 
 
@@ -61,6 +63,7 @@ class Scope:
     shape: dict[str, str] = field(default_factory=dict)  # by dim: the size of the block
     moved: dict[Axis, Index] = field(default_factory=dict)  # coordinates that stand for others
     eviction: str = ""
+    block_start: tuple[Index, int, Code] | None = None  # the columns, their block, and the block's first
 
     def child(self, **changes: Any) -> Scope:
         return replace(self, known=self.known.new_child(), masks=dict(self.masks), shape=dict(self.shape), **changes)
@@ -177,6 +180,13 @@ class Emitter:
                 scope.known[atom] = code if self.index_type == "tl.int64" else code.to(self.index_type)
                 return scope.known[atom]
             dividend, divisor = self._sum(atom.index, scope), self.size(atom.by)
+            if (
+                isinstance(atom, Div)
+                and (block := scope.block_start)
+                and atom.index == block[0]
+                and divides(block[1], atom.by)
+            ):
+                dividend = block[2]
             if atom.index.is_at_least(0):
                 code = infix(dividend, "//" if isinstance(atom, Div) else "%", divisor, PRODUCT)
             else:
@@ -227,6 +237,8 @@ class Emitter:
         mask = self.guard(node, self.index(offset, scope).dims, scope)
         address = self.address(node.buffer, offset, mask.dims if mask else SCALAR, scope)
         options = [f"mask={mask.text}"] if mask else []
+        if os.environ.get("FG_SPREAD") and len(scope.shape) == 2 and address.dims == {"col"}:
+            address = scope.spread(address, frozenset(scope.shape))
         if scope.eviction and address.dims == set(scope.shape) and len(node.axes) >= len(scope.moved or scope.shape):
             options.append(f'eviction_policy="{scope.eviction}"')
         code = Code(f"tl.load({', '.join([address.text, *options])})", address.dims)
@@ -280,25 +292,22 @@ class Emitter:
             return infix(value, "*", Code("-1.0"), PRODUCT)
         return Code(f"-{value.within(ATOM)}", value.dims, UNARY)
 
+    @staticmethod
+    def _with_literals(node: Expr, codes: Sequence[Code]) -> list[Code]:
+        literals = (spelling.literal(arg.data, arg.dtype) if arg.op == "const" else None for arg in node.args)
+        return [Code(bare, binds=UNARY) if bare else code for bare, code in zip(literals, codes, strict=True)]
+
     def _apply(self, node: Expr, scope: Scope) -> Code:
         op, dtype = node.op, node.args[-1].dtype
         op = "quick_div" if op == "div" and dtype is torch.float64 else op
         codes = [scope.known[arg] for arg in node.args]
         operands = node.args[op == "where" :]
-        if (op in spelling.INFIX or op in spelling.TAKE_LITERALS) and any(arg.op != "const" for arg in operands):
-            for position, arg in enumerate(node.args):
-                if arg.op == "const" and (bare := spelling.literal(arg.data, arg.dtype)):
-                    codes[position] = Code(bare, binds=UNARY)
+        if (op in spelling.INFIX or op == "where") and any(arg.op != "const" for arg in operands):
+            codes = self._with_literals(node, codes)
         if op in spelling.INFIX:
             symbol, binds = spelling.INFIX[op]
             return infix(codes[0], symbol, codes[1], binds)
-        if dtype is torch.float32:  # which is also the type of a bare literal
-            codes = [
-                Code((arg.op == "const" and op in _PROMOTE and spelling.literal(arg.data, dtype)) or code.text, code.dims)
-                for arg, code in zip(node.args, codes)
-            ]
+        if dtype is torch.float32 and op in _TAKE_FLOAT32_LITERALS:
+            codes = self._with_literals(node, codes)
         name = spelling.DOUBLE_FUNCTIONS.get(op) if dtype is torch.float64 else None
         return function(name or spelling.FUNCTIONS[op], *codes)
-
-
-_PROMOTE = ("maximum", "minimum", "div", "fma")

@@ -1,0 +1,45 @@
+"""A compiled graph as data that can be cached, and the callable that it loads into."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fusegen.runtime.building import card_of
+from fusegen.runtime.folder import load_wrapper
+from fusegen.runtime.replay import Replayer, warn_not_captured
+
+
+class Replay(NamedTuple):
+    """How to run under CUDA graphs, or why not to."""
+
+    obstacle: str = ""
+    device: int = 0
+    mutated: tuple[int, ...] = ()
+    may_synchronize: bool = False
+
+
+class Artifact(NamedTuple):
+    files: Mapping[str, str]
+    constants: Mapping[str, Any]
+    expected: Sequence[tuple[str, torch.device, tuple[int, ...]]]  # likely launches: kernel, device and arguments
+    replay: Replay | None = None
+    folder: str | None = None  # where the files have been dumped
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether it means the same in another process."""
+        return self.folder is None and all(type(constant) is torch.Tensor for constant in self.constants.values())
+
+    def load(self) -> Callable[[list[Any]], Any]:
+        wrapper = load_wrapper(self.files, self.constants, self.folder)
+        for name, device, arguments in self.expected:
+            if device.type == "cuda":
+                kernel = wrapper.kernels.loaded[name]
+                kernel.build(kernel.variant(arguments), card_of(device.index))
+        if self.replay is None:
+            return wrapper.call
+        if self.replay.obstacle:
+            warn_not_captured(self.replay.obstacle)
+            return wrapper.call
+        return Replayer(wrapper.call, self.replay.device, self.replay.mutated, self.replay.may_synchronize)

@@ -1,0 +1,101 @@
+"""The disk cache. It is disposable: an entry that is missing, damaged or of another format is a miss."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import re
+import stat
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+FORMAT = b"fusegen cache 1\n"
+KINDS = ("graphs", "kernels", "libraries", "tuning")
+_OURS = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{64})?\.(entry|\w+\.partial)")
+
+
+def root() -> Path:
+    chosen = os.environ.get("FUSEGEN_CACHE_DIR")
+    return Path(chosen or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fusegen")).expanduser()
+
+
+def digest(*parts: object) -> str:
+    """A key. The parts' reprs must say all about them."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+@functools.cache
+def source_digest() -> str:
+    """Of fusegen itself, so that no entry outlives the code that made it."""
+    package = Path(__file__).parent.parent
+    return digest([path.read_bytes() for path in sorted(package.rglob("*")) if path.suffix in (".py", ".h")])
+
+
+@functools.cache
+def _warn_once(folder: Path, problem: str) -> None:
+    warnings.warn(f"fusegen goes on without its cache in {folder}: {problem}", stacklevel=3)
+
+
+def _is_private(folder: Path) -> bool:
+    """Entries hold code, so only a folder that nobody else can write to is used."""
+    facts = folder.stat()
+    if hasattr(os, "geteuid") and (facts.st_uid not in (os.geteuid(), 0) or facts.st_mode & stat.S_IWOTH):
+        _warn_once(root(), "other users can write to it")
+        return False
+    return True
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        stored = path.read_bytes()
+        checksum, content = stored[len(FORMAT) :][:32], stored[len(FORMAT) + 32 :]
+        is_whole = stored.startswith(FORMAT) and hashlib.sha256(content).digest() == checksum
+        return content if is_whole and _is_private(path.parent) and _is_private(path) else None
+    except OSError:
+        return None
+
+
+def read(kind: str, key: str) -> bytes | None:
+    return _read(root() / kind / f"{key}.entry")
+
+
+def read_all(kind: str, key: str) -> Iterator[bytes]:
+    """The entries that were written under the keys KEY.ANYTHING."""
+    with contextlib.suppress(OSError):
+        for path in sorted((root() / kind).glob(f"{key}.*.entry")):
+            if (content := _read(path)) is not None:
+                yield content
+
+
+def write(kind: str, key: str, content: bytes) -> None:
+    """Readers see the whole entry or none of it."""
+    folder, partial = root() / kind, None
+    try:
+        root().mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, exist_ok=True)
+        if _is_private(folder):
+            handle, partial = tempfile.mkstemp(".partial", f"{key}.", folder)
+            with open(handle, "wb") as file:
+                file.write(FORMAT + hashlib.sha256(content).digest() + content)
+            os.replace(partial, folder / f"{key}.entry")
+    except OSError as error:
+        _warn_once(root(), error.strerror or str(error))
+        if partial:
+            with contextlib.suppress(OSError):
+                os.unlink(partial)
+
+
+def files(kind: str) -> list[Path]:
+    """Our own files of one kind. Anything else in the folder is somebody else's."""
+    folder = root() / kind
+    return sorted(path for path in folder.glob("*") if _OURS.fullmatch(path.name) and path.is_file())
+
+
+def clear() -> int:
+    """Returns how many files it removed."""
+    ours = [path for kind in KINDS for path in files(kind)]
+    for path in ours:
+        path.unlink(missing_ok=True)
+    return len(ours)

@@ -1,0 +1,55 @@
+"""Other tilings of a launch that give the same buffers the same values, for the tuner to time."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fusegen.ir.sizes import Hints, known_factor, next_power_of_2
+from fusegen.scheduler.plans import Launch, Part
+from fusegen.scheduler.target import Target
+from fusegen.scheduler.tiling import looped
+
+_FACTORS = (0.25, 0.5, 1, 2, 4)
+MAX_ALTERNATIVES = 24
+
+
+def _nearby(part: Part, hints: Hints, target: Target) -> Iterator[tuple[float, Part]]:
+    """Each with its distance from the part."""
+    nest = part.nest
+    is_held = nest.combines and not part.looped
+    most_rows, most_cols = (next_power_of_2(hints(axis.extent)) for axis in (nest.rows, nest.cols))
+    if nest.col_span is not None:
+        most_cols = known_factor(nest.col_span) & -known_factor(nest.col_span)
+    for factors in itertools.product(_FACTORS, (1,) if is_held else _FACTORS, _FACTORS):
+        rows, cols, warps = (
+            int(n * f) for n, f in zip((part.row_block, part.col_block, part.warps), factors, strict=True)
+        )
+        fits = 1 <= rows <= most_rows and (is_held or 2 <= cols <= most_cols) and 1 <= warps <= target.max_warps
+        if fits and 4 <= rows * cols / (warps * target.warp_size) <= 64 and rows * cols <= target.held:
+            steps = sum(abs(_FACTORS.index(factor) - 2) for factor in factors)
+            yield steps, replace(part, row_block=rows, col_block=cols, warps=warps)
+            if nest.row_span is not None:
+                yield (
+                    steps + 0.5,
+                    replace(part, row_block=rows, col_block=cols, warps=warps, stages=3 if part.stages == 1 else 1),
+                )
+
+
+def alternatives(launch: Launch, hints: Hints, target: Target) -> list[Launch]:
+    """The launch itself comes first. Tables, partitions and tilings that each call picks have no others."""
+    part = launch.parts[0]
+    if (
+        launch.table
+        or len(launch.parts) > 1
+        or any(type(n) is not int for n in (part.row_block, part.col_block, part.warps))
+    ):
+        return [launch]
+    found = list(_nearby(part, hints, target))
+    if part.nest.combines and not part.looped and part.nest.row_span is None and part.col_block > target.looped_tile:
+        found += [
+            (steps + 1, other)
+            for steps, other in _nearby(looped(part.unexpanded or part.nest, hints, target), hints, target)
+        ]
+    parts = dict.fromkeys([part, *(other for _, other in sorted(found, key=lambda pair: pair[0]))])
+    fitting = (p for p in parts if not launch.shares_y or p.row_programs <= target.max_grid_y)
+    return [replace(launch, parts=(other,)) for other in itertools.islice(fitting, MAX_ALTERNATIVES)]
