@@ -56,6 +56,7 @@ _MATH_NAMES = [
 _MATH = {**{name: getattr(torch, name) for name in _MATH_NAMES}, "rint": torch.round}
 _builder = interpreter.interpreter_builder
 _plain_cast = interpreter.InterpreterBuilder.cast_impl
+_plain_binary = interpreter.InterpreterBuilder.binary_op
 _plain_tensor_patches = interpreter._patch_lang_tensor
 
 # A result that changes when programs run backwards depends on a race.
@@ -122,6 +123,12 @@ def _math(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
     return call
 
 
+def _binary(builder: Any, *operands: Any) -> Any:
+    """The interpreter's own gives a comparison its operands' type, which a later broadcast then converts it to."""
+    result = _plain_binary(builder, *operands)
+    return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+
 def _fma(builder: Any, *operands: Any) -> Any:
     a, b, c = (x.data.astype(np.float64 if x.data.itemsize < 8 else np.longdouble) for x in operands)
     return interpreter.TensorHandle((a * b + c).astype(operands[2].data.dtype), operands[2].dtype.scalar)
@@ -149,6 +156,7 @@ def _patched() -> Iterator[None]:
         (JITFunction, "__call__", lambda self, *args, **kwargs: _rewritten(self.fn)(*args, **kwargs)),
         (builder, "cast_impl", _cast),
         (builder, "create_fp_to_fp", _cast),
+        (builder, "binary_op", _binary),
         (builder, "create_fma", _fma),
         (builder, "create_idiv", _truncating_division),
         (interpreter, "_patch_lang_tensor", _tensor_patches),

@@ -68,9 +68,9 @@ def _check_pays(group: Group, target: Target, hints: Hints, max_arguments: int) 
     loops = [member.loop for member in group.members]
     if len(loops) > MAX_MEMBERS or sum(len(loop.nodes) for loop in loops) > MAX_NODES:
         raise Refused("the kernel would grow too large")
-    if sum(len(loop.reads) + len(loop.writes) for loop in loops) * 4 > max_arguments:
-        if len(set().union(*map(arguments, loops))) > max_arguments:
-            raise Refused("the kernel would take too many arguments")
+    may_be_many = sum(len(loop.reads) + len(loop.writes) for loop in loops) * 4 > max_arguments
+    if may_be_many and len(set().union(*map(arguments, loops))) > max_arguments:
+        raise Refused("the kernel would take too many arguments")
     if not (group.broadcasts or group.sums_rows):
         return
     every = frozenset(group.axes)

@@ -19,9 +19,9 @@ def _overwritable(nest: Nest, dying: set[Buffer]) -> Iterator[tuple[Buffer, Buff
         if new.previous or places[new] != {place} or place.axes != every or place.values or new.span != new.numel:
             continue
         for old in dict.fromkeys(buffer.storage for buffer in nest.reads):
-            if old in dying and places[old] == {place} and (old.dtype, old.device) == (new.dtype, new.device):
-                if old.span == new.span:
-                    yield new, old
+            is_alike = (old.dtype, old.device, old.span) == (new.dtype, new.device, new.span)
+            if is_alike and old in dying and places[old] == {place}:
+                yield new, old
 
 
 def _in_place(work: Launch | Choice, reuses: bool) -> Launch | Choice:

@@ -1,5 +1,6 @@
 """Cuts a pointwise loop where its selects change sides, so that each piece of a join loads only its own inputs."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -30,7 +31,7 @@ def _cuts(loop: Loop) -> dict[Axis, dict[Size, None]]:
 def _pieces(loop: Loop, hints: Hints, target: Target) -> list[Loop]:
     for axis, cuts in _cuts(loop).items():
         bounds = [0, *sorted(cuts, key=hints), axis.extent]
-        lengths = [canon(stop - start) for start, stop in zip(bounds, bounds[1:])]
+        lengths = [canon(stop - start) for start, stop in itertools.pairwise(bounds)]
         # Programs that share a sector of memory would each write a part of it.
         step = min(abs(hints(store.indices[0].coefficient(axis))) * store.dtype.itemsize for store in loop.stores)
         if len(lengths) > MAX_PIECES or len(lengths) * len(loop.nodes) > MAX_CUT_NODES:

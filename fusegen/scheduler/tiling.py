@@ -170,6 +170,7 @@ def held(nest: Nest, hints: Hints, target: Target) -> Part:
         row_block = clamp(
             quotient(target.looped_tile, col_block), _narrowest(shape), _spread_rows(shape, target, target.tile)
         )
+    row_block = 1 if nest.rows.extent == 1 else row_block
     per_thread = max(target.held_per_thread // power_below(len(shape.itemsizes) + shape.column_sums), 8)
     if shape.rows < target.processors * hints(row_block):
         per_thread = 8
