@@ -21,7 +21,7 @@ from fusegen.scheduler import schedule
 from fusegen.scheduler.replay import obstacle_to_replay
 from fusegen.targets import generates_for, machine_facts, target_of
 
-_OPS = capture.OpSupport(frozenset(lowering.LOWERINGS), lowering.LIBRARY)
+_OPS = capture.OpSupport(frozenset(lowering.LOWERINGS) - lowering.LIBRARY, lowering.LIBRARY)
 
 
 def _replay(program: Program) -> Replay:

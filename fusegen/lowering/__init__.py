@@ -7,6 +7,7 @@ from fusegen.lowering import (  # noqa: F401
     indexing,
     joins,
     losses,
+    matvec,
     norms,
     pointwise,
     random,

@@ -1,5 +1,6 @@
 """Cuts a pointwise loop where its selects change sides, so that each piece of a join loads only its own inputs."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,7 +8,8 @@ from dataclasses import replace
 import torch
 
 from fusegen.errors import blame
-from fusegen.ir.expr import rewrite
+from fusegen.ir.combiners import PRIMITIVE
+from fusegen.ir.expr import Expr, combine, rewrite, substitute
 from fusegen.ir.index import Axis, index_of
 from fusegen.ir.program import Loop, Operation, Program
 from fusegen.ir.sizes import Hints, Size, canon, is_nonnegative
@@ -50,6 +52,26 @@ def _pieces(loop: Loop, hints: Hints, target: Target) -> list[Loop]:
     return [loop]
 
 
+def _unroll_selected(loop: Loop, hints: Hints) -> Loop:
+    """Where a short reduced axis picks between interleaved parts, each lane merges one element of every part."""
+    reductions = [node for node in loop.nodes if node.op == "reduce"]
+    if len(loop.inner) < 2 or any(r.data not in PRIMITIVE or r.combined_axes != set(loop.inner) for r in reductions):
+        return loop
+    for axis in _cuts(loop):
+        is_short = type(axis.extent) is int and axis.extent <= MAX_PIECES and axis.extent * len(loop.nodes) <= MAX_CUT_NODES
+        if is_short and axis in loop.inner and not any(axis in store.axes for store in loop.stores):
+            inner = tuple(other for other in loop.inner if other != axis)
+            return normalize(loop.rewritten(functools.partial(_unrolled, axis, inner), inner=inner), hints)
+    return loop
+
+
+def _unrolled(axis: Axis, others: tuple[Axis, ...], node: Expr) -> Expr | None:
+    if node.op != "reduce":
+        return None
+    states = ([substitute(node.args[0], {axis: index_of(at)})] for at in range(axis.extent))
+    return combine("reduce", node.data, functools.reduce(PRIMITIVE[node.data].merge, states), others)[0].args[0]
+
+
 def cut_selects(program: Program, target_of: Callable[[torch.device], Target]) -> Program:
     """Also puts each loop back in normal form."""
     operations: list[Operation] = []
@@ -59,7 +81,7 @@ def cut_selects(program: Program, target_of: Callable[[torch.device], Target]) -
             continue
         with blame("tiling", operation.origins):
             loop = normalize(_without_idle_axes(operation), program.hints)
-            operations += [loop] if loop.inner else _pieces(loop, program.hints, target_of(loop.device))
+            operations += [_unroll_selected(loop, program.hints)] if loop.inner else _pieces(loop, program.hints, target_of(loop.device))
     return program.with_operations(operations)
 
 
