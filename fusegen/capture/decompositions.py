@@ -10,13 +10,18 @@ from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._prims_common import suggest_memory_format
 
 from fusegen.capture.ops import own
+from fusegen.capture.pooling import POOLING
 from fusegen.capture.random import RANDOM
 from fusegen.capture.support import OpSupport
 
 aten = torch.ops.aten
 
 # Beyond those that lead to core ATen.
-_ALSO = ["_log_softmax_backward_data", "_softmax_backward_data", "addcdiv", "addcmul", "addr", "aminmax", "dot", "elu", "elu_backward", "gelu_backward", "hardtanh_backward", "leaky_relu_backward", "linspace", "logspace", "native_dropout_backward", "nll_loss2d_backward", "nll_loss2d_forward", "round", "special_log_ndtr", "vdot"]
+_ALSO = [
+    "_log_softmax_backward_data", "_softmax_backward_data", "addcdiv", "addcmul", "addr", "aminmax", "dot", "elu",
+    "elu_backward", "gelu_backward", "hardtanh_backward", "leaky_relu_backward", "linspace", "logspace",
+    "native_dropout_backward", "nll_loss2d_backward", "nll_loss2d_forward", "round", "special_log_ndtr", "vdot",
+]  # fmt: skip
 # Taking these apart would be slower than calling them, or would change the result.
 _KEPT_WHOLE = ["embedding_dense_backward", "_scaled_dot_product_fused_attention_overrideable"]
 
@@ -134,4 +139,4 @@ def decompositions(ops: OpSupport, eager_random: bool) -> dict[Any, Callable[...
     table = {
         op: rule for op, rule in stock.items() if op not in whole and torch.Tag.nondeterministic_seeded not in op.tags
     }
-    return table | _OURS | ({} if eager_random else RANDOM)
+    return table | _OURS | POOLING | ({} if eager_random else RANDOM)

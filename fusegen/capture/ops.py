@@ -21,7 +21,7 @@ PRECISION = {torch.float16: 11, torch.bfloat16: 8, torch.float32: 24, torch.floa
 _WORD = 2**32 - 1
 
 
-def _define(schema: str, fake: Callable[..., Any], tags: Sequence[Any] = ()) -> Callable[[Callable[..., Any]], None]:
+def define(schema: str, fake: Callable[..., Any], tags: Sequence[Any] = ()) -> Callable[[Callable[..., Any]], None]:
     def register(definition: Callable[..., Any]) -> None:
         _library.define(f"{definition.__name__}{schema}", tags=tuple(tags))
         _library.impl(definition.__name__, definition, "CompositeExplicitAutograd")
@@ -39,14 +39,14 @@ def _statistics(count: int) -> Callable[..., tuple[Tensor, ...]]:
     return fake
 
 
-@_define("(Tensor x, int[] dims, float eps) -> (Tensor, Tensor, Tensor)", _statistics(3))
+@define("(Tensor x, int[] dims, float eps) -> (Tensor, Tensor, Tensor)", _statistics(3))
 def norm_stats(x: Tensor, dims: Sequence[int], eps: float) -> tuple[Tensor, ...]:
     """The mean, the reciprocal of the standard deviation, and the variance."""
     variance, mean = torch.var_mean(x.to(widened(x.dtype)), dims, correction=0, keepdim=True)
     return mean.contiguous(), (variance + eps).rsqrt().contiguous(), variance.contiguous()
 
 
-@_define(
+@define(
     "(Tensor x, Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias) -> Tensor", lambda x, *_: torch.empty_like(x)
 )
 def normalize(x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -54,7 +54,7 @@ def normalize(x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, bias
     return torch.empty_like(x).copy_(result if bias is None else result + bias)
 
 
-@_define("(Tensor x, int dim) -> (Tensor, Tensor)", _statistics(2))
+@define("(Tensor x, int dim) -> (Tensor, Tensor)", _statistics(2))
 def softmax_stats(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     """The maximum, and the logarithm of the sum of exp(x - maximum)."""
     x = x.to(widened(x.dtype))
@@ -66,7 +66,7 @@ def _fake_seed(device: torch.device) -> Tensor:
     return torch.empty((), dtype=torch.int64, device=device)
 
 
-@_define("(Device device) -> Tensor", _fake_seed, [torch.Tag.nondeterministic_seeded])
+@define("(Device device) -> Tensor", _fake_seed, [torch.Tag.nondeterministic_seeded])
 def seed(device: torch.device) -> Tensor:
     return _fake_seed(device).random_()
 
@@ -103,13 +103,13 @@ def _drawn(seed: Tensor, draw: int, size: Sequence[int], order: Sequence[int], d
 _DRAW = "(Tensor seed, int draw, SymInt[] size, int[] order, ScalarType dtype{}) -> Tensor"
 
 
-@_define(_DRAW.format(""), _drawn)
+@define(_DRAW.format(""), _drawn)
 def uniform(seed: Tensor, draw: int, *layout: Any) -> Tensor:
     result = _drawn(seed, draw, *layout)
     return result.copy_(_fractions(seed, draw, 0, result))
 
 
-@_define(_DRAW.format(""), _drawn)
+@define(_DRAW.format(""), _drawn)
 def normal(seed: Tensor, draw: int, *layout: Any) -> Tensor:
     result = _drawn(seed, draw, *layout)
     radius, turn = (_fractions(seed, draw, stream, result.to(widened(result.dtype))) for stream in (0, 2))
@@ -120,13 +120,13 @@ def keep_threshold(probability: float) -> int:
     return min(round(probability * 2**32), _WORD)
 
 
-@_define(_DRAW.format(", float probability"), _drawn)
+@define(_DRAW.format(", float probability"), _drawn)
 def keep_mask(seed: Tensor, draw: int, size: Any, order: Any, dtype: torch.dtype, probability: float) -> Tensor:
     result = _drawn(seed, draw, size, order, dtype)
     return result.copy_(_words(seed, draw, 0, result) < keep_threshold(probability))
 
 
-@_define(_DRAW.format(", SymInt low, SymInt high"), _drawn)
+@define(_DRAW.format(", SymInt low, SymInt high"), _drawn)
 def integers(seed: Tensor, draw: int, size: Any, order: Any, dtype: torch.dtype, low: int, high: int) -> Tensor:
     """From 63 random bits, so the range must be far smaller than that."""
     result = _drawn(seed, draw, size, order, dtype)
