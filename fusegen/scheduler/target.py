@@ -1,6 +1,6 @@
 """What the scheduler knows of the hardware."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -37,3 +37,15 @@ INTERPRETER = Target("interpreter", processors=1, tile=16384, looped_tile=16384,
 TINY = Target("tiny", processors=2, warp_size=2, cache_bytes=8192, tile=64, held=128, chunk=64, looped_tile=64)
 
 TARGETS = {target.name: target for target in (H100, MI300, INTERPRETER, TINY)}
+
+# A CPU's programs are tasks for its threads, and it holds a row in a core's own cache. Splitting a reduction many
+# times for each thread keeps every chunk in that cache.
+CORE = Target(
+    "cpu", "cpp", processors=1, cache_bytes=2**20, vector_bytes=32, tile=16384, held=2**18, chunk=16384,
+    occupancy=16, row_bytes=4096,
+)  # fmt: skip
+TINY_CPU = replace(TINY, language="cpp")
+
+
+def cpu_with(threads: int) -> Target:
+    return replace(CORE, processors=threads, cache_bytes=threads * CORE.cache_bytes)
