@@ -3,6 +3,7 @@
 import keyword
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,6 +19,17 @@ from fusegen.lowering.values import Spec, Value
 # Names that the wrapper uses for itself.
 _RESERVED = {"args", "call", "constants", "kernels", "math", "operator", "runtime", "stream", "torch", "view"}
 _RESERVED |= {"abs", "float", "int", "max", "min", "round", "complex", "empty_cpu", "empty_cuda", *keyword.kwlist}
+
+
+@dataclass(frozen=True, eq=False)
+class Window(Buffer):
+    """Part of a buffer, which a scatter can write to as if it were a buffer itself."""
+
+    whole: Any = None  # the Buffer
+    view: Any = None  # the Value that reads this part of it
+
+    def offset(self, coords: Sequence[Index]) -> Index:
+        return self.whole.offset(self.view.at(coords).indices)
 
 
 class Builder:
@@ -151,6 +163,8 @@ class Builder:
         self, target: Buffer, offset: Index, source: Value, mask: Expr | None = None, mode: str | None = None
     ) -> Buffer:
         """Write each element of `source` at its offset in the target, and return the target's next version."""
+        if isinstance(target, Window):
+            return replace(target, whole=self.scatter(target.whole, offset, source, mask, mode))
         version = self.next_version(target)
         axes = axes_of(source.shape)
         self.emit(axes, (), [store(version, offset, source.expr.to(target.dtype), mask, mode, axes if mode else ())])

@@ -1,8 +1,9 @@
 """Ops that are called and not generated: PyTorch's libraries, and fallbacks to ATen."""
 
 import operator
+import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -13,52 +14,43 @@ from fusegen.capture.ops import own
 from fusegen.ir.buffers import Buffer, View
 from fusegen.ir.program import Call, Constant, Path, views_in
 from fusegen.lowering.builder import Builder
+from fusegen.lowering.control import CONTROL_FLOW
 from fusegen.lowering.nodes import SYMBOLIC, example_of, op_name, shares_memory, spec_of, to_sympy
 from fusegen.lowering.registry import aten, overloads
 
-_LIBRARY_NAMES = [
-    "mm",
-    "addmm",
-    "bmm",
-    "baddbmm",
-    "addbmm",
-    "mv",
-    "addmv",
-    "_int_mm",
-    "_scaled_mm",
-    "_scaled_mm_v2",
-    "_grouped_mm",
-    "_scaled_grouped_mm",
-    "_addmm_activation",
-    "_weight_int4pack_mm",
-    "_weight_int8pack_mm",
-    "convolution",
-    "convolution_backward",
-    "_convolution",
-    "_flash_attention_forward",
-    "_flash_attention_backward",
-    "_efficient_attention_forward",
-    "_efficient_attention_backward",
-    "_scaled_dot_product_flash_attention",
-    "_scaled_dot_product_flash_attention_backward",
-    "_scaled_dot_product_efficient_attention",
-    "_scaled_dot_product_efficient_attention_backward",
-    "_scaled_dot_product_cudnn_attention",
-    "_scaled_dot_product_cudnn_attention_backward",
+_PRODUCTS = "mm addmm bmm baddbmm addbmm mv addmv _int_mm _addmm_activation _weight_int4pack_mm _weight_int8pack_mm"
+_SCALED_PRODUCTS = "_scaled_mm _scaled_mm_v2 _grouped_mm _scaled_grouped_mm"
+_WITH_BACKWARD = (
+    *("convolution", "_cudnn_rnn", "mkldnn_rnn_layer"),
+    *(f"_scaled_dot_product_{kernel}_attention" for kernel in ("flash", "efficient", "cudnn")),
     "_scaled_dot_product_flash_attention_for_cpu",
-    "_scaled_dot_product_flash_attention_for_cpu_backward",
-    "_cudnn_rnn",
-    "_cudnn_rnn_backward",
-    "mkldnn_rnn_layer",
-    "mkldnn_rnn_layer_backward",
-]
+)
+_LIBRARY_NAMES = (
+    *f"{_PRODUCTS} {_SCALED_PRODUCTS} _convolution".split(),
+    *(f"{name}{suffix}" for name in _WITH_BACKWARD for suffix in ("", "_backward")),
+    *(f"_{kernel}_attention_{way}" for kernel in ("flash", "efficient") for way in ("forward", "backward")),
+)
 LIBRARY = frozenset(op for name in _LIBRARY_NAMES if hasattr(aten, name) for op in overloads(getattr(aten, name)))
 
 # These cost less to call than torch.ops does, and their results are always contiguous.
 _DIRECT = {aten.mm.default: "torch.mm", aten.addmm.default: "torch.addmm", aten.bmm.default: "torch.bmm"}
 _DIRECT[own.seed.default] = "runtime.seed"
+_FLEX_WARNING = (
+    "fusegen runs flex_attention in its unfused form, which stores the whole matrix of scores. "
+    "The result is right, but scaled_dot_product_attention is much faster where it can express the same."
+)
 _CHECKS = {"_assert_scalar", "_assert_async", "sym_constrain_range", "sym_constrain_range_for_size"}
 _SUPPORT = {*_CHECKS, "_local_scalar_dense", "seed"}
+
+
+class Callee(NamedTuple):
+    """What to call for a node."""
+
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    example: Any  # of what it returns
+    overwrites: tuple[Buffer, ...] = ()  # beyond those that its schema names
 
 
 def _function(target: Any, keep: Callable[[Any], Constant]) -> str | Constant:
@@ -69,8 +61,17 @@ def _function(target: Any, keep: Callable[[Any], Constant]) -> str | Constant:
     return keep(target)
 
 
-def _kind(node: fx.Node) -> str:
-    if node.target in LIBRARY or getattr(node.target, "namespace", "").endswith("c10d_functional"):
+def _is_users_own(target: Any) -> bool:
+    """Custom ops, collectives and the user's kernels are meant to be called."""
+    if isinstance(target, torch._ops.OpOverload):
+        return target.namespace not in ("aten", "prims", own.name)
+    return op_name(target).startswith(("triton_kernel_wrapper", "auto_functionalized"))
+
+
+def _kind(node: fx.Node, target: Any) -> str:
+    if target in CONTROL_FLOW.values() or target is aten.empty_strided.default:
+        return "support"
+    if target in LIBRARY or _is_users_own(node.args[1] if op_name(target) == "with_effects" else target):
         return "library"
     does_no_work = shares_memory(node) and not node.target._schema.is_mutable
     is_transfer = node.target is aten._to_copy.default and example_of(node).device != example_of(node.args[0]).device
@@ -107,14 +108,15 @@ def _written_arguments(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, A
                 yield from views_in(args[position] if position < len(args) else kwargs.get(formal.name))
 
 
-def emit_call(
-    builder: Builder, node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any], keep: Callable[[Any], Constant]
-) -> Any:
+def emit_call(builder: Builder, node: fx.Node, callee: Callee, keep: Callable[[Any], Constant]) -> Any:
     """Emit the node as a call on Views. Returns its results, nested as they are, with a Buffer for each tensor."""
+    target, args, kwargs = callee[:3]
+    if op_name(target) == "flex_attention":
+        warnings.warn(_FLEX_WARNING, stacklevel=2)
     results: list[tuple[Path, Any]] = list(_new_symbols(node))
     defines_sizes = bool(results)
-    is_op = isinstance(node.target, torch._ops.OpOverload)
-    mutates = tuple(dict.fromkeys(view.buffer for view in _written_arguments(node, args, kwargs)))
+    is_op = isinstance(target, torch._ops.OpOverload)
+    mutates = dict.fromkeys((*callee.overwrites, *(view.buffer for view in _written_arguments(node, args, kwargs))))
     # Nothing is known of what a higher-order op returns, so it may share memory with any argument.
     shared = views_in(args[:1] if shares_memory(node) else () if is_op else (args, kwargs))
     aliases = tuple(dict.fromkeys(alias for view in shared for alias in (view.buffer, *view.buffer.aliases)))
@@ -135,21 +137,26 @@ def emit_call(
         results.append((path, result))
         return result
 
-    received = receive(example_of(node), ())
+    received = receive(callee.example, ())
+    kind = _kind(node, target)
     is_fence = defines_sizes or getattr(node.target, "_opname", "") in _CHECKS
     builder.operations.append(
         Call(
-            op_name(node.target),
-            _function(node.target, keep),
+            op_name(target),
+            _function(target, keep),
             args,
             kwargs,
             tuple(results),
-            _kind(node),
+            kind,
             (builder.origin,),
             len(builder.operations),
             builder.fences,
             is_fence=is_fence,
-            has_effects=is_fence or bool(mutates) or not is_op or node.is_impure() or _kind(node) == "fallback",
+            has_effects=is_fence
+            or bool(mutates)
+            or node.is_impure()
+            or not is_op
+            or (target not in LIBRARY and kind != "support"),
             mutates=tuple(versions.values()),
             trusted_layout=node.target in _DIRECT or (shares_memory(node) and node.target is not operator.getitem),
         )

@@ -14,18 +14,30 @@ from fusegen.ir import dtypes
 from fusegen.ir.buffers import Buffer, View
 from fusegen.ir.program import Constant, Input, Path, Program
 from fusegen.ir.sizes import Size, canon
-from fusegen.lowering.builder import Builder, label_of
-from fusegen.lowering.calls import emit_call
-from fusegen.lowering.nodes import SYMBOLIC, Lifetimes, example_of, hints_of, origin_of, spec_of, to_sympy
+from fusegen.lowering.builder import Builder, Window, label_of
+from fusegen.lowering.calls import Callee, emit_call
+from fusegen.lowering.control import CONTROL_FLOW, Body
+from fusegen.lowering.lifetimes import Lifetimes, overwritten_arguments
+from fusegen.lowering.mutating import can_call_in_place, in_place_callee
+from fusegen.lowering.nodes import SYMBOLIC, example_of, hints_of, op_name, origin_of, spec_of, to_sympy
 from fusegen.lowering.registry import LOWERINGS, Unsupported, aten
 from fusegen.lowering.values import Spec, Value
 
+_UNINITIALISED = {aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default, aten.empty_strided.default}
 _LITERALS = (bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format, sympy.Basic)
 
 
-def lower(module: fx.GraphModule, generates_for: Callable[[torch.device], bool]) -> Program:
-    """Ops on devices that `generates_for` refuses stay with ATen."""
-    return _GraphLowering(module, generates_for).run()
+BodyCompiler = Callable[[fx.GraphModule, str], Body]
+
+
+def lower(
+    module: fx.GraphModule, generates_for: Callable[[torch.device], bool], compile_body: BodyCompiler | None = None
+) -> Program:
+    """Ops on devices that `generates_for` refuses stay with ATen.
+
+    `compile_body` is given each branch and loop body, with its name. Without it they too stay with ATen.
+    """
+    return _GraphLowering(module, generates_for, compile_body).run()
 
 
 def _tensors(tree: Any) -> Iterator[torch.Tensor]:
@@ -58,8 +70,10 @@ def _bindings(inputs: Sequence[Input]) -> tuple[tuple[sympy.Symbol, str, Path, S
 
 
 class _GraphLowering:
-    def __init__(self, module: fx.GraphModule, generates_for: Callable[[torch.device], bool]) -> None:
-        self.module = module
+    def __init__(
+        self, module: fx.GraphModule, generates_for: Callable[[torch.device], bool], compile_body: BodyCompiler | None
+    ) -> None:
+        self.module, self.compile_body = module, compile_body
         self.builder = Builder(hints_of(module.graph), generates_for)
         self.lifetimes = Lifetimes(module.graph)
         # A node's result: a Buffer if it owns memory, a Value if it is a view, or a number, an object or a list.
@@ -78,7 +92,7 @@ class _GraphLowering:
             with blame("the lowering", [self.builder.origin]):
                 if node.op == "output":
                     outputs = tuple(self._for_call(node.args[0]))
-                else:
+                elif node not in self.results:
                     self.results[node] = handlers[node.op](node)
         return Program(
             tuple(self.inputs),
@@ -133,8 +147,46 @@ class _GraphLowering:
                 return self._generate(node)
             except Unsupported:
                 pass  # loops that it emitted before giving up have no readers, and are dropped
-        args, kwargs = self._for_call(node.args), self._for_call(node.kwargs)
-        return emit_call(self.builder, node, tuple(args), kwargs, self._keep)
+        if can_call_in_place(node):
+            return self._call_in_place(node)
+        if self._is_control_flow(node):
+            callee = Callee(CONTROL_FLOW[op_name(node.target)], tuple(map(self._for_control, node.args)), {}, example)
+        else:
+            callee = Callee(node.target, self._for_call(node.args), self._for_call(node.kwargs), example)
+        return emit_call(self.builder, node, callee, self._keep)
+
+    def _is_control_flow(self, node: fx.Node) -> bool:
+        is_plain = op_name(node.target) in CONTROL_FLOW and len(node.args) == 4 and not node.kwargs
+        return is_plain and self.compile_body is not None and isinstance(node.target, torch._ops.HigherOrderOperator)
+
+    def _for_control(self, arg: Any) -> Any:
+        result = self._for_call(arg)
+        if self.compile_body and isinstance(result, Constant):
+            if isinstance(body := self.constants.get(result.name), fx.GraphModule):
+                self.constants[result.name] = self.compile_body(body, arg.name)
+        return result
+
+    def _call_in_place(self, node: fx.Node) -> Any:
+        targets = {key: self._writable(source, node) for key, source in overwritten_arguments(node).items()}
+        callee = in_place_callee(node, targets, self._for_call)
+        returned = emit_call(self.builder, node, callee, self._keep)
+        own = returned if isinstance(callee.example, tuple) else [returned]
+        return dict(enumerate(own)) | {key: self.builder.latest(buffer) for key, buffer in targets.items()}
+
+    def _writable(self, source: fx.Node, node: fx.Node) -> Buffer:
+        """Memory that holds the source, in eager's layout, and that the node may overwrite."""
+        builder, spec = self.builder, spec_of(example_of(source))
+        if spare := self._spare(source, node):
+            return spare
+        if source.target in _UNINITIALISED and not source.kwargs.get("pin_memory"):
+            options = {"dtype": spec.dtype, "device": spec.device}
+            callee = Callee(aten.empty_strided.default, (spec.shape, spec.strides), options, example_of(source))
+            return emit_call(builder, source, callee, self._keep)
+        if builder.generates_for(spec.device) and _is_plain(example_of(source)):
+            builder.fill(copy := builder.result_buffer(spec), self._for_rule(source))
+            return copy
+        callee = Callee(aten.clone.default, (self._view(source),), {}, example_of(source))
+        return emit_call(builder, node, callee, self._keep)
 
     def _can_generate(self, node: fx.Node) -> bool:
         results = list(_tensors(example_of(node)))
@@ -157,9 +209,12 @@ class _GraphLowering:
         if first is not None and isinstance(self.results[self._owner(first)], Buffer):
             buffer = builder.latest(self.results[self._owner(first)])
             builder.base = buffer, spec_of(example_of(self._owner(first)))
-            if not is_view and self._is_spare(first, buffer, node):
-                builder.spare[args[0]] = buffer
+            if not is_view and (spare := self._spare(first, node) or self._window(node, args[0])):
+                builder.spare[args[0]] = spare
         result = rule(builder, *args, **kwargs)
+        if isinstance(result, Window):  # the whole tensor is up to date, so nothing is left to put back
+            self.results |= dict.fromkeys(self.lifetimes.nested[node].links, result.whole)
+            return result.whole
         if not is_view:
             return self._settle(result, builder.out)
         assert first is not None
@@ -169,13 +224,26 @@ class _GraphLowering:
     def _owner(self, node: fx.Node) -> fx.Node:
         return self.owners.get(node, node)
 
-    def _is_spare(self, argument: fx.Node, buffer: Buffer, node: fx.Node) -> bool:
+    def _spare(self, owner: fx.Node, node: fx.Node) -> Buffer | None:
+        """The owner's buffer, if the node may overwrite it."""
+        if not isinstance(self.results[owner], Buffer) or not self.lifetimes.is_last_use(owner, node):
+            return None
+        buffer = self.builder.latest(self.results[owner])
         if buffer in self.builder.computed or buffer.aliases or buffer.storage in self.constant_buffers:
-            return False
-        if not self.lifetimes.is_last_use(argument, node):
-            return False
+            return None
+        if buffer.strides != spec_of(example_of(owner)).strides:
+            return None
         given = self.placeholders.get(buffer.storage)
-        return given is None or self.lifetimes.ends_up_in(node, given)
+        return buffer if given is None or self.lifetimes.ends_up_in(owner, given) else None
+
+    def _window(self, node: fx.Node, view: Value) -> Window | None:
+        """Where an update of a view can write straight into the whole tensor."""
+        nested = self.lifetimes.nested.get(node)
+        whole = self._spare(nested.old, node) if nested and nested.update is node else None
+        if whole is None or view.expr.op != "read" or view.expr.buffer is not whole:
+            return None
+        out = self.builder.out
+        return Window(whole.name, out.dtype, out.device, out.shape, out.strides, whole=whole, view=view)
 
     def _settle(self, result: Any, spec: Any) -> Any:
         """Give each result of a rule a buffer, unless the rule made one itself."""

@@ -1,4 +1,4 @@
-"""Facts about FX nodes: their results' layouts, where they came from, and how long their memory is needed."""
+"""Facts about FX nodes: their results' layouts, and where they came from."""
 
 import operator
 import re
@@ -78,41 +78,3 @@ def shares_memory(node: fx.Node) -> bool:
     returns = node.target._schema.returns
     aliases = node.target is aten._unsafe_view.default or (bool(returns) and returns[0].alias_info is not None)
     return aliases and bool(node.args) and isinstance(node.args[0], fx.Node)
-
-
-class Lifetimes:
-    """Which node owns the memory under each node, and which node is the last to need it."""
-
-    def __init__(self, graph: fx.Graph) -> None:
-        self.owner: dict[fx.Node, fx.Node] = {}
-        self.last_user: dict[fx.Node, fx.Node] = {}
-        self.written_back: dict[fx.Node, fx.Node] = {}  # input -> the node that is finally copied over it
-        for node in graph.nodes:
-            self.owner[node] = self.owner[node.args[0]] if shares_memory(node) else node
-            used = node.all_input_nodes
-            if node.target is aten.copy_.default and node.args[0].op == "placeholder":
-                self.written_back[node.args[0]], used = node.args[1], [node.args[1]]
-            elif shares_memory(node) or (isinstance(example_of(node), SYMBOLIC) and "sym_" in op_name(node.target)):
-                continue
-            for source in used:
-                if source.target is not aten.copy_.default or node.op != "output":
-                    self.last_user[self.owner[source]] = node
-
-    def is_last_use(self, argument: fx.Node, node: fx.Node) -> bool:
-        """Whether `node` may overwrite the argument: nothing later needs it, and no other argument shares it."""
-        mentions: list[fx.Node] = []
-        fx.map_arg((node.args, node.kwargs), mentions.append)
-        alone = sum(self.owner[mention] is argument for mention in mentions) == 1
-        return alone and self.last_user.get(argument) is node
-
-    def ends_up_in(self, node: fx.Node, given: fx.Node) -> bool:
-        """Whether the input is going to be overwritten anyway by this result, or by updates of it."""
-        last = self.written_back.get(given)
-        if last is None or self.last_user[self.owner[last]].op == "output":
-            return False
-        while last is not node:
-            source = last.args[0] if last.args else None
-            if not isinstance(source, fx.Node) or self.last_user.get(source) is not last:
-                return False
-            last = source
-        return True

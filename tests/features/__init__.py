@@ -1,0 +1,1 @@
+"""The rest of PyTorch keeps working."""
