@@ -1,7 +1,8 @@
 """The options. Each can also be set by an environment variable, such as FUSEGEN_DEBUG_DIR for `debug_dir`."""
 
+import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -22,7 +23,20 @@ class Options:
 
 _CHOICES = {"cpu_target": ("auto", "cpp", "interpreter", "aten"), "target": ("auto", "sm_90", "gfx942", "tiny")}
 _RANGES = {"max_kernel_args": range(4, 4001)}
-_SWITCHES = {"1": True, "true": True, "0": False, "false": False}
+_SWITCHES = dict.fromkeys(("1", "true", "on", "yes"), True) | dict.fromkeys(("0", "false", "off", "no"), False)
+_FROM_INDUCTOR = {
+    "triton.cudagraphs": "cuda_graphs",
+    "max_autotune": "autotune",
+    "max_autotune_pointwise": "autotune",
+    "coordinate_descent_tuning": "autotune",
+    "fallback_random": "eager_random",
+    "trace.enabled": "debug_dir",
+    "trace.debug_dir": "debug_dir",
+    "trace.graph_diagram": "debug_dir",
+    "benchmark_kernel": "debug_dir",
+    "nan_asserts": "check",
+    "cpu_backend": "cpu_target",
+}
 
 # A mode is a preset of options.
 MODES: dict[str, dict[str, Any]] = {
@@ -52,19 +66,29 @@ def _checked(name: str, value: Any, source: str) -> Any:
 def _from_text(name: str, text: str) -> Any:
     if isinstance(getattr(Options, name), bool):
         return _SWITCHES.get(text.lower(), text)
+    if name in _CHOICES:
+        return text.lower()
     return int(text) if name in _RANGES and text.isdecimal() else text
+
+
+def _unknown(kind: str, name: Any, known: Iterable[str]) -> ValueError:
+    if ours := _FROM_INDUCTOR.get(name):
+        hint = f" That is Inductor's; the equivalent here is {ours!r}."
+    else:
+        hint = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(str(name), list(known), 1))
+    return ValueError(f"fusegen has no {kind} {name!r}.{hint} The {kind}s are: {', '.join(known)}")
 
 
 def resolve(mode: str | None = None, options: Mapping[str, Any] | None = None) -> Options:
     """Options win over the mode, and the mode over the environment."""
     names = [field.name for field in fields(Options)]
     if mode is not None and mode not in MODES:
-        raise ValueError(f"fusegen has no mode {mode!r}. The modes are: {', '.join(MODES)}")
+        raise _unknown("mode", mode, MODES)
     if unknown := [name for name in options or () if name not in names]:
-        raise ValueError(f"fusegen has no option {unknown[0]!r}. The options are: {', '.join(names)}")
+        raise _unknown("option", unknown[0], names)
     chosen = {}
     for name in names:
-        if text := os.environ.get(variable := f"FUSEGEN_{name.upper()}"):
+        if text := os.environ.get(variable := f"FUSEGEN_{name.upper()}", "").strip():
             chosen[name] = _checked(name, _from_text(name, text), variable)
     chosen |= MODES[mode or "default"]
     return Options(**chosen | {name: _checked(name, value, name) for name, value in (options or {}).items()})

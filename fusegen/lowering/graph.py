@@ -52,7 +52,7 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and tensor.dtype in dtypes.SUPPORTED and not tensor.is_neg()
 
 
-def _bindings(inputs: Sequence[Input]) -> tuple[tuple[sympy.Symbol, str, Path, Size], ...]:
+def bindings_of(inputs: Sequence[Input]) -> tuple[tuple[sympy.Symbol, str, Path, Size], ...]:
     """For each symbol, an input, or a size or stride of one, from which it follows."""
     facts: list[tuple[str, Path, Any]] = [(i.name, (), i.value) for i in inputs if isinstance(i.value, sympy.Basic)]
     for given in inputs:
@@ -99,9 +99,10 @@ class _GraphLowering:
             tuple(self.builder.operations),
             outputs,
             self.builder.hints,
-            _bindings(self.inputs),
+            bindings_of(self.inputs),
             self.constants,
             tuple(self.constant_buffers),
+            {node.name: result.name for node, result in self.results.items() if isinstance(result, Buffer)},
         )
 
     def _input(self, node: fx.Node) -> Any:

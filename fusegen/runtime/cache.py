@@ -17,7 +17,7 @@ _OURS = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{64})?\.(entry|\w+\.partial)")
 
 
 def root() -> Path:
-    chosen = os.environ.get("FUSEGEN_CACHE_DIR")
+    chosen = os.environ.get("FUSEGEN_CACHE_DIR", "").strip()
     return Path(chosen or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fusegen")).expanduser()
 
 
