@@ -4,6 +4,8 @@ import torch
 from torch import fx
 
 from fusegen.capture.ops import DRAWS, own
+from fusegen.capture.padding import pad_matmuls
+from fusegen.capture.pooling import route_by_offsets
 
 aten = torch.ops.aten
 
@@ -44,5 +46,5 @@ def drop_unread_statistics(graph: fx.Graph) -> None:
 
 
 def improve(module: fx.GraphModule) -> None:
-    for rewrite in (share_seeds, mask_relu_from_norm, drop_unread_statistics):
+    for rewrite in (share_seeds, mask_relu_from_norm, drop_unread_statistics, route_by_offsets, pad_matmuls):
         rewrite(module.graph)

@@ -98,6 +98,13 @@ def _extreme(name: str, last_wins: bool) -> Combiner:
     return Combiner(neutral, merge, collapse)
 
 
+def add_later(name: str, state: State, element: State, is_first: Expr) -> State:
+    """The merge of argmax or argmin where the element is known to come later, so that a tie never goes to it."""
+    no_better = element[0] <= state[0] if name == "argmax" else element[0] >= state[0]
+    wins = (~no_better & ~_is_nan(state[0])) | is_first
+    return [where(wins, element[0], state[0]), where(wins, element[1], state[1])]
+
+
 def log_add_exp(a: Expr, b: Expr) -> Expr:
     high, low = apply("maximum", a, b), apply("minimum", a, b)
     return where(a.eq(b) & abs(a).eq(math.inf), a, high + apply("log1p", apply("exp", low - high)))

@@ -30,6 +30,7 @@ OPS: dict[str, Op] = {
     # For use inside compound ops. A target may trade the last bits for speed.
     "quick_div": Op(3),
     "quick_exp": Op(3),
+    "sigmoid": Op(4),
 }
 
 _STRUCTURAL_COSTS = {"const": 0, "scalar": 0, "var": 0, "pick": 0, "read": 2, "load": 2, "checked": 4, "random": 20}

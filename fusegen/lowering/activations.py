@@ -36,7 +36,7 @@ def hardtanh(x: Expr, min_val: Expr | float = -1, max_val: Expr | float = 1) -> 
 
 @pointwise(aten.sigmoid)
 def sigmoid(x: Expr) -> Expr:
-    return apply("quick_div", 1, 1 + apply("quick_exp", x * -1))
+    return apply("sigmoid", x) if x.dtype.itemsize == 4 else 1 / (1 + apply("exp", -x))
 
 
 @pointwise(aten.sigmoid_backward)

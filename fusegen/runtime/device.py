@@ -16,6 +16,43 @@ def _fp8_overflows_to_nan() -> bool:
 E4M3_OVERFLOWS_TO_NAN = tl.constexpr(_fp8_overflows_to_nan())  # newer versions of PyTorch saturate
 
 
+def _on_nvidia(instruction, otherwise):
+    """A function of float32 that is one instruction on NVIDIA's cards, where it takes subnormals for zero."""
+
+    @tl.core.builtin
+    def function(x, _semantic=None, _generator=None):
+        if _semantic.builder.options.backend_name != "cuda":
+            return _generator.call_JitFunction(otherwise, [x], {})
+        text = f"{instruction}.approx.ftz.f32 $0, $1;"
+        return tl.inline_asm_elementwise(text, "=f,f", [x], tl.float32, is_pure=True, pack=1, _semantic=_semantic)
+
+    function.otherwise = otherwise
+    return function
+
+
+@triton.jit
+def _exp2(x):
+    return tl.exp2(x)
+
+
+@triton.jit
+def _reciprocal(x):
+    return 1.0 / x
+
+
+quick_exp2, quick_reciprocal = _on_nvidia("ex2", _exp2), _on_nvidia("rcp", _reciprocal)
+
+
+@triton.jit
+def exp_or_zero(x):
+    return quick_exp2(x * 1.4426950408889634)
+
+
+@triton.jit
+def sigmoid(x):
+    return quick_reciprocal(1.0 + quick_exp2(x * -1.4426950408889634))
+
+
 @triton.jit
 def add(a, b):
     return a + b

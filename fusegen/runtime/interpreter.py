@@ -18,6 +18,7 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
+from fusegen.runtime import device
 from fusegen.runtime.building import TRITON_LOCK
 
 _BY_TORCH = {tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
@@ -162,6 +163,7 @@ def _patched() -> Iterator[None]:
         (interpreter, "_patch_lang_tensor", _tensor_patches),
         (interpreter.ReduceOps, "generic_reduce", _reduce),
         (interpreter.ScanOps, "generic_scan", _scan),
+        *((device, name, getattr(device, name).otherwise) for name in ("quick_exp2", "quick_reciprocal")),
         *((libdevice, name, _math(function)) for name, function in _MATH.items()),
     ]
     with TRITON_LOCK.exclusive(), np.errstate(all="ignore"), contextlib.ExitStack() as stack:

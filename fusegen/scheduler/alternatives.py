@@ -27,12 +27,21 @@ def _nearby(part: Part, hints: Hints, target: Target) -> Iterator[tuple[float, P
         fits = 1 <= rows <= most_rows and (is_held or 2 <= cols <= most_cols) and 1 <= warps <= target.max_warps
         if fits and 4 <= rows * cols / (warps * target.warp_size) <= 64 and rows * cols <= target.held:
             steps = sum(abs(_FACTORS.index(factor) - 2) for factor in factors)
-            yield steps, replace(part, row_block=rows, col_block=cols, warps=warps)
-            if nest.row_span is not None:
-                yield (
-                    steps + 0.5,
-                    replace(part, row_block=rows, col_block=cols, warps=warps, stages=3 if part.stages == 1 else 1),
+            other = replace(
+                part, row_block=rows, col_block=cols, warps=warps, stages=part.stages if rows <= part.row_block else 1
+            )
+            yield steps, other
+            if part.looped:
+                yield from (
+                    (steps + 0.9, replace(other, unroll=n))
+                    for n in (1, 2, 4, 8)
+                    if n * rows * cols <= 64 * warps * target.warp_size
                 )
+                if (
+                    3 * rows * cols * sum(load.dtype.itemsize for load in nest.loads if nest.cols in load.axes)
+                    <= target.shared_bytes
+                ):
+                    yield steps + 0.9, replace(other, unroll=1, stages=target.stages)
 
 
 def alternatives(launch: Launch, hints: Hints, target: Target) -> list[Launch]:

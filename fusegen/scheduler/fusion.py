@@ -18,7 +18,7 @@ from fusegen.scheduler.dependencies import in_order, predecessors, users_of, wit
 from fusegen.scheduler.groups import Group, Refused, fastest_axes, joined
 from fusegen.scheduler.plans import Refusal
 from fusegen.scheduler.target import Target
-from fusegen.scheduler.tiling import RowShape, fits_one_program, held_limit
+from fusegen.scheduler.rows import RowShape, fits_one_program, held_limit
 
 MAX_MEMBERS = 48
 MAX_NODES = 1000

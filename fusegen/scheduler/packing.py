@@ -12,7 +12,8 @@ from fusegen.scheduler.costs import arguments
 from fusegen.scheduler.plans import Choice, Launch, Member, Nest, Part, Table
 from fusegen.scheduler.target import Target
 from fusegen.scheduler.templates import Pattern, pattern_of, template_of
-from fusegen.scheduler.tiling import held, held_limit, is_held, reach_of, row_shape, tile
+from fusegen.scheduler.rows import held_limit, row_shape
+from fusegen.scheduler.tiling import held, is_held, reach_of, tile
 
 TABLE_MEMBERS = 8  # fewer are cheaper to pass as arguments
 

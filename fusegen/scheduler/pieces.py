@@ -58,7 +58,9 @@ def _unroll_selected(loop: Loop, hints: Hints) -> Loop:
     if len(loop.inner) < 2 or any(r.data not in PRIMITIVE or r.combined_axes != set(loop.inner) for r in reductions):
         return loop
     for axis in _cuts(loop):
-        is_short = type(axis.extent) is int and axis.extent <= MAX_PIECES and axis.extent * len(loop.nodes) <= MAX_CUT_NODES
+        is_short = (
+            type(axis.extent) is int and axis.extent <= MAX_PIECES and axis.extent * len(loop.nodes) <= MAX_CUT_NODES
+        )
         if is_short and axis in loop.inner and not any(axis in store.axes for store in loop.stores):
             inner = tuple(other for other in loop.inner if other != axis)
             return normalize(loop.rewritten(functools.partial(_unrolled, axis, inner), inner=inner), hints)
@@ -81,7 +83,11 @@ def cut_selects(program: Program, target_of: Callable[[torch.device], Target]) -
             continue
         with blame("tiling", operation.origins):
             loop = normalize(_without_idle_axes(operation), program.hints)
-            operations += [_unroll_selected(loop, program.hints)] if loop.inner else _pieces(loop, program.hints, target_of(loop.device))
+            operations += (
+                [_unroll_selected(loop, program.hints)]
+                if loop.inner
+                else _pieces(loop, program.hints, target_of(loop.device))
+            )
     return program.with_operations(operations)
 
 

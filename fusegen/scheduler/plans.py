@@ -75,7 +75,8 @@ class Part:
     warps: Size
     looped: bool = False  # a program walks its columns block by block, and does not hold them
     peel: Peel | None = None
-    stages: int = 1
+    stages: Size = 1  # how many turns of a loop have their loads in flight, through shared memory
+    unroll: int = 1
     unexpanded: Nest | None = None  # the nest before its compound reductions were spelled out for holding
 
     @property

@@ -20,7 +20,7 @@ from fusegen.scheduler.dependencies import in_order, predecessors
 from fusegen.scheduler.plans import COL, ROW, Nest
 from fusegen.scheduler.target import Target
 from fusegen.scheduler.templates import pattern_of
-from fusegen.scheduler.tiling import power_below, row_shape, split_count, wide_row_block
+from fusegen.scheduler.rows import resident_programs, row_shape, split_count, wide_row_block
 
 FAMILY = 4  # this many independent reductions of one structure are divided alike, so that they can share launches
 
@@ -123,9 +123,7 @@ def _col_span(nests: Sequence[Nest], hints: Hints, target: Target) -> Size | Non
 def _split(nests: Sequence[Nest], name: str, hints: Hints, target: Target) -> dict[Operation, list[Nest]]:
     nest = nests[0]
     if row_shape(nest, hints).column_sums:
-        first = replace(
-            nest, row_span=larger(ceil_quotient(nest.rows.extent, power_below(target.processors * target.occupancy)), 1)
-        )
+        first = replace(nest, row_span=larger(ceil_quotient(nest.rows.extent, resident_programs(target)), 1))
         if type(first.row_span) is int and first.row_span < 8:  # else the partial sums would outweigh the input
             first = replace(first, row_span=8)
         workspace = _Workspace(name, nests, [first.row_groups.extent], [nest.cols.extent])

@@ -13,6 +13,7 @@ class Target:
     warp_size: int = 32
     max_warps: int = 32  # in one program
     cache_bytes: int = 50 * 2**20
+    shared_bytes: int = 227 * 2**10  # for one program
     vector_bytes: int = 16
     max_grid_y: int = 65535
 
@@ -26,11 +27,12 @@ class Target:
     looped_tile: int = 4096
     occupancy: int = 4
     row_bytes: int = 256  # of one tile row, where a reduction runs across memory
-    stages: int = 1  # how many turns of a loop over rows have their loads in flight
+    stages: int = 3  # how many turns of a loop over rows have their loads in flight
+    unroll: int = 4  # and of a loop that runs across memory
 
 
 H100 = Target()
-MI300 = Target("gfx942", processors=304, warp_size=64, max_warps=16, cache_bytes=32 * 2**20)
+MI300 = Target("gfx942", processors=304, warp_size=64, max_warps=16, cache_bytes=32 * 2**20, shared_bytes=2**16)
 # The interpreter's cost is per program, so it gets few and large ones.
 INTERPRETER = Target("interpreter", processors=1, tile=16384, looped_tile=16384, chunk=65536, occupancy=1)
 # Small tensors reach the multi-block, looped, split and tiled paths on this one.

@@ -1,89 +1,25 @@
-"""Picks a nest's blocks and warps, and whether its rows are held in registers or looped over."""
-
-from typing import NamedTuple
+"""Picks a nest's blocks and warps."""
 
 from fusegen.ir.combiners import COMBINERS, PRIMITIVE
 from fusegen.ir.expr import Expr, combine, value_of
-from fusegen.ir.index import Div, Index, index_of, magnitude
-from fusegen.ir.passes import pass_count
-from fusegen.ir.sizes import Hints, Size, clamp, known_factor, larger, next_power_of_2, quotient
+from fusegen.ir.index import Index, index_of, magnitude
+from fusegen.ir.sizes import Hints, Size, clamp, if_at_most, known_factor, larger, next_power_of_2, quotient
 from fusegen.scheduler import cpu
 from fusegen.scheduler.axes import used_indices
-from fusegen.scheduler.costs import access_bytes, loaded_bytes
+from fusegen.scheduler.costs import access_bytes, instructions, loaded_bytes
 from fusegen.scheduler.plans import Nest, Part, Peel
+from fusegen.scheduler.rows import (
+    RowShape,
+    divisors,
+    held_limit,
+    narrowest_row_block,
+    power_below,
+    row_shape,
+    wide_row_block,
+)
 from fusegen.scheduler.target import Target
 
-SECTOR_BYTES = 32
-
-
-class RowShape(NamedTuple):
-    """What decides how a reduction runs, by hints."""
-
-    rows: int
-    cols: int
-    along: bool
-    itemsizes: tuple[int, ...]  # of each input that has an element for every row and column
-    passes: int
-    column_sums: int = 0
-
-
-def row_shape(nest: Nest, hints: Hints) -> RowShape:
-    both = {axis for axis in (nest.rows, nest.cols) if axis.extent != 1}
-    streams = {(load.buffer, load.indices): load.dtype.itemsize for load in nest.loads if load.axes >= both}
-    return RowShape(
-        hints(nest.rows.extent),
-        hints(nest.col_span or nest.cols.extent),
-        nest.style == "along",
-        tuple(streams.values()) or (4,),
-        pass_count(nest.nodes, nest.cols),
-        sum(node.op == "reduce" and nest.rows in node.combined_axes for node in nest.nodes),
-    )
-
-
-def power_below(n: float) -> int:
-    return 1 << max(int(n), 1).bit_length() - 1
-
-
-def _narrowest(shape: RowShape) -> int:
-    """The fewest rows that a tile may have: where memory runs along the rows, a sector's worth."""
-    return 1 if shape.along else min(next_power_of_2(shape.rows), SECTOR_BYTES // min(shape.itemsizes))
-
-
-def held_limit(shape: RowShape, target: Target) -> int:
-    """The longest row to keep in registers. A row that is read only once gains little from it."""
-    if shape.passes == 1 and not shape.column_sums:
-        return max(target.looped_tile // _narrowest(shape), 2)
-    live = sum(max(size // 4, 1) for size in shape.itemsizes) + shape.column_sums
-    return max(power_below(target.held / live) // _narrowest(shape), 2)
-
-
-def wide_row_block(shape: RowShape, target: Target) -> int:
-    """Rows to a tile, where there is work enough for every processor."""
-    if shape.along:
-        return 1
-    return min(next_power_of_2(shape.rows), target.row_bytes // min(shape.itemsizes), target.looped_tile // 4)
-
-
-def split_count(shape: RowShape, target: Target) -> int:
-    """Between how many programs to divide each row."""
-    block = wide_row_block(shape, target)
-    programs, work = -(-shape.rows // block), block * shape.cols
-    if (
-        programs >= target.processors * target.occupancy
-        or work < 4 * target.chunk
-        or shape.cols <= held_limit(shape, target)
-    ):
-        return 1
-    return max(1, min(power_below(2 * target.processors * target.occupancy) // max(programs, 1), work // target.chunk))
-
-
-def fits_one_program(shape: RowShape, target: Target) -> bool:
-    """Whether a program that sees whole rows is no slower than a split reduction and a second kernel."""
-    work = _narrowest(shape) * shape.cols
-    if shape.cols <= held_limit(shape, target) or work < 4 * target.chunk:
-        return True
-    stays_cached = work * sum(shape.itemsizes) * target.processors <= 0.75 * target.cache_bytes
-    return stays_cached and shape.rows // _narrowest(shape) >= target.processors
+COSTLY = 32  # instructions for each thread that are worth sharing between more elements
 
 
 def _peel(nest: Nest, hints: Hints, target: Target) -> Peel | None:
@@ -113,31 +49,45 @@ def _snug_block(extent: int, most: int, least: int) -> int:
     return block
 
 
+def _column_bytes(nest: Nest, hints: Hints) -> int:
+    """Of the loads that are the same for every row, and that the rows of one tile therefore share."""
+    return 0 if nest.rows.extent == 1 else loaded_bytes((x for x in nest.loads if x.axes == {nest.cols}), hints)
+
+
+def _pointwise_tile(nest: Nest, target: Target) -> int:
+    """Each thread should have about two vectors' worth of loads in flight."""
+    both = {axis for axis in (nest.rows, nest.cols) if axis.extent != 1}
+    streams = [load for load in nest.loads if load.axes >= both]
+    gathers = sum(load.indices[0].coefficient(nest.cols) not in (0, 1) for load in streams)
+    if gathers >= 4:
+        return target.tile // 4
+    has_overhead = instructions(node for node in nest.nodes if nest.cols not in node.axes) > COSTLY
+    is_light = sum(load.dtype.itemsize for load in streams) <= 2 + 2 * has_overhead
+    return target.tile if is_light and max(store.dtype.itemsize for store in nest.stores) <= 2 else target.tile // 2
+
+
+def _transposed(nest: Nest, hints: Hints, target: Target) -> Part:
+    rows, cols = (next_power_of_2(hints(axis.extent)) for axis in (nest.rows, nest.cols))
+    itemsize = max(access.dtype.itemsize for access in (*nest.stores, *nest.loads))
+    is_large = rows * cols >= 16 * target.processors * target.tile
+    tile = target.tile * (1 if itemsize > 2 else 4 if is_large else 2)
+    col_block = min(cols, max(power_below(tile**0.5), tile // rows))
+    return Part(nest, min(rows, tile // col_block), col_block, _warps(target.tile, 8, target))
+
+
 def _pointwise(nest: Nest, hints: Hints, target: Target, company: int) -> Part:
-    rows, cols = hints(nest.rows.extent), hints(nest.cols.extent)
-    itemsize = max(
-        access.dtype.itemsize for access in (*nest.stores, *nest.loads) if nest.cols in access.axes or cols == 1
-    )
-    tile = target.tile if itemsize <= 2 else target.tile // 2
     if nest.style == "transposed":
-        tile *= 2
-        col_block = min(next_power_of_2(cols), max(power_below(tile**0.5), tile // next_power_of_2(rows)))
-        return Part(nest, min(next_power_of_2(rows), tile // col_block), col_block, _warps(target.tile, 8, target))
-    warps = _warps(target.tile, target.per_thread, target)
+        return _transposed(nest, hints, target)
+    rows, cols = hints(nest.rows.extent), hints(nest.cols.extent)
+    warps, peel = _warps(target.tile, target.per_thread, target), _peel(nest, hints, target)
     # A small job is spread over more programs, for latency's sake.
-    tile = clamp(
-        next_power_of_2(max(rows * cols, company) // (2 * target.processors)),
-        min(2 * warps * target.warp_size, tile),
-        tile,
-    )
-    peel = _peel(nest, hints, target)
+    spread = next_power_of_2(max(rows * cols, company) // (2 * target.processors))
+    tile = min(max(spread, 2 * warps * target.warp_size), _pointwise_tile(nest, target))
     if nest.style == "flat":
-        return Part(
-            nest, 1, min(tile, next_power_of_2(cols)) if type(nest.cols.extent) is int else tile, warps, peel=peel
-        )
-    # Rows in one tile share what depends on the column alone.
-    shared = loaded_bytes((load for load in nest.loads if load.axes == {nest.cols}), hints) > 2 * itemsize * cols
-    most = max(tile // 4, 2) if shared and not peel else tile
+        block = min(tile, next_power_of_2(cols)) if type(nest.cols.extent) is int else tile
+        return Part(nest, 1, block, warps, peel=peel)
+    shared = _column_bytes(nest, hints)
+    most = max(tile // 4, 2) if not peel and (shared > 4 * cols or shared > target.cache_bytes / 16) else tile
     col_block = _snug_block(cols, most, min(most, 64))
     return Part(nest, min(tile // col_block, next_power_of_2(rows)), col_block, warps, peel=peel)
 
@@ -159,61 +109,83 @@ def _in_primitives(nest: Nest) -> Nest:
     return nest.rewritten(expand)  # type: ignore[return-value]
 
 
+def _spread_rows(shape: RowShape, target: Target, most: int) -> int:
+    """Up to `most` rows to a tile, but few enough to give every processor a tile."""
+    return max(narrowest_row_block(shape), min(most, power_below(shape.rows / target.processors)))
+
+
+def _with_column_sums(nest: Nest, col_block: Size, hints: Hints, target: Target) -> tuple[Size, Size]:
+    """The rows to a tile, and how many tiles to load at once: few programs run, so each must fetch ahead."""
+    column_bytes = sum(load.dtype.itemsize for load in nest.loads if nest.cols in load.axes)
+    room = power_below(target.shared_bytes / (3 * max(column_bytes, 1)))  # for the elements of a tile
+    most = min(room, target.held // 4)
+    row_block = clamp(quotient(target.looped_tile, col_block), if_at_most(2 * col_block, most, 2, 1), target.tile)
+    return row_block, if_at_most(row_block * col_block, room, target.stages, 1)
+
+
 def held(nest: Nest, hints: Hints, target: Target) -> Part:
     shape, peel = row_shape(nest, hints), _peel(nest, hints, target)
     extent = nest.cols.extent
     col_block = larger(next_power_of_2(quotient(extent, peel.width) * peel.width if peel else extent), 2)
-    if shape.along:
-        most = next_power_of_2(max(shape.rows // (target.processors * target.occupancy), 1))
-        row_block = clamp(quotient(target.tile, col_block), 1, most)
+    tile, per_thread = target.tile, max(target.held_per_thread // power_below(len(shape.itemsizes)), 8)
+    is_ragged = shape.along and shape.cols * min(shape.itemsizes) % target.vector_bytes != 0
+    if is_ragged:  # without vectors, each of a thread's elements is in another row, and costs a reduction
+        tile, per_thread = (tile // 2, per_thread // 2) if peel or shape.cols > 64 else (tile // 4, 4)
+    stages: Size = 1
+    if shape.column_sums and not is_ragged:
+        row_block, stages = _with_column_sums(nest, col_block, hints, target)
+        per_thread = target.held_per_thread // (1 + (len(shape.itemsizes) + shape.column_sums > 4))
+    elif shape.along:
+        row_block = clamp(quotient(tile, col_block), 1, next_power_of_2(shape.rows // (4 * target.processors)))
     else:
-        row_block = clamp(
-            quotient(target.looped_tile, col_block), _narrowest(shape), _spread_rows(shape, target, target.tile)
-        )
+        tile = target.looped_tile * (2 if shape.passes == 1 and shape.cols > 64 else 1)
+        most = _spread_rows(shape, target, min(target.tile // 8, next_power_of_2(shape.run) * 8))
+        row_block = clamp(quotient(tile, col_block), narrowest_row_block(shape), most)
     row_block = 1 if nest.rows.extent == 1 else row_block
-    per_thread = max(target.held_per_thread // power_below(len(shape.itemsizes) + shape.column_sums), 8)
     if shape.rows < target.processors * hints(row_block):
-        per_thread = 8
+        per_thread = min(per_thread, 8 if shape.along else 16)
     warps = _warps(row_block * col_block, per_thread, target)
-    return Part(_in_primitives(nest), row_block, col_block, warps, peel=peel, stages=target.stages, unexpanded=nest)
+    return Part(_in_primitives(nest), row_block, col_block, warps, peel=peel, stages=stages, unexpanded=nest)
 
 
-def _spread_rows(shape: RowShape, target: Target, most: int) -> int:
-    """Up to `most` rows to a tile, but few enough to give every processor a tile."""
-    return max(_narrowest(shape), min(most, power_below(shape.rows / target.processors)))
-
-
-def _divisors(nest: Nest) -> set[int]:
-    atoms = (atom for index in used_indices(nest) for atom, _ in index.terms)
-    return {
-        atom.by
-        for atom in atoms
-        if isinstance(atom, Div) and atom.index == index_of(nest.cols) and type(atom.by) is int
-    }
+def _looped_tile(shape: RowShape, row_block: int, target: Target) -> int:
+    """Large tiles mean few rows in flight, so that each is still in the cache for its second pass."""
+    tile, row_bytes = target.looped_tile, row_block * shape.cols * sum(shape.itemsizes)
+    while shape.passes > 1 and tile < target.held // len(shape.itemsizes) and 4 * tile <= row_block * shape.cols:
+        in_flight = target.processors * target.held // tile
+        if in_flight * row_bytes <= target.cache_bytes / 2:
+            break
+        tile *= 2
+    return tile
 
 
 def looped(nest: Nest, hints: Hints, target: Target) -> Part:
     shape = row_shape(nest, hints)
-    row_block, tile = wide_row_block(shape, target), target.looped_tile
+    row_block, unroll = wide_row_block(shape, target), 1
     if nest.col_span is None and not shape.along:
         row_block = _spread_rows(shape, target, row_block)
-    if shape.passes > 1:
-        # Large tiles mean few rows in flight, so that each is still in the cache for its second pass.
-        row_bytes = row_block * shape.cols * sum(shape.itemsizes)
-        while (
-            tile < 4 * target.looped_tile
-            and row_bytes * target.processors * (8 * target.looped_tile // tile) > target.cache_bytes
-        ):
-            tile *= 2
+    elif shape.passes == 1 and shape.along and _column_bytes(nest, hints) >= shape.cols * sum(shape.itemsizes):
+        row_block = min(4, power_below(shape.rows / (4 * target.processors)))  # as in a matrix times a vector
+    tile = _looped_tile(shape, row_block, target) * min(row_block, 4 if shape.along else 1)
+    per_thread = clamp(power_below(4 * target.vector_bytes / sum(shape.itemsizes)), 8, target.held_per_thread)
+    if nest.has("scan"):
+        per_thread = target.per_thread
+    if not shape.along and not nest.has("scan"):
+        # Each lane has a state of its own, so a small tile, loaded several turns ahead, takes the fewest registers.
+        unroll = target.unroll
+        tile, per_thread = max(tile // unroll, 2 * row_block), 8
     col_block = min(max(tile // row_block, 2), next_power_of_2(max(shape.cols, 2)))
-    # A block that lies within one row of a divided axis has one value for what depends on that row.
-    for divisor in _divisors(nest):
-        col_block = min(col_block, divisor & -divisor) if divisor & -divisor >= target.tile // 2 else col_block
+    for divisor in divisors(nest, nest.cols):
+        # A block that lies within one row of a divided axis has one value for what depends on that row.
+        if type(divisor) is int and target.tile // 2 <= divisor & -divisor < col_block:
+            col_block, per_thread = divisor & -divisor, 8
     if nest.col_span is not None:
         factor = known_factor(nest.col_span)
         col_block = min(col_block, factor & -factor)
-    warps = _warps(row_block * col_block, target.per_thread, target)
-    return Part(nest, row_block, col_block, warps, looped=True, peel=_peel(nest, hints, target))
+    elif shape.rows < target.processors * row_block:
+        per_thread = 8
+    warps = _warps(row_block * col_block, per_thread, target)
+    return Part(nest, row_block, col_block, warps, looped=True, peel=_peel(nest, hints, target), unroll=unroll)
 
 
 def is_held(nest: Nest, hints: Hints, target: Target) -> bool:

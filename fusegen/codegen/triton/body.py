@@ -8,8 +8,8 @@ import torch
 from fusegen.codegen.triton import spelling
 from fusegen.codegen.triton.spelling import AND, COMPARE, PRODUCT, SUM
 from fusegen.codegen.triton.values import SCALAR, Code, Dims, Emitter, Scope, all_of, function, infix
-from fusegen.ir.combiners import COMBINERS, add_observation, identity
-from fusegen.ir.expr import Expr, pick, var, walk
+from fusegen.ir.combiners import COMBINERS, PRIMITIVE, add_later, add_observation, identity
+from fusegen.ir.expr import Expr, as_index, pick, var, walk
 from fusegen.ir.index import Axis, index_of
 from fusegen.ir.passes import passes_before
 from fusegen.ir.sizes import Size, canon, ceil_quotient, divides
@@ -23,9 +23,9 @@ _COL: Dims = frozenset({"col"})
 class Body:
     """`program` is the program's number within the part; `y` is its block of rows, if the grid gives that apart."""
 
-    def __init__(self, part: Part, emit: Emitter, blocks: tuple[str, str], in_place: bool) -> None:
+    def __init__(self, part: Part, emit: Emitter, blocks: Sequence[str], in_place: bool) -> None:
         self.part, self.nest, self.emit, self.lines = part, part.nest, emit, emit.lines
-        self.row_block, self.col_block = blocks
+        self.row_block, self.col_block, self.stages = blocks
         self.in_place = in_place
         self.passes = passes_before(self.nest.nodes, self.nest.cols)
         self.has_row_block = part.row_block != 1
@@ -239,12 +239,14 @@ class Body:
         )
         if nest.col_span is not None:
             first = infix(infix(self.col_program, "*", emit.size(nest.col_span), PRODUCT), "+", first, SUM)
-        with self.lines.block(f"for {turn.text} in range({turns.text}):"):
+        ahead = [f"num_stages={self.stages}"] * (self.part.stages != 1)
+        ahead += [f"loop_unroll_factor={self.part.unroll}"] * (self.part.unroll != 1)
+        with self.lines.block(f"for {turn.text} in {'tl.' * bool(ahead)}range({', '.join([turns.text, *ahead])}):"):
             inside = self._columns(scope, first, "" if last == 0 else "evict_first" if number == last else "evict_last")
             for scan in scans:
                 self._scan(scan, inside, states[scan])
             for reduction in reductions:
-                self._update(reduction, states[reduction], inside, turn)
+                self._update(reduction, states[reduction], inside, turn, backwards)
             self._store(stores, inside)
         edges = self._edges(scope) if self.part.peel else None
         for reduction in reductions:
@@ -266,7 +268,10 @@ class Body:
             return False
         if whole.data == "moments":  # lanes can share a count only if each sees one value a turn
             return whole.args[2].is_const(1)
-        return whole.data != "exponentials" or self.nest.style == "across"
+        return whole.data in PRIMITIVE or self.nest.style == "across"
+
+    def _counts_columns(self, position: Expr) -> bool:
+        return as_index(position.args[0] if position.op == "cast" else position) == index_of(self.nest.cols)
 
     def _new_state(self, whole: Expr, scope: Scope, dims: Dims) -> list[Code]:
         shape = scope.block(dims) if dims else "[]"
@@ -312,17 +317,24 @@ class Body:
         values = (scope.spread(code, old.dims).text for code, old in zip(new, state, strict=True))
         self.lines.add(f"{', '.join(old.text for old in state)} = {', '.join(values)}")
 
-    def _update(self, reduction: Expr, state: list[Code], scope: Scope, turn: Code) -> None:
+    def _update(self, reduction: Expr, state: list[Code], scope: Scope, turn: Code, backwards: bool) -> None:
         name, emit = reduction.data, self.emit
         old = self._bind(state, reduction, scope)
         if not self._is_per_lane(reduction):
-            block = self._bind(self._collapse(name, reduction.args, scope), reduction, scope)
+            emit.values(reduction.args, scope)
+            inside = scope.child(sums_exponentials=name == "exponentials")
+            block = self._bind(self._collapse(name, reduction.args, inside), reduction, scope)
             self._set_state(state, emit.values(COMBINERS[name].merge(old, block), scope), scope)
             return
         if name == "moments":
             dtype = reduction.args[0].dtype
             count = emit.assign("seen", Code(f"tl.cast({turn.text} + 1, {spelling.type_name(dtype)})"))
             merged = add_observation(old, reduction.args[0], self._var(count, dtype, scope))
+        elif name in ("argmax", "argmin") and not backwards and self._counts_columns(reduction.args[1]):
+            is_first = self._var(
+                emit.assign("is_first", Code(f"tl.cast({turn.text}, tl.int32) == 0")), torch.bool, scope
+            )
+            merged = add_later(name, old, reduction.args, is_first)
         else:
             merged = COMBINERS[name].merge(old, reduction.args)
         new = [
@@ -377,7 +389,7 @@ class Body:
             "stop_row", function("tl.minimum", infix(first, "+", span, SUM), emit.size(self.nest.rows.extent))
         )
         start = Code(emit.names.fresh("row_start" if self.has_row_block else "row"))
-        stages = f", num_stages={self.part.stages}" if self.part.stages > 1 else ""
+        stages = f", num_stages={self.stages}" if self.part.stages != 1 else ""
         with self.lines.block(f"for {start.text} in tl.range({first.text}, {stop.text}, {self.row_block}{stages}):"):
             inside = scope.child()
             self._find_rows(inside, start, stop)

@@ -18,7 +18,7 @@ from fusegen.ir.sizes import Size, canon, if_at_most, is_size
 from fusegen.scheduler.plans import Launch, Part
 
 _RESERVED = ("tl", "fg", "libdevice", "triton", "kernel", "range", "float", "program", "y", "member", "table", "owners")
-_RESERVED += ("ROWS", "COLS", "WIDE", "INDEX", "WARPS", "ALIGNED", "abs", "max", "min", "sum", "pow")
+_RESERVED += ("ROWS", "COLS", "STAGES", "WIDE", "INDEX", "WARPS", "ALIGNED", "abs", "max", "min", "sum", "pow")
 _IMPORTS = {
     "triton": "import triton",
     "tl": "import triton.language as tl",
@@ -98,14 +98,12 @@ def _body(part: Part, launch: Launch, is_kernel: bool) -> _Function:
     nest, lines = part.nest, Lines(1)
     parameters = _Parameters([buffer for buffer in nest.writes if not buffer.previous])
     index_type = _index_type(launch, parameters, lines)
-    row_block, col_block = (
-        str(block) if type(block) is int else parameters(_Constant(name, block))
-        for name, block in (("ROWS", part.row_block), ("COLS", part.col_block))
-    )
+    settings = {"ROWS": part.row_block, "COLS": part.col_block, "STAGES": part.stages}
+    blocks = [str(n) if type(n) is int else parameters(_Constant(name, n)) for name, n in settings.items()]
     emit = Emitter(lines, parameters.names, parameters, nest.nodes, nest.device, index_type)
     program = Code(_program_id(0, index_type) if is_kernel else "program")
     y = Code(_program_id(1, index_type)) if launch.shares_y else None
-    Body(part, emit, (row_block, col_block), launch.in_place).write(program, y)
+    Body(part, emit, blocks, launch.in_place).write(program, y)
     return _Function(lines.lines, parameters, emit.checks_bounds)
 
 

@@ -45,6 +45,7 @@ FUNCTIONS = {
     "div": "tl.div_rn",
     "sqrt": "tl.sqrt_rn",
     "quick_exp": "tl.exp",
+    "sigmoid": "fg.sigmoid",
 }
 # On float64 Triton's plain divide and square root are exact already, and the others do not exist.
 DOUBLE_FUNCTIONS = {"sqrt": "tl.sqrt", "quick_exp": "libdevice.exp"}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -63,6 +62,7 @@ class Scope:
     shape: dict[str, str] = field(default_factory=dict)  # by dim: the size of the block
     moved: dict[Axis, Index] = field(default_factory=dict)  # coordinates that stand for others
     eviction: str = ""
+    sums_exponentials: bool = False  # into a total of at least 1, which does not notice subnormal terms
     block_start: tuple[Index, int, Code] | None = None  # the columns, their block, and the block's first
 
     def child(self, **changes: Any) -> Scope:
@@ -237,8 +237,6 @@ class Emitter:
         mask = self.guard(node, self.index(offset, scope).dims, scope)
         address = self.address(node.buffer, offset, mask.dims if mask else SCALAR, scope)
         options = [f"mask={mask.text}"] if mask else []
-        if os.environ.get("FG_SPREAD") and len(scope.shape) == 2 and address.dims == {"col"}:
-            address = scope.spread(address, frozenset(scope.shape))
         if scope.eviction and address.dims == set(scope.shape) and len(node.axes) >= len(scope.moved or scope.shape):
             options.append(f'eviction_policy="{scope.eviction}"')
         code = Code(f"tl.load({', '.join([address.text, *options])})", address.dims)
@@ -310,4 +308,6 @@ class Emitter:
         if dtype is torch.float32 and op in _TAKE_FLOAT32_LITERALS:
             codes = self._with_literals(node, codes)
         name = spelling.DOUBLE_FUNCTIONS.get(op) if dtype is torch.float64 else None
+        if name is None and op == "quick_exp" and scope.sums_exponentials:
+            name = "fg.exp_or_zero"
         return function(name or spelling.FUNCTIONS[op], *codes)

@@ -1,0 +1,22 @@
+"""Adds nodes to a traced graph."""
+
+from typing import Any
+
+from torch import fx
+
+_INHERITED = ("stack_trace", "partitioner_tag", "recompute", "ac_graph_id", "seq_nr")
+
+
+def example(node: fx.Node) -> Any:
+    return node.meta["val"]
+
+
+def insert(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    """A call, placed ahead of the node that it helps to replace, with its example result worked out."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, args, kwargs)
+    node.meta.update({key: before.meta[key] for key in _INHERITED if key in before.meta})
+    examples, keywords = fx.map_arg((args, kwargs), example)
+    with example(node.all_input_nodes[0]).fake_mode:
+        node.meta["val"] = target(*examples, **keywords)
+    return node
