@@ -69,7 +69,7 @@ def _is_users_own(target: Any) -> bool:
 
 
 def _kind(node: fx.Node, target: Any) -> str:
-    if target in CONTROL_FLOW.values() or target is aten.empty_strided.default:
+    if target in CONTROL_FLOW.values() or target in (aten.empty_strided.default, operator.getitem):
         return "support"
     if target in LIBRARY or _is_users_own(node.args[1] if op_name(target) == "with_effects" else target):
         return "library"

@@ -16,10 +16,20 @@ from fusegen.ir.program import Constant, Input, Path, Program
 from fusegen.ir.sizes import Size, canon
 from fusegen.lowering.builder import Builder, Window, label_of
 from fusegen.lowering.calls import Callee, emit_call
-from fusegen.lowering.control import CONTROL_FLOW, Body
+from fusegen.lowering.control import CONTROL_FLOW, Body, compilable_bodies
 from fusegen.lowering.lifetimes import Lifetimes, overwritten_arguments
 from fusegen.lowering.mutating import can_call_in_place, in_place_callee
-from fusegen.lowering.nodes import SYMBOLIC, example_of, hints_of, op_name, origin_of, spec_of, to_sympy
+from fusegen.lowering.nodes import (
+    SYMBOLIC,
+    example_of,
+    hints_of,
+    mistyped_nodes,
+    op_name,
+    origin_of,
+    results_of,
+    spec_of,
+    to_sympy,
+)
 from fusegen.lowering.registry import LOWERINGS, Unsupported, aten
 from fusegen.lowering.values import Spec, Value
 
@@ -76,6 +86,7 @@ class _GraphLowering:
         self.module, self.compile_body = module, compile_body
         self.builder = Builder(hints_of(module.graph), generates_for)
         self.lifetimes = Lifetimes(module.graph)
+        self.mistyped = mistyped_nodes(module.graph)
         # A node's result: a Buffer if it owns memory, a Value if it is a view, or a number, an object or a list.
         self.results: dict[fx.Node, Any] = {}
         self.owners: dict[fx.Node, fx.Node] = {}  # for each lowered view, the node whose result is its Buffer
@@ -91,7 +102,7 @@ class _GraphLowering:
             self.builder.origin = origin_of(node)
             with blame("the lowering", [self.builder.origin]):
                 if node.op == "output":
-                    outputs = tuple(self._for_call(node.args[0]))
+                    outputs = tuple(self._for_call(results_of(node)))
                 elif node not in self.results:
                     self.results[node] = handlers[node.op](node)
         return Program(
@@ -148,24 +159,16 @@ class _GraphLowering:
                 return self._generate(node)
             except Unsupported:
                 pass  # loops that it emitted before giving up have no readers, and are dropped
-        if can_call_in_place(node):
+        if can_call_in_place(node) and node not in self.mistyped:
             return self._call_in_place(node)
-        if self._is_control_flow(node):
-            callee = Callee(CONTROL_FLOW[op_name(node.target)], tuple(map(self._for_control, node.args)), {}, example)
-        else:
-            callee = Callee(node.target, self._for_call(node.args), self._for_call(node.kwargs), example)
+        target = node.target
+        if self.compile_body and node not in self.mistyped and (bodies := compilable_bodies(node)):
+            target = CONTROL_FLOW[op_name(target)]
+            self.results |= {arg: self._keep(self.compile_body(body, arg.name)) for arg, body in bodies.items()}
+        if "val" not in node.meta and node.users:  # the partitioner adds calls without saying what they return
+            example = object()
+        callee = Callee(target, self._for_call(node.args), self._for_call(node.kwargs), example)
         return emit_call(self.builder, node, callee, self._keep)
-
-    def _is_control_flow(self, node: fx.Node) -> bool:
-        is_plain = op_name(node.target) in CONTROL_FLOW and len(node.args) == 4 and not node.kwargs
-        return is_plain and self.compile_body is not None and isinstance(node.target, torch._ops.HigherOrderOperator)
-
-    def _for_control(self, arg: Any) -> Any:
-        result = self._for_call(arg)
-        if self.compile_body and isinstance(result, Constant):
-            if isinstance(body := self.constants.get(result.name), fx.GraphModule):
-                self.constants[result.name] = self.compile_body(body, arg.name)
-        return result
 
     def _call_in_place(self, node: fx.Node) -> Any:
         targets = {key: self._writable(source, node) for key, source in overwritten_arguments(node).items()}
@@ -190,6 +193,8 @@ class _GraphLowering:
         return emit_call(builder, node, callee, self._keep)
 
     def _can_generate(self, node: fx.Node) -> bool:
+        if node in self.mistyped or any(isinstance(self.results[source], Constant) for source in node.all_input_nodes):
+            return False
         results = list(_tensors(example_of(node)))
         arguments = list(_tensors([example_of(source) for source in node.all_input_nodes]))
         if not results or not all(map(_is_plain, results + arguments)) or node.meta.get("unbacked_bindings"):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from fusegen.lowering.nodes import SYMBOLIC, example_of, op_name, shares_memory, spec_of, to_sympy
+from fusegen.lowering.nodes import SYMBOLIC, example_of, op_name, results_of, shares_memory, spec_of, to_sympy
 from fusegen.lowering.registry import aten
 
 # Each puts its second argument back into the part of its first that the view takes. With the defaults of both.
@@ -65,8 +65,8 @@ def _undoes(link: fx.Node, view: fx.Node) -> bool:
 def _nested(update: fx.Node) -> Nested | None:
     old, new, links = update.args[0], update, []
     while shares_memory(old):
-        link = next(iter(new.users), None)
-        if len(new.users) != 1 or not _undoes(link, old) or link.args[link.target in _PUTS_BACK] is not new:
+        link, *others = new.users or [new]
+        if others or link is new or not _undoes(link, old) or link.args[link.target in _PUTS_BACK] is not new:
             return None
         old, new = old.args[0], link
         links.append(link)
@@ -117,7 +117,7 @@ class Lifetimes:
     def _needs(self, node: fx.Node) -> list[fx.Node]:
         if node.op == "output":
             remade = _remade_outputs(node)
-            results = [(n, result) for n, result in enumerate(node.args[0]) if isinstance(result, fx.Node)]
+            results = [(n, result) for n, result in enumerate(results_of(node)) if isinstance(result, fx.Node)]
             self.escaping = {self.owner[result] for position, result in results if position not in remade}
             return [result for _, result in results if self._is_handed_over(result)]
         if node.target is aten.copy_.default and node.args[0].op == "placeholder":

@@ -35,7 +35,7 @@ def _custom_op(node: fx.Node, targets: dict[Any, Buffer], lowered: Callable[[Any
         index = given[f"{prefix}_base_index"]
         return None if index is None else _part(bases[index], spec_of(example_of(sources[index])).offset, given, prefix)
 
-    kwargs = {}
+    kwargs: dict[str, Any] = {}
     for name in (formal.name for formal in op._schema.arguments):
         if f"_{name}_base_index" in given:
             kwargs[name] = view(f"_{name}")

@@ -14,6 +14,7 @@ from fusegen.lowering.registry import aten
 from fusegen.lowering.values import Spec
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_UNIQUE = {op.default for op in (aten._unique, aten._unique2, aten.unique_dim, aten.unique_consecutive)}
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n(?: {4}(.*))?')
 _TORCH_FOLDER = torch.__file__.removesuffix("__init__.py")
 
@@ -42,6 +43,21 @@ def spec_of(example: Any) -> Any:
 
 def example_of(node: fx.Node) -> Any:
     return node.meta.get("val")
+
+
+def results_of(output: fx.Node) -> list[Any]:
+    """The condition of a loop returns its one result bare."""
+    return list(output.args[0]) if isinstance(output.args[0], list | tuple) else [output.args[0]]
+
+
+def mistyped_nodes(graph: fx.Graph) -> set[fx.Node]:
+    """Those whose dtype may not be the traced one: some releases trace `unique`'s counts in the type of its input."""
+    found: set[fx.Node] = set()
+    for node in graph.nodes:
+        is_count = node.target is operator.getitem and node.args[1] != 0 and node.args[0].target in _UNIQUE
+        if (is_count and example_of(node).dtype is not torch.int64) or not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
 
 
 def hints_of(graph: fx.Graph) -> Hints:

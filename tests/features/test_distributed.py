@@ -1,0 +1,41 @@
+"""DDP, FSDP2 and functional collectives: two gloo ranks on loopback, and NCCL on one GPU."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[2]
+
+pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+
+
+def run_ranks(library, count, folder):
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-m", "tests.features.rank", library, str(folder / "store"), str(count)]
+    logs = [folder / f"rank{rank}.log" for rank in range(count)]
+    ranks = []
+    try:
+        for rank, log in enumerate(logs):
+            with log.open("w") as file:
+                ranks.append(
+                    subprocess.Popen([*command, str(rank)], cwd=ROOT, env=environment, stdout=file, stderr=file)
+                )
+        codes = [rank.wait(240) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.wait()
+    assert codes == [0] * count, "\n".join(log.read_text() for log in logs)
+
+
+def test_two_gloo_ranks(tmp_path):
+    run_ranks("gloo", 2, tmp_path)
+
+
+@pytest.mark.gpu
+def test_nccl_on_one_gpu(tmp_path):
+    run_ranks("nccl", 1, tmp_path)
