@@ -1,5 +1,6 @@
 """The entry point: FX graph -> ATen graph -> loop IR -> schedule -> source -> callable."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -38,8 +39,14 @@ def _replay(program: Program) -> Replay:
 def compile_aten(stages: Stages, options: Options) -> Artifact:
     """Takes `stages.graph` through the stages, and leaves each one's result there."""
     targets = functools.partial(target_of, options=options)
+
+    def compile_body(body: fx.GraphModule, name: str) -> Callable[[list[Any]], Any]:
+        inner = Stages(f"{stages.name}_{name}", stages.role, body)
+        return compile_aten(inner, dataclasses.replace(options, cuda_graphs=False)).load()
+
     with blame("the lowering"):
-        stages.program = program = lowering.lower(stages.graph, functools.partial(generates_for, options=options))
+        is_generated = functools.partial(generates_for, options=options)
+        stages.program = program = lowering.lower(stages.graph, is_generated, compile_body)
         verify(program)
     with blame("the scheduler"):
         stages.schedule = schedule(program, options, targets)

@@ -46,6 +46,7 @@ class _Wrapper:
             {b.storage.name for b in buffers} | {i.name for i in self.program.inputs} | {*self.program.constants}
         )
         self.used = {b.storage for op in self.program.operations for b in op.reads} | self.program.returned
+        self.loaded = {b.storage for op in self.program.operations if not isinstance(op, Call) for b in op.reads}
         self.kernels: dict[str, str] = {}  # names, by code
         self.generated = Generated({}, {}, {}, [])
         self.globals: dict[Any, str] = {}
@@ -188,7 +189,9 @@ class _Wrapper:
                 self.lines.add(f"{result.name} = {_follow(holder, path)}")
         if holder and not direct:
             self.lines.add(f"del {holder}")
-        for _, result in results:
+        for result in (result for _, result in results if isinstance(result, Buffer)):
+            if result in self.loaded and call.kind == "fallback":
+                self.lines.add(f"runtime.checked({result.name}, {self._sizes(result.shape)}, {result.dtype}, {call.name!r})")
             if result in self.used and not call.trusted_layout and result.strides:
                 self.lines.add(f"{result.name} = runtime.with_strides({result.name}, {self._sizes(result.strides)})")
 

@@ -4,6 +4,7 @@ from fusegen.runtime.folder import Kernels
 from fusegen.runtime.launch import kernel
 from fusegen.runtime.table import Table
 from fusegen.runtime.tensors import (
+    checked,
     current_device,
     current_stream,
     empty_cpu,
@@ -18,6 +19,7 @@ from fusegen.runtime.tensors import (
 __all__ = [
     "Kernels",
     "Table",
+    "checked",
     "current_device",
     "current_stream",
     "empty_cpu",

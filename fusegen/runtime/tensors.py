@@ -33,6 +33,15 @@ def recycle(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ..
     return tensor.as_strided(shape, strides).data
 
 
+def checked(tensor: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype, op: str) -> None:
+    """A kernel is about to read this result by address, so a wrong prediction of it must not pass."""
+    if tensor.shape != shape or tensor.dtype is not dtype:
+        raise RuntimeError(
+            f"{op} returned a {tensor.dtype} tensor of shape {tuple(tensor.shape)}, "
+            f"but its fake implementation predicted {dtype} and {shape}"
+        )
+
+
 def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
     """The result of a call in the layout that tracing predicted, which is not always the one that it has."""
     if tensor is None or (actual := tensor.stride()) == strides:
