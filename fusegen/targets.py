@@ -1,12 +1,14 @@
 """Finds the Target that describes each of this machine's devices."""
 
 import functools
+import warnings
 from dataclasses import replace
 
 import torch
 
 from fusegen.config import Options
-from fusegen.scheduler.target import H100, INTERPRETER, MI300, TARGETS, Target
+from fusegen.runtime.cpp import toolchain
+from fusegen.scheduler.target import H100, INTERPRETER, MI300, TARGETS, TINY_CPU, Target, cpu_with
 
 
 @functools.cache
@@ -16,12 +18,35 @@ def _card(index: int) -> Target:
     return replace(like, name=facts.name, processors=facts.multi_processor_count, cache_bytes=facts.L2_cache_size)
 
 
+@functools.cache
+def _warn_of_no_compiler() -> None:
+    warnings.warn(
+        f"fusegen found no C++ compiler, so ops on CPU tensors run in ATen. {toolchain.ADVICE}.", stacklevel=2
+    )
+
+
+def _cpu_choice(options: Options) -> str:
+    """What "auto" comes to on this machine."""
+    if options.cpu_target != "auto":
+        return options.cpu_target
+    if options.target != "auto":  # whoever names a GPU wants to see its kernels
+        return "interpreter"
+    return "cpp" if toolchain.compiler() else "aten"
+
+
 def generates_for(device: torch.device, options: Options) -> bool:
     """Ops on other devices run in ATen."""
-    return device.type == "cuda" or (device.type == "cpu" and options.cpu_target != "aten")
+    if device.type != "cpu":
+        return device.type == "cuda"
+    choice = _cpu_choice(options)
+    if choice == "aten" and options.cpu_target == "auto":
+        _warn_of_no_compiler()
+    return choice != "aten"
 
 
 def target_of(device: torch.device, options: Options) -> Target:
+    if device.type == "cpu" and _cpu_choice(options) == "cpp":
+        return TINY_CPU if options.target == "tiny" else cpu_with(torch.get_num_threads())
     if options.target != "auto":
         return TARGETS[options.target]
     return _card(device.index) if device.type == "cuda" else INTERPRETER
@@ -30,4 +55,4 @@ def target_of(device: torch.device, options: Options) -> Target:
 def machine_facts(options: Options) -> list[object]:
     """All about this machine that can change what a graph compiles to."""
     cards = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    return [torch.__version__, *map(_card, cards)]
+    return [torch.__version__, _cpu_choice(options), torch.get_num_threads(), *map(_card, cards)]

@@ -37,6 +37,7 @@ class Artifact(NamedTuple):
             if device.type == "cuda":
                 kernel = wrapper.kernels.loaded[name]
                 kernel.build(kernel.variant(arguments), card_of(device.index))
+        wrapper.kernels.library.build()
         if self.replay is None:
             return wrapper.call
         if self.replay.obstacle:

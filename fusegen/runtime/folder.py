@@ -5,9 +5,12 @@ import linecache
 import os
 import types
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
+
+from fusegen.runtime.cpp.library import Library
 
 CONSTANTS_FILE = "constants.pt"
 _loading: dict[str, tuple[Mapping[str, str], Mapping[str, Any]]] = {}  # by folder: files and constants
@@ -37,16 +40,22 @@ class Kernels:
         self.folder = os.path.dirname(os.path.abspath(wrapper_path))
         self._files, self._constants = _loading.get(self.folder, ({}, None))
         self.loaded: dict[str, Any] = {}
+        self.library = Library()  # of the C++ kernels
 
     def load(self, name: str) -> Any:
-        relative = f"kernels/{name}.py"
-        path = os.path.join(self.folder, relative)
-        source = self._files.get(relative)
-        if source is None:
-            with open(path, encoding="utf-8") as file:
-                source = file.read()
-        self.loaded[name] = getattr(_run(path, source), name)
+        if (source := self._source(f"kernels/{name}.cpp")) is not None:
+            self.loaded[name] = self.library.add(name, source)
+        elif (source := self._source(relative := f"kernels/{name}.py")) is not None:
+            self.loaded[name] = getattr(_run(os.path.join(self.folder, relative), source), name)
+        else:
+            raise FileNotFoundError(f"{self.folder} has neither kernels/{name}.py nor kernels/{name}.cpp")
         return self.loaded[name]
+
+    def _source(self, relative: str) -> str | None:
+        if self._files:
+            return self._files.get(relative)
+        path = Path(self.folder, relative)
+        return path.read_text(encoding="utf-8") if path.exists() else None
 
     def constant(self, name: str) -> Any:
         if self._constants is None:

@@ -1,9 +1,113 @@
-"""Tiling for CPUs."""
+"""Tiling for CPUs. A program is one thread's task; vectors run along the rows in style "across", else the columns."""
 
-from fusegen.ir.sizes import Hints
-from fusegen.scheduler.plans import Nest, Part
+from dataclasses import replace
+
+import torch
+
+from fusegen.ir.combiners import COMBINERS
+from fusegen.ir.expr import FALSE, TRUE, Expr, apply, combine, rebuild, rewrite, value_of, walk, where
+from fusegen.ir.index import Axis, index_of
+from fusegen.ir.sizes import Hints, next_power_of_2
+from fusegen.scheduler.plans import COL, ROW, Nest, Part
 from fusegen.scheduler.target import Target
+
+TOO_SHORT = 6  # for vectors to run along, if the other axis is longer
+LEAST_ACROSS = 64  # rows to a program, so that it reads whole cache lines
+
+
+def _turned(nest: Nest, hints: Hints) -> Nest:
+    """The nest with its vectors along the other axis, if they would be mostly empty."""
+    rows, cols = hints(nest.rows.extent), hints(nest.cols.extent)
+    if nest.row_span or (nest.style == "across" and rows <= TOO_SHORT and cols > rows):
+        return replace(nest, style="along")
+    if cols > TOO_SHORT or rows <= cols:
+        return nest
+    if nest.combines:
+        return replace(nest, style="across")
+    down, along = Axis(ROW, nest.cols.extent), Axis(COL, nest.rows.extent)
+    stores = rewrite(nest.stores, axes={nest.rows: index_of(along), nest.cols: index_of(down)})
+    return replace(nest, outer=(down, along), stores=stores, rows=down, cols=along)
+
+
+def _in_primitives(nest: Nest) -> Nest:
+    """A program's columns stay in the cache, so compound reductions become several passes of simple ones.
+
+    Sums and products of float32 build up in float64: one long chain would otherwise be less accurate than eager.
+    """
+
+    def accumulated(op: str, combiner: str, element: Expr) -> Expr:
+        is_widened = element.dtype is torch.float32 and (combiner == "sum" or (op, combiner) == ("scan", "prod"))
+        wide = element.to(torch.float64) if is_widened else element
+        return combine(op, combiner, [wide], [nest.cols])[0].to(element.dtype)
+
+    def fold(combiner: str, element: Expr) -> Expr:
+        if combiner != "sum" or not element.is_const(1):
+            return accumulated("reduce", combiner, element)
+        if nest.col_span is None:
+            return value_of(nest.cols.extent).to(element.dtype)
+        left = value_of(index_of(nest.col_chunks) * -nest.col_span + nest.cols.extent)
+        return apply("minimum", apply("maximum", left, 0), value_of(nest.col_span)).to(element.dtype)
+
+    def expand(node: Expr) -> Expr | None:
+        if node.op != "pick" or nest.rows in (whole := node.args[0]).combined_axes:
+            return None
+        if not whole.indices:
+            return whole.args[node.data]
+        if whole.op == "reduce":
+            return COMBINERS[whole.data].collapse(whole.args, fold)[node.data]
+        return accumulated("scan", whole.data, whole.args[0]) if len(whole.args) == 1 else None
+
+    return replace(nest, stores=rewrite(nest.stores, expand))
+
+
+def _with_safe_divisors(nest: Nest) -> Nest:
+    """Dividing by 0 raises, but must not do so on the side of a pad or a join that is not chosen."""
+    divisions = {node for node in nest.nodes if node.op in ("int_div", "int_rem") and node.args[1].op != "const"}
+    if not divisions:
+        return nest
+
+    def by_position(condition: Expr) -> bool:
+        return all(node.op in ("negative", "and", "or", "not") for node in walk([condition]))
+
+    needed = dict.fromkeys(nest.stores, TRUE)
+    for node in reversed(nest.nodes):
+        sides = dict.fromkeys(node.inputs, TRUE)
+        test = node.args[0] if node.op in ("where", "and") else None
+        if test is not None and by_position(test):
+            sides.update(zip(node.args[1:], (test, ~test)))
+        for source, side in sides.items():
+            here = TRUE if node.op in ("reduce", "scan") else needed[node] & side
+            needed[source] = needed.get(source, FALSE) | here
+    done: dict[Expr, Expr] = {}
+    for node in nest.nodes:
+        args = [done[arg] for arg in node.args]
+        if node in divisions:
+            args[1] = where(needed[node], args[1], 1)
+        done[node] = rebuild(node, tuple(args), tuple(index.substitute({}, done) for index in node.indices))
+    return replace(nest, stores=tuple(done[store] for store in nest.stores))
+
+
+def _pointwise(nest: Nest, hints: Hints, target: Target) -> Part:
+    cols = max(hints(nest.cols.extent), 1)
+    if nest.style == "transposed":
+        side = next_power_of_2(int(target.tile**0.5))
+        return Part(nest, side, side, 1)
+    is_whole = type(nest.cols.extent) is int and cols <= 2 * target.tile
+    return Part(nest, max(target.tile // cols, 1), cols if is_whole else target.tile, 1)
+
+
+def _combining(nest: Nest, hints: Hints, target: Target) -> Part:
+    rows, cols = max(hints(nest.rows.extent), 1), max(hints(nest.col_span or nest.cols.extent), 1)
+    row_block = max(target.tile // cols, 1)
+    if nest.style == "across":
+        most = target.looped_tile // 4
+        share = most if nest.col_span else next_power_of_2(-(-rows // target.processors))
+        row_block = min(max(share, LEAST_ACROSS), most)
+    # A held row keeps costly values from one pass for the next.
+    is_held = nest.style == "along" and cols <= target.held
+    return Part(_in_primitives(nest), row_block, target.tile, 1, looped=not is_held, unexpanded=nest)
 
 
 def tile(nest: Nest, hints: Hints, target: Target) -> Part:
-    return Part(nest, 1, target.tile, 1, looped=nest.combines)
+    nest = _with_safe_divisors(_turned(nest, hints))
+    return (_combining if nest.combines else _pointwise)(nest, hints, target)

@@ -1,0 +1,1 @@
+"""Prints plans as C++."""

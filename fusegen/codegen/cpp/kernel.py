@@ -1,0 +1,144 @@
+"""Prints a launch as a C++ file: one body, several side by side, or one that finds its arguments in a table."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+
+from fusegen.codegen.cpp.body import Body
+from fusegen.codegen.cpp.spelling import PRODUCT, RESERVED, add_call, braces, type_name
+from fusegen.codegen.cpp.values import size_code
+from fusegen.codegen.kernels import NAME, Printed
+from fusegen.codegen.text import Lines, Names
+from fusegen.ir.buffers import Buffer
+from fusegen.ir.sizes import Size, canon, is_nonnegative, is_size
+from fusegen.scheduler.plans import Launch, Part
+
+NARROW_REACH = 2**31 - 2**26  # leaves room for the lanes beyond a row's end
+LARGE_BYTES = 4 * 2**20
+
+
+class _Parameters:
+    """Names for what a function is passed, in the order of first use."""
+
+    def __init__(self, written: Sequence[Buffer]) -> None:
+        self.names = Names(RESERVED)
+        self.passed: dict[Any, str] = {}
+        self.written = {buffer.storage for buffer in written}
+
+    def __call__(self, thing: Any) -> str:
+        if thing not in self.passed:
+            if isinstance(thing, Buffer):
+                wish = f"{thing.label.lower()}{'_out' * (thing in self.written)}_ptr"
+            else:
+                wish = "n" if is_size(thing) else "scalar"
+            self.passed[thing] = self.names.fresh(wish)
+        return self.passed[thing]
+
+    def ordered(self) -> list[Any]:
+        return sorted(self.passed, key=lambda thing: not isinstance(thing, Buffer))
+
+    def type_of(self, thing: Any) -> str:
+        if isinstance(thing, Buffer):
+            return f"{'const ' * (thing not in self.written)}{type_name(thing.dtype)}*"
+        return "double" if isinstance(thing, sympy.Expr) and not is_size(thing) else "Index"
+
+    def declared(self) -> list[str]:
+        return [f"{self.type_of(thing)} {self.passed[thing]}" for thing in self.ordered()]
+
+
+class _Function(NamedTuple):
+    name: str
+    parameters: _Parameters
+
+
+def _define(launch: Launch, out: Lines) -> list[_Function]:
+    """A function for each part. Equal ones are printed once."""
+    index_type = torch.int32 if type(launch.reach) is int and launch.reach < NARROW_REACH else torch.int64
+    names: dict[tuple[str, ...], str] = {}
+    functions = []
+    for part in launch.parts:
+        lines, parameters = Lines(1), _Parameters(part.nest.writes)
+        Body(part, lines, parameters.names, parameters, index_type).write(launch.in_place)
+        if (key := (*parameters.declared(), *lines.lines)) not in names:
+            names[key] = "compute" if len(launch.parts) == 1 else f"part_{len(names)}"
+            declared = ["Index program", *parameters.declared()]
+            add_call(out, f"FG_PROGRAM void {names[key]}(", declared, ") {")
+            out.add(*lines.lines, "}", "")
+        functions.append(_Function(names[key], parameters))
+    return functions
+
+
+def _elements(part: Part) -> Size:
+    return part.nest.rows.extent * part.nest.cols.extent
+
+
+def _meets_itself(launch: Launch) -> bool:
+    """Whether programs may merge into one address. One thread is then faster than atomics, and repeats itself."""
+    return any(store.data[1] for part in launch.parts for store in part.nest.stores)
+
+
+class _Entry:
+    """The function that the runtime calls, which hands each program to its part."""
+
+    def __init__(self, launch: Launch, functions: Sequence[_Function]) -> None:
+        self.launch, self.functions, self.lines = launch, functions, Lines(1)
+        self.parameters = _Parameters([buffer for part in launch.parts for buffer in part.nest.writes])
+        self.starts = [] if launch.table else list(itertools.accumulate((p.programs for p in launch.parts), initial=0))
+
+    def _argument(self, thing: Any) -> str:
+        return f"args.{self.parameters(thing)}"
+
+    def write(self) -> None:
+        launch = self.launch
+        if launch.table:
+            elements = f"args.launch.programs * {launch.parts[0].col_block}"
+        else:
+            elements = size_code(canon(sum(map(_elements, launch.parts))), self._argument).text
+            for buffer in launch.writes:
+                if not buffer.previous and not is_nonnegative(LARGE_BYTES - 1 - buffer.span * buffer.dtype.itemsize):
+                    span = size_code(buffer.span, self._argument).text
+                    self.lines.add(f"fg::prefer_huge_pages({self._argument(buffer)}, {span});")
+        head = f"return fg::run(args.launch, {'fg::ONE_THREAD' if _meets_itself(launch) else elements}, "
+        with braces(self.lines, f"{head}[&](Index program)", "});"):
+            self._call_member() if launch.table else self._call_part()
+
+    def _call_part(self) -> None:
+        for function, start, stop in zip(self.functions, self.starts, self.starts[1:]):
+            number = f"program - {size_code(canon(start), self._argument).within(PRODUCT)}" if start else "program"
+            head = f"{function.name}("
+            if function is not self.functions[-1]:
+                head = f"if (program < {size_code(canon(stop), self._argument).text}) return {head}"
+            arguments = [number, *map(self._argument, function.parameters.ordered())]
+            add_call(self.lines, head, arguments, ");")
+
+    def _call_member(self) -> None:
+        """A member's row holds its addresses, then its first program, then its numbers."""
+        table, (name, parameters) = self.launch.table, self.functions[0]
+        assert table
+        first = len(table.buffers)
+        columns = {b: f"({parameters.type_of(b)})member[{n}]" for n, b in enumerate(table.buffers)}
+        for n, symbol in enumerate(table.numbers, first + 1):
+            columns[symbol] = f"member[{n}]" if symbol.is_integer else f"fg::as_double(member[{n}])"
+        self.lines.add(f"const Index* member = args.table + args.owners[program] * {len(columns) + 1};")
+        arguments = [columns.get(thing) or self._argument(thing) for thing in parameters.ordered()]
+        add_call(self.lines, f"{name}(", [f"program - member[{first}]", *arguments], ");")
+
+
+def print_kernel(launch: Launch) -> Printed:
+    out = Lines()
+    out.add('#include "fusegen.h"', "", f"namespace {NAME} {{", "using namespace fg;", "")
+    entry = _Entry(launch, _define(launch, out))
+    entry.write()
+    fields = entry.parameters.declared()
+    if launch.table:
+        fields = ["const Index* table", "const int32_t* owners", *fields, "Index aligned"]
+    with braces(out, "struct Arguments", "};"):
+        out.add(*(f"{field};" for field in ("Launch launch", *fields)))
+    out.add(
+        "", f"FG_ENTRY Fault launch_{NAME}(const Arguments& args) {{", *entry.lines.lines, "}", "", "}  // namespace"
+    )
+    grid = tuple(map(canon, entry.starts[-1:]))
+    return Printed(str(out), tuple(entry.parameters.ordered()), grid, ".cpp", "//")

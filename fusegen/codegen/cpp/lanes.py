@@ -1,0 +1,55 @@
+"""How indices and values differ between the lanes of a vector."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+from fusegen.ir.expr import Expr
+from fusegen.ir.index import Atom, Axis, Div, Index, Loaded, Mod, index_of
+from fusegen.ir.sizes import Size, canon, divides
+
+SHORTEST_RUN = 16
+
+
+def atoms_of(nodes: Sequence[Expr]) -> Iterator[Atom]:
+    return (atom for node in nodes for index in node.indices for part in index.parts() for atom, _ in part.terms)
+
+
+def run_length(nodes: Sequence[Expr], axis: Axis) -> Size | None:
+    """A flattened axis is walked in runs of this length, within which its quotients stay the same."""
+    found = (atom.by for atom in atoms_of(nodes) if isinstance(atom, Div | Mod) and atom.index == index_of(axis))
+    divisors = [by for by in dict.fromkeys(found) if type(by) is not int or by >= SHORTEST_RUN or by == 8]
+    if divisors and all(type(by) is int for by in divisors):
+        common = functools.reduce(math.gcd, divisors)
+        return common if common >= 8 else min(divisors)
+    return max(divisors, key=lambda run: sum(divides(run, by) for by in divisors), default=None)
+
+
+class Lanes:
+    """Lanes take consecutive points of `axis`, and no vector crosses a multiple of `run`."""
+
+    def __init__(self, nodes: Sequence[Expr], axis: Axis, run: Size | None = None) -> None:
+        self.axis, self.run = axis, run
+        self.varying: set[Expr] = set()
+        for node in nodes:
+            if node.op == "reduce" and axis in node.combined_axes:
+                continue
+            is_own = node.op in ("reduce", "scan") or any(self.step(index) != 0 for index in node.indices)
+            if is_own or not self.varying.isdisjoint(node.inputs):
+                self.varying.add(node)
+
+    def step(self, index: Index) -> Size | None:
+        """From one lane to the next, or None if that is not the same for all."""
+        steps = [self.atom_step(atom) for atom, _ in index.terms]
+        if None in steps:
+            return None
+        return canon(sum(c for (_, c), step in zip(index.terms, steps, strict=True) if step))
+
+    def atom_step(self, atom: Atom) -> int | None:
+        if isinstance(atom, Axis):
+            return int(atom.id == self.axis.id)
+        if isinstance(atom, Loaded):
+            return None if atom.value in self.varying else 0
+        if self.run and atom.index == index_of(self.axis) and divides(self.run, atom.by):
+            return int(isinstance(atom, Mod))
+        return 0 if self.step(atom.index) == 0 else None

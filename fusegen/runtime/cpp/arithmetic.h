@@ -1,0 +1,179 @@
+// The scalar ops of the IR, on vectors, and arithmetic on indices.
+#pragma once
+
+#include "formats.h"
+#include "threads.h"
+
+#undef INFINITY
+#undef NAN
+
+namespace fg {
+
+constexpr float INFINITY = __builtin_inff(), NAN = __builtin_nanf("");
+
+inline Index min(Index a, Index b) { return a < b ? a : b; }
+inline Index max(Index a, Index b) { return a < b ? b : a; }
+inline Index ceil_div(Index a, Index by) { return (a + by - 1) / by; }
+inline Index floor_mod(Index a, Index by) { return a % by + (a % by < 0 ? by : 0); }
+template <class T> Vec<T> floor_mod(const Vec<T>& a, Index by) { return a % by + where<T>(a % by < 0, by, 0); }
+template <class V> V floor_div(const V& a, Index by) { return (a - floor_mod(a, by)) / by; }
+
+inline Int bits_of(const Float& x) { return bitcast<int32_t>(x); }
+inline Long bits_of(const Double& x) { return bitcast<int64_t>(x); }
+
+template <class T> Vec<T> or_nan(const Vec<T>& x, const Vec<T>& source) {
+    if constexpr (is_float<T>) {
+        using Bits = decltype(x.part[0] != x.part[0]);
+        FG_PARTS(T, (Native<T>)((Bits)x.part[p] | (source.part[p] != source.part[p])));
+    } else {
+        return x;
+    }
+}
+
+// These two give a where either is NaN.
+template <class T> Vec<T> larger(const Vec<T>& a, const Vec<T>& b) {
+#ifdef FG_AVX2
+    if constexpr (is_same<T, float>) return Float::of(__builtin_ia32_maxps256(b.part[0], a.part[0]));
+#endif
+    FG_PARTS(T, b.part[p] > a.part[p] ? b.part[p] : a.part[p]);
+}
+
+template <class T> Vec<T> smaller(const Vec<T>& a, const Vec<T>& b) {
+#ifdef FG_AVX2
+    if constexpr (is_same<T, float>) return Float::of(__builtin_ia32_minps256(b.part[0], a.part[0]));
+#endif
+    FG_PARTS(T, b.part[p] < a.part[p] ? b.part[p] : a.part[p]);
+}
+
+template <class T> Vec<T> maximum(const Vec<T>& a, const Vec<T>& b) { return or_nan(larger(a, b), b); }
+template <class T> Vec<T> minimum(const Vec<T>& a, const Vec<T>& b) { return or_nan(smaller(a, b), b); }
+
+template <class T> Vec<T> abs(const Vec<T>& x) {
+    if constexpr (is_float<T>) return bitcast<T>(bits_of(x) & ~bits_of(Vec<T>(-0.0)));
+    else return where(x < 0, -x, x);
+}
+
+template <class T> Vec<T> copysign(const Vec<T>& x, const Vec<T>& sign) {
+    return bitcast<T>(bits_of(abs(x)) | (bits_of(sign) & bits_of(Vec<T>(-0.0))));
+}
+
+// Function objects for `fold` and `scatter`.
+constexpr auto by_sum = [](const auto& a, const auto& b) { return a + b; };
+constexpr auto by_prod = [](const auto& a, const auto& b) { return a * b; };
+constexpr auto by_max = [](const auto& a, const auto& b) { return maximum(a, b); };
+constexpr auto by_min = [](const auto& a, const auto& b) { return minimum(a, b); };
+
+// Merges all lanes, and gives each the result.
+template <class T, class Merge> Vec<T> fold(Vec<T> x, Merge merge) {
+    doubling([&](auto distance) { x = merge(shifted(x, distance, x), x); });
+    return last(x);
+}
+
+// Hardware traps on a divisor of 0, and on -1 under the lowest integer. Only the given lanes may report a fault.
+template <class T> Vec<T> int_div(const Vec<T>& a, const Vec<T>& b, const Mask& mask) {
+    if (any(mask & (b == 0))) fault = DIVISION_BY_ZERO;
+    Mask negates = T(-1) < 0 ? b == T(-1) : Mask(0);
+    return where(negates, -a, a / where(negates | (b == 0), Vec<T>(1), b));
+}
+
+template <class T> Vec<T> int_rem(const Vec<T>& a, const Vec<T>& b, const Mask& mask) {
+    return a - int_div(a, b, mask) * b;
+}
+
+// C's function, lane by lane. Where the machine has an instruction for it, the compiler makes one of the loop.
+template <class T, class Function, class... More> Vec<T> each(Function function, const Vec<T>& x, const More&... more) {
+    Vec<T> result = x;
+    FG_UNROLL for (int lane = 0; lane < LANES; lane++) result.set(lane, function(x[lane], more[lane]...));
+    return result;
+}
+
+#define FG_SCALAR(name) \
+    [](auto... args) { \
+        if constexpr (is_same<T, float>) return __builtin_##name##f(args...); \
+        else return __builtin_##name(args...); \
+    }
+#define FG_EXACT(name) \
+    template <class T, class... More> Vec<T> name(const Vec<T>& x, const More&... more) { \
+        return each(FG_SCALAR(name), x, more...); \
+    }
+
+FG_EXACT(floor) FG_EXACT(ceil) FG_EXACT(trunc) FG_EXACT(rint) FG_EXACT(sqrt) FG_EXACT(fma)
+FG_EXACT(fmod) FG_EXACT(nextafter)
+
+#ifdef FG_AVX2
+inline Float sqrt(const Float& x) { return Float::of(__builtin_ia32_sqrtps256(x.part[0])); }
+inline Float fma(const Float& a, const Float& b, const Float& c) {
+    return Float::of(__builtin_ia32_vfmaddps256(a.part[0], b.part[0], c.part[0]));
+}
+#endif
+
+template <class T> Vec<T> rsqrt(const Vec<T>& x) { return 1 / sqrt(x); }
+
+// PyTorch carries the vector library SLEEF, and eager calls the same functions. Without it, C's are used.
+template <class T, class... More> using Sleef = Native<T>(Native<T>, decltype(+More().part[0])...);
+
+template <class Function> Function* from_sleef(const char* name, bool is_double, const char* accuracy) {
+    char symbol[40];
+    int width = FG_VECTOR_BYTES / (is_double ? 8 : 4);
+    __builtin_snprintf(symbol, sizeof symbol, "Sleef_%s%c%d_%s", name, is_double ? 'd' : 'f', width, accuracy);
+    return from_torch<Function>(symbol);
+}
+
+#define FG_LIBRARY(name, accuracy) \
+    template <class T, class... More> \
+    auto* const sleef_##name = from_sleef<Sleef<T, More...>>(#name, sizeof(T) == 8, #accuracy); \
+    template <class T, class... More> __attribute__((noinline)) Vec<T> name(Vec<T> x, More... more) { \
+        if (!sleef_##name<T, More...>) return each(FG_SCALAR(name), x, more...); \
+        FG_PARTS(T, (sleef_##name<T, More...>(x.part[p], more.part[p]...))); \
+    }
+
+FG_LIBRARY(exp, u10) FG_LIBRARY(exp2, u10) FG_LIBRARY(expm1, u10) FG_LIBRARY(pow, u10) FG_LIBRARY(hypot, u05)
+FG_LIBRARY(log, u10) FG_LIBRARY(log2, u10) FG_LIBRARY(log10, u10) FG_LIBRARY(log1p, u10)
+FG_LIBRARY(sin, u35) FG_LIBRARY(cos, u35) FG_LIBRARY(tan, u10)
+FG_LIBRARY(asin, u10) FG_LIBRARY(acos, u10) FG_LIBRARY(atan, u10) FG_LIBRARY(atan2, u10)
+FG_LIBRARY(tanh, u10) FG_LIBRARY(erf, u10) FG_LIBRARY(erfc, u15) FG_LIBRARY(lgamma, u10)
+// SLEEF's overflow too early.
+FG_EXACT(sinh) FG_EXACT(cosh) FG_EXACT(asinh) FG_EXACT(acosh) FG_EXACT(atanh)
+
+// Activations and softmax spend most of their time in the three functions below, so these are inlined: a call
+// would spill every vector register. The coefficients are minimax fits, and the results are within 4e-7, relatively.
+
+inline Float polynomial(const Float&, float constant) { return constant; }
+
+template <class... Higher> Float polynomial(const Float& x, float constant, Higher... higher) {
+#if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+    return fma(polynomial(x, higher...), x, Float(constant));
+#else
+    return polynomial(x, higher...) * x + constant;
+#endif
+}
+
+inline Float clamped(const Float& x, float low, float high) { return smaller(larger(x, Float(low)), Float(high)); }
+
+// With x = n log(2) + rest, this is 2 exp(rest) times 2^(n - 1), since 2^128 is no float. Results below 2^-125 are 0.
+inline Float quick_exp(const Float& unbounded) {
+    constexpr float ROUNDER = 12582912.0f + 126;  // leaves a whole number in the last bits, with the exponent's bias
+    Float x = clamped(unbounded, -87.5f, 88.8f), biased = polynomial(x, ROUNDER, 1.442695f), n = biased - ROUNDER;
+    Float rest = fma(n, Float(2.1219444e-4f), fma(n, Float(-0.693359375f), x));
+    Float twice = polynomial(rest, 2.0f, 2.0f, 0.9999999f, 0.3333304f, 0.083336786f, 0.016737562f, 0.0027628934f);
+    return twice * bitcast<float>(bits_of(biased) << 23);
+}
+
+inline Double quick_exp(const Double& x) { return exp(x); }
+
+inline Float tanh(const Float& unbounded) {
+    Float x = clamped(unbounded, -9.1f, 9.1f), square = x * x;
+    Float above = polynomial(square, 1.0f, 0.1337972f, 0.0034940364f, 2.058351e-05f, 1.3319108e-08f);
+    Float below = polynomial(square, 1.0f, 0.46713036f, 0.025871081f, 0.00032830957f, 7.762035e-07f);
+    return clamped(x * above / below, -1, 1);
+}
+
+inline Float erf(const Float& unbounded) {
+    Float x = clamped(unbounded, -4.2f, 4.2f), square = x * x;
+    Float above = polynomial(
+        square, 1.1283791f, 0.18756035f, 0.052444626f, 0.0036617992f, 0.00028582595f, 2.1167427e-06f);
+    Float below = polynomial(square, 1.0f, 0.49955392f, 0.112998135f, 0.014760598f, 0.0011433236f, 3.8826638e-05f);
+    return clamped(x * above / below, -1, 1);
+}
+
+}  // namespace fg

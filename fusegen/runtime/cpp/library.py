@@ -1,0 +1,87 @@
+"""C++ kernels as wrappers see them. All of a wrapper's kernels are built together."""
+
+import ctypes
+import os
+import re
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from fusegen.runtime.cpp import toolchain
+
+WORTH_TWO_BUILDS = 4000  # characters of source
+# By the Fault that a kernel returns; see threads.h. The second is eager's own error.
+_FAULTS = {1: (IndexError, "index out of range"), 2: (RuntimeError, "ZeroDivisionError"), 3: (MemoryError, "")}
+
+
+def _raise(fault: int) -> None:
+    kind, message = _FAULTS[fault]
+    raise kind(message)
+
+
+class CppKernel:
+    """Its source declares `struct Arguments`: a Launch, then a pointer, an Index or a double on each line."""
+
+    def __init__(self, name: str, source: str, library: "Library") -> None:
+        self.name, self.source, self._library = name, source, library
+        self.launch: Callable[..., None] = self._build_and_launch
+
+    def _build_and_launch(self, *args: Any) -> None:
+        self._library.build()
+        self.launch(*args)
+
+    def bind(self, built: ctypes.CDLL) -> None:
+        """Sets launch(stream, grid, *args), written out for this signature: loops over arguments cost microseconds."""
+        fields = re.sub("//.*", "", self.source).partition("struct Arguments {")[2].partition("}")[0].split(";")[1:-1]
+        codes = ["Q" if "*" in field else "d" if field.split()[0] == "double" else "q" for field in fields]
+        names = [f"a{position}" for position in range(len(codes))]
+        passed = (f"{name}.data_ptr()" if code == "Q" else name for name, code in zip(names, codes, strict=True))
+        source = f"""def launch(stream, grid, {", ".join(names)}):
+    if fault := entry(pack(threads(), grid[0], {", ".join(passed)})):
+        fail(fault)
+"""
+        scope = {
+            "entry": built[f"launch_{self.name}"],
+            "pack": struct.Struct(f"qq{''.join(codes)}").pack,
+            "threads": torch.get_num_threads,
+            "fail": _raise,
+        }
+        exec(compile(source, f"<launcher of {self.name}>", "exec"), scope)
+        self.launch = scope["launch"]  # type: ignore[assignment]
+
+
+def _shares(kernels: Sequence[CppKernel]) -> list[list[CppKernel]]:
+    """The kernels of each compiler call. Two calls run side by side."""
+    is_worth_two = (os.cpu_count() or 1) > 1 and sum(len(kernel.source) for kernel in kernels) > WORTH_TWO_BUILDS
+    shares: list[list[CppKernel]] = [[], []] if is_worth_two else [[]]
+    for kernel in sorted(kernels, key=lambda kernel: -len(kernel.source)):
+        min(shares, key=lambda share: sum(len(member.source) for member in share)).append(kernel)
+    return [share for share in shares if share]
+
+
+def _build(kernels: Sequence[CppKernel]) -> None:
+    built = toolchain.build("".join(f'#line 1 "{kernel.name}.cpp"\n{kernel.source}\n' for kernel in kernels))
+    for kernel in kernels:
+        kernel.bind(built)
+
+
+class Library:
+    def __init__(self) -> None:
+        self._pending: list[CppKernel] = []
+        self._lock = threading.Lock()
+
+    def add(self, name: str, source: str) -> CppKernel:
+        self._pending.append(CppKernel(name, source, self))
+        return self._pending[-1]
+
+    def build(self) -> None:
+        """Builds the kernels that have been added since the last time. A first launch does so too."""
+        with self._lock:
+            if self._pending:
+                with ThreadPoolExecutor(2, thread_name_prefix="fusegen-build") as pool:
+                    list(pool.map(_build, _shares(self._pending)))
+                self._pending = []

@@ -1,0 +1,214 @@
+// Loads and stores. The last argument says which lanes take part; the others touch no memory.
+#pragma once
+
+#include <sys/mman.h>
+
+#include "formats.h"
+#include "threads.h"
+
+namespace fg {
+
+template <class T> Raw<T> read(const T* address) {
+    Raw<T> value;
+    __builtin_memcpy(&value, address, sizeof value);
+    return value;
+}
+
+template <class T> Lanes<T> from_memory(const Lanes<T>& x) {
+    if constexpr (is_same<T, bool>) return x != 0;
+    else return x;
+}
+
+template <class T> Lanes<T> for_memory(const Lanes<T>& x) {
+    if constexpr (is_same<T, bool>) return x & 1;
+    else return x;
+}
+
+// One element, for every lane.
+template <class T> Lanes<T> broadcast(const T* address) { return from_memory<T>(read(address)); }
+template <class T> Lanes<T> broadcast(const T* address, const Mask& mask) { return any(mask) ? broadcast(address) : 0; }
+
+template <class T, class Offset, int... I> auto gather_part(const T* base, Offset offset, int first, Sequence<I...>) {
+    return Native<typename Format<T>::Lane>{read(base + offset(first + I))...};
+}
+
+// Lane i gets base[offset(i)].
+template <class T, class Offset> Lanes<T> load_each(const T* base, Offset offset, All) {
+    Lanes<T> x;
+    FG_UNROLL for (int p = 0; p < x.PARTS; p++) x.part[p] = gather_part(base, offset, p * x.WIDTH, CountTo<x.WIDTH>());
+    return from_memory<T>(x);
+}
+
+template <class T, class Offset>
+__attribute__((noinline)) Lanes<T> load_each(const T* base, Offset offset, const Mask& mask) {
+    if (!any(~mask)) return load_each(base, offset, all);
+    static const T nothing{};  // stands in for the other lanes' elements, so that no lane needs a branch
+    Index elsewhere = (intptr_t(&nothing) - intptr_t(base)) / Index(sizeof(T));
+    return load_each(base, [&](int lane) { return mask[lane] ? offset(lane) : elsewhere; }, all);
+}
+
+struct Stride {
+    Index step;
+    Index operator()(int lane) const { return lane * step; }
+};
+
+template <class I> struct Listed {
+    Vec<I> offsets;
+    Index operator()(int lane) const { return offsets[lane]; }
+};
+
+template <class T> Lanes<T> load(const T* address, All) {
+    Lanes<T> x;
+    if constexpr (sizeof(T) >= 4) {
+        FG_UNROLL for (int p = 0; p < x.PARTS; p++) __builtin_memcpy(x.part + p, address + p * x.WIDTH, sizeof *x.part);
+    } else {
+        Native<Raw<T>, LANES> packed;
+        __builtin_memcpy(&packed, address, sizeof packed);
+        x = spread<Raw<T>>(packed);
+    }
+    return from_memory<T>(x);
+}
+
+template <class T> Lanes<T> load(const T* address, const Mask& mask) {
+#if defined(FG_AVX2) && !defined(FG_CHECK_MEMORY)
+    if constexpr (sizeof(T) == 4) {
+        return bitcast<T>(Int::of(__builtin_ia32_maskloadd256((const Native<int32_t>*)address, mask.part[0])));
+    }
+#endif
+    return !any(~mask) ? load(address, all) : any(mask) ? load_each(address, Stride{1}, mask) : 0;
+}
+
+template <class T, class Which> Lanes<T> load(const T* address, Index stride, Which lanes) {
+    return load_each(address, Stride{stride}, lanes);
+}
+
+template <class T, class I, class Which> Lanes<T> gather(const T* base, const Vec<I>& offsets, Which lanes) {
+    return load_each(base, Listed<I>{offsets}, lanes);
+}
+
+template <class T> void store_one(T* address, const Lanes<T>& x, int lane = 0) {
+    Raw<T> value = for_memory<T>(x)[lane];
+    __builtin_memcpy(address, &value, sizeof value);
+}
+
+template <class T, class Offset> void store_each(T* base, Offset offset, const Lanes<T>& x, All) {
+    FG_UNROLL for (int lane = 0; lane < LANES; lane++) store_one(base + offset(lane), x, lane);
+}
+
+template <class T, class Offset>
+__attribute__((noinline)) void store_each(T* base, Offset offset, Lanes<T> x, const Mask& mask) {
+    for (int lane = 0; lane < LANES; lane++) {
+        if (mask[lane]) store_one(base + offset(lane), x, lane);
+    }
+}
+
+template <class T> void store(T* address, const Lanes<T>& x, All) {
+    if constexpr (sizeof(T) >= 4) {
+        FG_UNROLL for (int p = 0; p < x.PARTS; p++) __builtin_memcpy(address + p * x.WIDTH, x.part + p, sizeof *x.part);
+    } else {
+        Native<Raw<T>, LANES> packed = pack<Raw<T>>(for_memory<T>(x));
+        __builtin_memcpy(address, &packed, sizeof packed);
+    }
+}
+
+template <class T> void store(T* address, const Lanes<T>& x, const Mask& mask) {
+    any(~mask) ? store_each(address, Stride{1}, x, mask) : store(address, x, all);
+}
+
+template <class T, class Which> void store(T* address, Index stride, const Lanes<T>& x, Which lanes) {
+    store_each(address, Stride{stride}, x, lanes);
+}
+
+template <class T, class I, class Which> void scatter(T* base, const Vec<I>& offsets, const Lanes<T>& x, Which lanes) {
+    store_each(base, Listed<I>{offsets}, x, lanes);
+}
+
+// Merges into what is there. Lanes may meet at one address, so they go in turn.
+template <class T, class I, class Merge>
+void scatter(T* base, const Vec<I>& offsets, const Lanes<T>& x, const Mask& mask, Merge merge) {
+    for (int lane = 0; lane < LANES; lane++) {
+        if (mask[lane]) store_one(base + offsets[lane], merge(broadcast(base + offsets[lane]), Lanes<T>(x[lane])));
+    }
+}
+
+// The values, which must lie in range(extent) in the given lanes. Any other becomes 0.
+inline Long checked(const Long& values, Index extent, const Mask& mask) {
+    Mask valid = bitcast<uint64_t>(values) < uint64_t(extent);
+    if (any(mask & ~valid)) fault = INDEX_OUT_OF_RANGE;
+    return where(valid, values, Long(0));
+}
+
+// A row's values, kept for a later pass over it.
+template <class T> struct Kept {
+    T* values;
+    explicit Kept(Index count) : values((T*)__builtin_malloc((count + LANES) * sizeof(T))) {
+        if (!values) fault = OUT_OF_MEMORY;
+    }
+    ~Kept() { __builtin_free(values); }
+    Vec<T> get(Index position) const { return load(values + position, all); }
+    void put(Index position, const Vec<T>& x) const { store(values + position, x, all); }
+};
+
+// A value for each of a program's rows, found by the first row of a vector.
+template <class T, int MOST> struct PerRow {
+    Vec<T> vectors[MOST / LANES + 1];
+    Index first;
+
+    PerRow(Index first, Index stop, const Vec<T>& initial = 0) : first(first) {
+        for (Index row = first; row < stop; row += LANES) (*this)[row] = initial;
+    }
+    Vec<T>& operator[](Index row) { return *(Vec<T>*)((T*)vectors + (row - first)); }
+};
+
+template <int WIDTH, int HALF> struct Zip {
+    static constexpr int from(int i) { return HALF * WIDTH / 2 + i / 2 + i % 2 * WIDTH; }
+};
+
+// Transposes a square whose rows are 16 bytes long, by shuffling its rows like cards.
+template <class R> void transpose_square(const R* source, Index source_stride, R* target, Index target_stride) {
+    constexpr int SIDE = 16 / sizeof(R);
+    Native<R, SIDE> rows[SIDE], zipped[SIDE];
+    FG_UNROLL for (int i = 0; i < SIDE; i++) __builtin_memcpy(rows + i, source + i * source_stride, 16);
+    FG_UNROLL for (int round = 1; round < SIDE; round *= 2) {
+        FG_UNROLL for (int i = 0; i < SIDE / 2; i++) {
+            zipped[2 * i] = shuffle<Zip<SIDE, 0>>(rows[i], rows[i + SIDE / 2]);
+            zipped[2 * i + 1] = shuffle<Zip<SIDE, 1>>(rows[i], rows[i + SIDE / 2]);
+        }
+        FG_UNROLL for (int i = 0; i < SIDE; i++) rows[i] = zipped[i];
+    }
+    FG_UNROLL for (int i = 0; i < SIDE; i++) __builtin_memcpy(target + i * target_stride, rows + i, 16);
+}
+
+// A copy, row by row, of a tile whose memory runs down its columns.
+template <class T, int ROWS, int COLS> struct Tile {
+    static constexpr int SIDE = 16 / sizeof(T), PITCH = COLS + 32 / sizeof(T);  // rows avoid each other's cache sets
+    alignas(64) T values[ROWS * PITCH];
+
+    __attribute__((noinline)) Tile(const T* corner, Index stride, Index rows, Index cols) {
+        Index whole_rows = rows / SIDE * SIDE, whole_cols = cols / SIDE * SIDE;
+        for (Index col = 0; col < whole_cols; col += SIDE) {
+            for (Index row = 0; row < whole_rows; row += SIDE) {
+                transpose_square((const Raw<T>*)corner + col * stride + row, stride, (Raw<T>*)at(row, col), PITCH);
+            }
+        }
+        for (Index col = 0; col < cols; col++) {
+            for (Index row = col < whole_cols ? whole_rows : 0; row < rows; row++) {
+                __builtin_memcpy(at(row, col), corner + col * stride + row, sizeof(T));
+            }
+        }
+    }
+
+    T* at(Index row, Index col) { return values + row * PITCH + col; }
+};
+
+// Fresh memory faults once a page when it is first written, which for small pages costs more than most kernels.
+template <class T> void prefer_huge_pages(T* start, Index count) {
+#ifdef MADV_HUGEPAGE
+    constexpr uintptr_t HUGE_PAGE = 2 << 20;
+    if (count * sizeof(T) < 2 * HUGE_PAGE) return;
+    uintptr_t first = (uintptr_t(start) + HUGE_PAGE - 1) & -HUGE_PAGE, stop = uintptr_t(start + count) & -HUGE_PAGE;
+    madvise((void*)first, stop - first, MADV_HUGEPAGE);
+#endif
+}
+
+}  // namespace fg

@@ -1,0 +1,93 @@
+"""Finds the C++ compiler, and turns sources into a loaded library."""
+
+import ctypes
+import functools
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from fusegen.runtime import cache
+
+ADVICE = "Install g++ or clang++ (on Debian or Ubuntu: apt install g++), or name a compiler in CXX"
+_HEADERS = Path(__file__).parent
+# Eager rounds between a multiply and an add, and its integers wrap.
+_FLAGS = (
+    "-std=c++17 -O2 -ftree-vectorize -ffp-contract=off -fwrapv -fno-math-errno -fno-trapping-math -fno-strict-aliasing"
+    " -fno-exceptions -fno-rtti -fvisibility=hidden -fPIC -shared -pipe -w -Wno-psabi"
+)
+_MACHINE_FLAGS = {"x86_64": "-march=native -mprefer-vector-width=512"}
+
+
+class BuildError(RuntimeError):
+    """The C++ compiler is missing, or has refused a kernel."""
+
+
+@functools.cache
+def _find(wanted: str, path: str | None) -> tuple[str, ...] | None:
+    for program, *flags in [shlex.split(wanted)] if wanted.strip() else [["g++"], ["clang++"]]:
+        if found := shutil.which(program, path=path):
+            return (found, *flags)
+    return None
+
+
+def compiler() -> tuple[str, ...] | None:
+    """The command that CXX names, which may carry flags of its own, or else g++ or clang++."""
+    return None if os.name != "posix" else _find(os.environ.get("CXX", ""), os.environ.get("PATH"))
+
+
+@functools.cache
+def _own_flags() -> tuple[str, ...]:
+    with torch._C._DisableTorchDispatch(), torch._subclasses.fake_tensor.unset_fake_temporarily():
+        saturates = not torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).float().isnan()
+    return (
+        *_FLAGS.split(),
+        *_MACHINE_FLAGS.get(platform.machine(), "").split(),
+        f'-DFG_TORCH_LIBRARY="{"@rpath/libtorch_cpu.dylib" if sys.platform == "darwin" else "libtorch_cpu.so"}"',
+        *["-DFG_E4M3_SATURATES"] * saturates,
+    )
+
+
+@functools.cache
+def _identity(command: tuple[str, ...]) -> str:
+    """All but the source that decides what a build gives: the compiler, the processor and our headers."""
+    programs = [os.stat(found) for found in map(shutil.which, command) if found]
+    try:
+        facts = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+        processor = re.findall(r"^(?:model name|flags|Features)\s*:.*", facts, re.MULTILINE)
+    except OSError:
+        processor = [platform.processor()]
+    headers = [path.read_bytes() for path in sorted(_HEADERS.glob("*.h"))]
+    return cache.digest(command, _own_flags(), [(p.st_size, p.st_mtime) for p in programs], processor, headers)
+
+
+def _compile(command: tuple[str, ...], source: str, path: Path) -> None:
+    program, flags = command[:1], command[1:]
+    if flags and not flags[0].startswith("-"):  # a launcher, such as ccache
+        program, flags = command[:2], command[2:]
+    arguments = [*program, *_own_flags(), *flags, "-iquote", str(_HEADERS), "-x", "c++", "-", "-o", str(path)]
+    done = subprocess.run(arguments, input=source, capture_output=True, encoding="utf-8", errors="replace")
+    if done.returncode:
+        raise BuildError(f"fusegen could not build its C++ kernels with {program[-1]}:\n{done.stderr[:4000]}")
+
+
+def build(source: str) -> ctypes.CDLL:
+    """Calls into the library release the GIL."""
+    if (command := compiler()) is None:
+        raise BuildError(f"fusegen found no C++ compiler. {ADVICE}.")
+    key = cache.digest(source, _identity(command))
+    with tempfile.TemporaryDirectory(prefix="fusegen-") as folder:
+        path = Path(folder, f"{key[:16]}.so")
+        if stored := cache.read("libraries", key):
+            path.write_bytes(stored)
+        else:
+            _compile(command, source, path)
+            cache.write("libraries", key, path.read_bytes())
+        return ctypes.CDLL(str(path))
