@@ -15,7 +15,13 @@ from fusegen.scheduler.target import H100, INTERPRETER, MI300, TARGETS, TINY_CPU
 def _card(index: int) -> Target:
     facts = torch.cuda.get_device_properties(index)
     like = MI300 if torch.version.hip else H100
-    return replace(like, name=facts.name, processors=facts.multi_processor_count, cache_bytes=facts.L2_cache_size)
+    return replace(
+        like,
+        name=facts.name,
+        processors=facts.multi_processor_count,
+        cache_bytes=facts.L2_cache_size,
+        shared_bytes=getattr(facts, "shared_memory_per_block_optin", like.shared_bytes),
+    )
 
 
 @functools.cache

@@ -38,7 +38,10 @@ class Kernels:
 
     def __init__(self, wrapper_path: str) -> None:
         self.folder = os.path.dirname(os.path.abspath(wrapper_path))
-        self._files, self._constants = _loading.get(self.folder, ({}, None))
+        self._files: Mapping[str, str] = {}
+        self._constants: Any = None
+        if self.folder in _loading:
+            self._files, self._constants = _loading[self.folder]
         self.loaded: dict[str, Any] = {}
         self.library = Library()  # of the C++ kernels
 

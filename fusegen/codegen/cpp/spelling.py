@@ -45,6 +45,7 @@ ON_MASKS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
 MAY_OVERFLOW = {"add", "sub", "mul", "neg", "abs", "not", "shift_left", "int_div"}  # an integer narrower than its lane
 
 _VECTORS = {
+    **dict.fromkeys(NARROW_FLOATS, "Bits"),
     torch.bool: "Mask",
     torch.float32: "Float",
     torch.float64: "Double",

@@ -99,7 +99,7 @@ class Emitter:
         local = Counter(source for node in nodes for source in node.inputs)
         for node in nodes:
             code = self._printers.get(node.op, self._apply)(node, scope)
-            is_named = max(local[node], self.uses[node]) > 1 or len(code.text) > MAX_INLINE
+            is_named = max(local[node], self.uses[node]) > 1 or len(code.text) > MAX_INLINE * (1 + (node.op == "cast"))
             if node.op in ("load", "checked") or (is_named and node.op != "const"):
                 code = self.named(vector_name(node.dtype), label(node), code)
             scope.known[node] = code

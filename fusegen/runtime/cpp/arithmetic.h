@@ -161,6 +161,8 @@ inline Float quick_exp(const Float& unbounded) {
 
 inline Double quick_exp(const Double& x) { return exp(x); }
 
+template <class T> Vec<T> sigmoid(const Vec<T>& x) { return 1 / (1 + quick_exp(-x)); }
+
 inline Float tanh(const Float& unbounded) {
     Float x = clamped(unbounded, -9.1f, 9.1f), square = x * x;
     Float above = polynomial(square, 1.0f, 0.1337972f, 0.0034940364f, 2.058351e-05f, 1.3319108e-08f);

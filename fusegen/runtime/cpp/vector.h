@@ -56,6 +56,7 @@ using Int = Vec<int32_t>;
 using UInt = Vec<uint32_t>;
 using Long = Vec<int64_t>;
 using ULong = Vec<uint64_t>;
+using Bits = Int;  // of a float that is narrower than a lane
 using Mask = Int;  // every bit of a true lane is set
 
 struct Evens {
