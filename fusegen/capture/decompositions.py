@@ -21,6 +21,8 @@ _ALSO = [
     "_log_softmax_backward_data", "_softmax_backward_data", "addcdiv", "addcmul", "addr", "aminmax", "dot", "elu",
     "elu_backward", "gelu_backward", "hardtanh_backward", "leaky_relu_backward", "linspace", "logspace",
     "native_dropout_backward", "nll_loss2d_backward", "nll_loss2d_forward", "round", "special_log_ndtr", "vdot",
+    "as_strided_copy", "narrow_copy", "permute_copy", "unbind_copy", "view_copy", "batch_norm_backward", "dist",
+    "grid_sampler_2d", "rrelu_with_noise_backward", "tril_indices", "triu_indices", "upsample_trilinear3d",
 ]  # fmt: skip
 # Taking these apart would be slower than calling them, or would change the result.
 _KEPT_WHOLE = ["embedding_dense_backward", "_scaled_dot_product_fused_attention_overrideable"]
@@ -127,6 +129,31 @@ def batch_norm(
         old.to(new.dtype).lerp(new, momentum).to(old.dtype) for old, new in ((old_mean, mean), (old_variance, unbiased))
     )
     return *results, *updated
+
+
+def _no_reserve(x: Tensor) -> Tensor:
+    return x.new_empty(0, dtype=torch.uint8)  # only cuDNN's backward would read it
+
+
+@_decomposes(aten._batch_norm_with_update_functional.default)
+def batch_norm_with_update(x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, *settings: float) -> Any:
+    results = batch_norm(x, weight, bias, mean, variance, True, *settings)
+    return *results[:3], _no_reserve(x), *results[3:]
+
+
+@_decomposes(aten._batch_norm_no_update.default)
+def batch_norm_no_update(x: Tensor, *args: Any) -> Any:
+    return *batch_norm_inference(x, *args), _no_reserve(x)
+
+
+def channel_shuffle(x: Tensor, groups: int) -> Tensor:
+    if x.numel() == 0:
+        return NotImplemented
+    shuffled = x.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2)
+    return shuffled.clone(memory_format=suggest_memory_format(x))
+
+
+_OURS[aten.channel_shuffle.default] = channel_shuffle  # the stock one forgets the layout
 
 
 @functools.cache

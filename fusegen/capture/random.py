@@ -1,5 +1,6 @@
 """Decompositions of random ops into a seed, and a draw that is a pure function of it."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -80,6 +81,57 @@ def normal(x: Tensor, mean: float = 0, std: float = 1) -> Tensor:
     return _scaled(own.normal, x, std, mean) if std >= 0 else NotImplemented
 
 
+@_decomposes(aten.normal.Tensor_float)
+def normal_around(mean: Tensor, std: float = 1) -> Tensor:
+    noise = normal(mean.contiguous(), 0, std)
+    return noise if noise is NotImplemented else noise + mean
+
+
+@_decomposes(aten.normal.float_float)
+def normal_of_size(mean: float, std: float, size: Sequence[int], **options: Any) -> Tensor:
+    return normal(torch.empty(size, **options), mean, std)
+
+
+def _transformed(op: Any, x: Tensor, formula: Callable[[Tensor], Tensor], is_valid: bool) -> Tensor:
+    """A formula of a draw in at least 32 bits. Invalid parameters are left to ATen, which raises."""
+    if not is_valid or x.dtype not in PRECISION:
+        return NotImplemented
+    return formula(_draw(op, torch.empty_like(x), torch.promote_types(x.dtype, torch.float32))).to(x.dtype)
+
+
+def _unit_exponential(fraction: Tensor) -> Tensor:
+    """Never zero, because samplers divide by it."""
+    return -torch.log1p(-fraction.clamp_min(2.0 ** -(PRECISION[fraction.dtype] + 1)))
+
+
+@_decomposes(aten.exponential.default)
+def exponential(x: Tensor, lambd: float = 1) -> Tensor:
+    return _transformed(own.uniform, x, lambda u: _unit_exponential(u) / lambd, lambd > 0)
+
+
+@_decomposes(aten.geometric.default)
+def geometric(x: Tensor, p: float) -> Tensor:
+    return _transformed(own.uniform, x, lambda u: (_unit_exponential(u) / -math.log1p(-p)).ceil(), 0 < p < 1)
+
+
+@_decomposes(aten.cauchy.default)
+def cauchy(x: Tensor, median: float = 0, sigma: float = 1) -> Tensor:
+    return _transformed(own.uniform, x, lambda u: ((u - 0.5) * math.pi).tan() * sigma + median, sigma > 0)
+
+
+@_decomposes(aten.log_normal.default)
+def log_normal(x: Tensor, mean: float = 1, std: float = 2) -> Tensor:
+    return _transformed(own.normal, x, lambda z: (z * std + mean).exp(), std > 0)
+
+
+@_decomposes(aten.rrelu_with_noise_functional.default)
+def rrelu(x: Tensor, noise: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False) -> Any:
+    if not training:
+        return aten.leaky_relu(x, (lower + upper) / 2), noise.clone()
+    slopes = torch.where(x <= 0, _scaled(own.uniform, x, upper - lower, lower), 1)
+    return x * slopes, slopes
+
+
 @_decomposes(aten.bernoulli.p)
 def bernoulli_with_number(x: Tensor, p: float = 0.5) -> Tensor:
     return _draw(own.keep_mask, torch.empty_like(x), x.dtype, float(p)) if 0 <= p <= 1 else NotImplemented
@@ -98,4 +150,5 @@ def dropout(x: Tensor, p: float, train: bool | None) -> Sequence[Tensor]:
     if not x.is_floating_point():
         return NotImplemented
     kept = _draw(own.keep_mask, torch.empty_like(x), torch.bool, 1 - float(p))
-    return aten.native_dropout_backward(x, kept, 0.0 if p == 1 else 1 / (1 - p)), kept  # the same formula
+    result = aten.native_dropout_backward(x, kept, 0.0 if p == 1 else 1 / (1 - p))  # the same formula, but not layout
+    return result if x.is_contiguous() else aten.copy(torch.empty_like(x), result), kept

@@ -15,6 +15,7 @@ from fusegen.lowering import (  # noqa: F401
     random,
     reductions,
     scatter,
+    special,
     views,
 )
 from fusegen.lowering.calls import LIBRARY

@@ -19,9 +19,15 @@ def _filled(builder: Builder, fill: Any, options: dict[str, Any]) -> Value:
 
 # Uninitialised memory may hold anything, zeros included, and a constant costs its readers nothing.
 @lowers(aten.zeros.default, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor)
-@lowers(aten.empty.memory_format, aten.empty_like, aten.new_empty, aten.empty_strided, aten.new_empty_strided)
-@lowers(aten.empty_permuted, prims.empty_strided, prims.empty_permuted)
+@lowers(aten.empty.memory_format, aten.empty_like, aten.new_empty, aten.empty_permuted, prims.empty_permuted)
 def zeros(builder: Builder, *_: Any, **options: Any) -> Value:
+    return _filled(builder, 0, options)
+
+
+@lowers(aten.empty_strided, aten.new_empty_strided, prims.empty_strided)
+def empty_strided(builder: Builder, *_: Any, **options: Any) -> Value:
+    if any(stride == 0 and extent != 1 for extent, stride in zip(builder.out.shape, builder.out.strides, strict=True)):
+        raise Unsupported  # a buffer of ours gives each element its own memory
     return _filled(builder, 0, options)
 
 

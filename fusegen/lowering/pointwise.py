@@ -154,7 +154,10 @@ def power(base: Expr, exponent: Expr) -> Expr:
         return _POWERS[known](base) if known in _POWERS else apply("pow", base, exponent)
     if known is not None and known >= 0:
         return integer_power(base, known)
-    raise Unsupported
+    result, square = const(1, base.dtype), base
+    for bit in range(8 * base.dtype.itemsize - base.dtype.is_signed):
+        result, square = where(((exponent >> bit) & 1).ne(0), result * square, result), square * square
+    return where((exponent < 0) & abs(base).ne(1), 0, result)
 
 
 @pointwise(aten.clamp, round_scalars=True)

@@ -12,18 +12,20 @@ from fusegen.capture.pooling import per_dimension
 from fusegen.ir.buffers import coords_of
 from fusegen.ir.dtypes import limits
 from fusegen.ir.expr import Expr, apply, const, value_of, where
-from fusegen.ir.index import Index, dot
+from fusegen.ir.index import ZERO, Index, dot
 from fusegen.ir.sizes import Size, contiguous_strides
 from fusegen.lowering.builder import Builder
 from fusegen.lowering.pointwise import is_nan
 from fusegen.lowering.reductions import accumulable
 from fusegen.lowering.registry import Unsupported, aten, lowers
-from fusegen.lowering.values import Value
+from fusegen.lowering.values import Value, as_value, replaced
 from fusegen.lowering.views import reshaped
 from fusegen.lowering.windows import Adaptive, Sliding, locate, sum_taps, unrolled
 
 Windows = Sequence[Sliding | Adaptive]  # one for each of the last dimensions
 Coords = Sequence[Index]
+# kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+_AVERAGE_DEFAULTS: tuple[Any, ...] = (None, (), 0, False, True, None)
 
 
 def _sliding(inputs: Sequence[Size], outputs: Sequence[Size], *geometry: Sequence[int]) -> list[Sliding]:
@@ -162,7 +164,7 @@ def _spread(builder: Builder, grad: Value, windows: Windows, *counting: Any) -> 
 def _average_pool(rank: int, backward: bool) -> Callable[..., Value]:
     def rule(builder: Builder, first: Value, *args: Any) -> Value:
         given = args[backward:]
-        kernel, stride, padding, _, *counting = (*given, *(None, (), (0,), False, True, None)[len(given) :])
+        kernel, stride, padding, _, *counting = given + _AVERAGE_DEFAULTS[len(given) :]
         geometry = per_dimension(rank, kernel, stride or kernel, padding)
         if backward:
             return _spread(builder, first, _sliding(builder.out.shape, first.shape, *geometry), *counting)
@@ -174,6 +176,21 @@ def _average_pool(rank: int, backward: bool) -> Callable[..., Value]:
 @lowers(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)
 def adaptive_average_pool(builder: Builder, x: Value, size: Sequence[Size]) -> Value:
     return _average(builder, x, _adaptive(x.shape, builder.out.shape, len(size)))
+
+
+@lowers(aten.unfold_backward)
+def unfold_backward(builder: Builder, grad: Value, shape: Any, dim: int, size: int, step: int) -> Value:
+    if not builder.out.shape:
+        return grad.reindex((), lambda _: [ZERO]) if size else as_value(0, grad.dtype)
+    dim %= len(shape)
+    window = Sliding(builder.out.shape[dim], grad.shape[dim], size, step, 0)
+
+    def term(coords: Coords, numbers: Coords) -> Expr:
+        output, valid = window.reader(coords[dim], *numbers)
+        place = [*replaced(coords, dim, output), window.tap_of(coords[dim], *numbers)]
+        return where(valid, grad.at(place, valid).widen(), 0)
+
+    return sum_taps(builder, [window.readers], term)
 
 
 def _adaptive_backward(rank: int) -> Callable[..., Value]:

@@ -1,5 +1,6 @@
 """Writes into part of a tensor. They work in place when nothing else needs the old contents."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,16 +8,38 @@ import torch
 
 from fusegen.ir import dtypes
 from fusegen.ir.buffers import Buffer, coords_of
-from fusegen.ir.expr import Expr, in_range, value_of, where
-from fusegen.ir.index import Index, dot
+from fusegen.ir.expr import Expr, apply, in_range, value_of, where
+from fusegen.ir.index import Index, dot, unflatten
 from fusegen.ir.sizes import Size, canon
 from fusegen.lowering.builder import Builder
 from fusegen.lowering.indexing import advanced_index, position
+from fusegen.lowering.pointwise import floor_divide
 from fusegen.lowering.registry import Unsupported, aten, lowers
 from fusegen.lowering.values import Value, as_value, replaced
 from fusegen.lowering.views import diagonal_coords, reshaped, slice_start, wrapped
 
 _ATOMIC_TYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
+
+
+def _refuse_races(coords: Sequence[Index], mode: str | None, dtype: torch.dtype) -> None:
+    """Elements that meet at one position arrive in any order, which the user may have ruled out."""
+    order_matters = mode is None or (mode == "sum" and dtype.is_floating_point)
+    if order_matters and torch.are_deterministic_algorithms_enabled() and any(coord.values for coord in coords):
+        raise Unsupported
+
+
+def _atomic_copy(builder: Builder, base: Value) -> Buffer:
+    """A buffer that holds the base in a type on which atomics work."""
+    if base.dtype in _ATOMIC_TYPES:
+        return builder.writable(base)
+    if base.dtype.itemsize >= 4:
+        raise Unsupported
+    wide = torch.float32 if base.dtype.is_floating_point else torch.int32
+    return builder.writable(base, builder.out._replace(dtype=wide))
+
+
+def _as_result(builder: Builder, buffer: Buffer) -> Value | Buffer:
+    return buffer if buffer.dtype is builder.out.dtype else Value.of(buffer)
 
 
 def scattered(
@@ -28,23 +51,19 @@ def scattered(
     mask: Expr | None = None,
 ) -> Value | Buffer:
     """`base` with each element of `source` written, or with a mode combined, at its coordinates."""
-    # Elements that meet at one position arrive in any order.
-    if torch.are_deterministic_algorithms_enabled() and any(coord.values for coord in coords):
-        if mode is None or (mode == "sum" and base.dtype.is_floating_point):
-            raise Unsupported
-    if mode is None or base.dtype in _ATOMIC_TYPES:
-        target = builder.writable(base)
-        return builder.scatter(target, target.offset(coords), source, mask, mode)
-    wide = dtypes.widened(base.dtype) if base.dtype.is_floating_point else torch.int32
-    if base.dtype.itemsize >= 4:
-        raise Unsupported
-    target = builder.writable(base, builder.out._replace(dtype=wide))
-    return Value.of(builder.scatter(target, target.offset(coords), source.to(base.dtype), mask, mode))
+    _refuse_races(coords, mode, base.dtype)
+    target = builder.writable(base) if mode is None else _atomic_copy(builder, base)
+    return _as_result(builder, builder.scatter(target, target.offset(coords), source.to(base.dtype), mask, mode))
 
 
-@lowers(aten.index_put.default, aten._unsafe_index_put)
+@lowers(aten.index_put.default)
 def index_put(
-    builder: Builder, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False
+    builder: Builder,
+    x: Value,
+    indices: Sequence[Value | None],
+    values: Value,
+    accumulate: bool = False,
+    trusted: bool = False,
 ) -> Value | Buffer:
     mask = indices[0]
     if len(indices) == 1 and mask is not None and mask.dtype is torch.bool and values.numel == 1:
@@ -53,10 +72,21 @@ def index_put(
         return Value(
             x.shape, where(chosen, (x.expr.widen() + value.widen()).to(x.dtype) if accumulate else value, x.expr)
         )
-    shape, coords = advanced_index(x.shape, indices)
+    shape, coords = advanced_index(x.shape, indices, trusted)
     if values.rank > len(shape):
         values = reshaped(values, values.shape[values.rank - len(shape) :])
     return scattered(builder, x, coords, values.broadcast(shape), "sum" if accumulate else None)
+
+
+lowers(aten._unsafe_index_put)(functools.partial(index_put, trusted=True))
+
+
+@lowers(aten.put.default)
+def put(builder: Builder, x: Value, index: Value, source: Value, accumulate: bool = False) -> Value | Buffer:
+    if index.numel == 0:
+        return x
+    coords = unflatten(position(index.expr, x.numel, wraps=True), x.shape)
+    return scattered(builder, x, coords, reshaped(source, index.shape), "sum" if accumulate else None)
 
 
 def along(x: Value, dim: int, index: Value, source: Any) -> tuple[list[Index], Value]:
@@ -80,21 +110,40 @@ def scatter_add(builder: Builder, x: Value, dim: int, index: Value, source: Valu
     return scatter(builder, x, dim, index, source, "add")
 
 
+def _counts(builder: Builder, shape: Sequence[Size], coords: Sequence[Index], source_shape: Sequence[Size]) -> Value:
+    """How many elements of a source go to each position."""
+    counts = builder.temporary(shape, torch.int32, "count")
+    builder.fill(counts, as_value(0, torch.int32))
+    ones = as_value(1, torch.int32).broadcast(source_shape)
+    return Value.of(builder.scatter(counts, counts.offset(coords), ones, mode="sum"))
+
+
+def _reduced_at(
+    builder: Builder, x: Value, coords: Sequence[Index], source: Value, reduce: str, include_self: bool
+) -> Value | Buffer:
+    mode = {"sum": "sum", "mean": "sum", "amax": "max", "amin": "min"}.get(reduce)
+    if mode is None:
+        raise Unsupported  # there is no atomic product
+    _refuse_races(coords, mode, x.dtype)
+    target = _atomic_copy(builder, x)
+    if not include_self:
+        neutral = 0 if mode == "sum" else dtypes.limits(x.dtype)[mode == "min"]
+        target = builder.scatter(target, target.offset(coords), as_value(neutral, x.dtype).broadcast(source.shape))
+    target = builder.scatter(target, target.offset(coords), source, mode=mode)
+    if reduce != "mean":
+        return _as_result(builder, target)
+    total = Value.of(target).to(x.dtype).widen().expr
+    count = apply("maximum", _counts(builder, x.shape, coords, source.shape).expr + int(include_self), 1).to(
+        total.dtype
+    )
+    return Value(x.shape, total / count if x.dtype.is_floating_point else floor_divide(total, count))
+
+
 @lowers(aten.scatter_reduce.two)
 def scatter_reduce(
     builder: Builder, x: Value, dim: int, index: Value, source: Value, reduce: str, include_self: bool = True
 ) -> Any:
-    mode = {"sum": "sum", "amax": "max", "amin": "min"}.get(reduce)
-    if mode is None or x.dtype not in _ATOMIC_TYPES:
-        raise Unsupported
-    if index.numel == 0:
-        return x
-    coords, elements = along(x, dim, index, source)
-    target = builder.writable(x)
-    if not include_self:
-        neutral = 0 if mode == "sum" else dtypes.limits(x.dtype)[mode == "min"]
-        target = builder.scatter(target, target.offset(coords), as_value(neutral, x.dtype).broadcast(index.shape))
-    return builder.scatter(target, target.offset(coords), elements, mode=mode)
+    return x if index.numel == 0 else _reduced_at(builder, x, *along(x, dim, index, source), reduce, include_self)
 
 
 def _rows(x: Value, dim: int, index: Value, source: Value) -> list[Index]:
@@ -110,6 +159,13 @@ def index_add(builder: Builder, x: Value, dim: int, index: Value, source: Value,
     return scattered(builder, x, _rows(x, dim, index, source), scaled, "sum")
 
 
+@lowers(aten.index_reduce.default)
+def index_reduce(
+    builder: Builder, x: Value, dim: int, index: Value, source: Value, reduce: str, include_self: bool = True
+) -> Any:
+    return _reduced_at(builder, x, _rows(x, dim, index, source), source, reduce, include_self)
+
+
 @lowers(aten.index_copy.default)
 def index_copy(builder: Builder, x: Value, dim: int, index: Value, source: Value) -> Any:
     return scattered(builder, x, _rows(x, dim, index, source), source)
@@ -119,11 +175,12 @@ def index_copy(builder: Builder, x: Value, dim: int, index: Value, source: Value
 def embedding_backward(
     builder: Builder, grad: Value, ids: Value, count: Size, padding_idx: Size, scale_grad_by_freq: bool
 ) -> Any:
-    if scale_grad_by_freq:
-        raise Unsupported
     coords = coords_of(grad.shape)
     row = ids.at(coords[:-1]).to(torch.int64)
     mask = None if padding_idx == -1 else row.ne(value_of(padding_idx))
+    if scale_grad_by_freq:
+        uses = _counts(builder, [count], [position(ids.expr, count)], ids.shape).at([position(row, count)])
+        grad = grad.map(lambda g: (g.widen() / uses.to(g.widen().dtype)).to(g.dtype))
     zeros = as_value(0, grad.dtype).broadcast(builder.out.shape)
     return scattered(builder, zeros, [position(row, count), coords[-1]], grad, "sum", mask)
 

@@ -18,6 +18,7 @@ LOOSENED: dict[str | tuple[str, str], Loosened] = {
     **dict.fromkeys(
         ("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"), _UNINITIALISED
     ),
+    "unique": Loosened("with `dim`, PyTorch's tracing reports other strides than its kernel gives", strides=False),
 }
 
 
