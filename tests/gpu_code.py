@@ -77,6 +77,6 @@ def resources(binary):
 
 def memory_accesses(binary):
     """(16-byte, narrower) global loads and stores in the PTX."""
-    accesses = re.findall(r"\b(?:ld|st)\.global\S*", binary.asm["ptx"])
-    wide = sum(bool(re.search(r"\.(v4\.b32|v2\.b64)", access)) for access in accesses)
+    accesses = re.findall(r"\b(?:ld|st)\.global\S*|cp\.async\S+ \[[^;]*0x10", binary.asm["ptx"])
+    wide = sum(bool(re.search(r"\.(v4\.b32|v2\.b64)|cp\.async", access)) for access in accesses)
     return wide, len(accesses) - wide

@@ -191,7 +191,9 @@ class _Wrapper:
             self.lines.add(f"del {holder}")
         for result in (result for _, result in results if isinstance(result, Buffer)):
             if result in self.loaded and call.kind == "fallback":
-                self.lines.add(f"runtime.checked({result.name}, {self._sizes(result.shape)}, {result.dtype}, {call.name!r})")
+                self.lines.add(
+                    f"runtime.checked({result.name}, {self._sizes(result.shape)}, {result.dtype}, {call.name!r})"
+                )
             if result in self.used and not call.trusted_layout and result.strides:
                 self.lines.add(f"{result.name} = runtime.with_strides({result.name}, {self._sizes(result.strides)})")
 

@@ -29,7 +29,9 @@ def main():
     args = parser.parse_args()
     deadline, done, failed = time.time() + args.time_limit, 0, 0
     with multiprocessing.get_context("fork").Pool(args.jobs) as pool:
-        reports = pool.imap_unordered(functools.partial(attempt, args.device), range(args.first, args.first + args.programs))
+        reports = pool.imap_unordered(
+            functools.partial(attempt, args.device), range(args.first, args.first + args.programs)
+        )
         try:
             while done < args.programs and time.time() < deadline:
                 if report := reports.next(min(deadline - time.time(), 600)):

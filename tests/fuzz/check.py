@@ -31,7 +31,9 @@ def _failure(program, device, backend):
 
 def failure(program, device):
     """How fusegen differs from eager, unless tracing alone differs too."""
-    backwards = {"FUSEGEN_TEST_REVERSE_PROGRAMS": "1" * (len(program.lines) % 2)}  # races show in one order or the other
+    backwards = {
+        "FUSEGEN_TEST_REVERSE_PROGRAMS": "1" * (len(program.lines) % 2)
+    }  # races show in one order or the other
     no_cache = torch._functorch.config.patch(enable_autograd_cache=False)
     with warnings.catch_warnings(), mock.patch.dict(os.environ, backwards), no_cache:
         warnings.simplefilter("ignore")
@@ -44,7 +46,9 @@ def _smaller(program):
         yield replace(program, outputs=tuple(other for other in program.outputs if other != name))
     for line in reversed(program.lines):
         name, lines = line.partition(" ")[0], tuple(other for other in program.lines if other != line)
-        outputs = tuple(other for other in program.outputs if other != name) or tuple(x.partition(" ")[0] for x in lines[-1:])
+        outputs = tuple(other for other in program.outputs if other != name) or tuple(
+            x.partition(" ")[0] for x in lines[-1:]
+        )
         yield replace(program, lines=lines, outputs=outputs)
     if program.dynamic:
         yield replace(program, dynamic=False)

@@ -163,4 +163,6 @@ def generate(seed):
         if len(lines) == length:
             break
     results = list(values)[len(inputs) :]
-    return Program(inputs, tuple(lines), tuple(n for n in results if n == results[-1] or rng.random() < 0.3), dynamic, options)
+    return Program(
+        inputs, tuple(lines), tuple(n for n in results if n == results[-1] or rng.random() < 0.3), dynamic, options
+    )

@@ -1,0 +1,110 @@
+"""What an H100 and an MI300 would get: passes over memory, vector width and spills. No GPU is needed."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.gpu_code import memory_accesses, plan, resources
+
+
+def empty(*shape, dtype=torch.bfloat16, grad=False):
+    return torch.empty(shape, dtype=dtype, requires_grad=grad)
+
+
+def rotate(x, cos, sin):
+    a, b = x.chunk(2, -1)
+    return x * cos + torch.cat((-b, a), -1) * sin
+
+
+def dropout_norm(x, skip, w):
+    return F.layer_norm(F.dropout(x, 0.1) + skip, w.shape, w, w)
+
+
+# name: function, arguments, and how many times the first argument's bytes must cross the memory bus
+CASES = {
+    "bias and gelu": (lambda x, b: F.gelu(x + b), lambda: (empty(4096, 2048), empty(2048)), 2),
+    "odd flat": (lambda x: x.relu(), lambda: (empty(4_000_037),), 2),
+    "rotate half": (rotate, lambda: (empty(64, 1024, 128, grad=True), empty(1024, 128), empty(1024, 128)), 4),
+    "join": (lambda x: torch.cat([x[:, :512] * 2, x[:, 512:]], 1).tanh(), lambda: (empty(4096, 2048),), 2),
+    "transpose": (lambda x: x.t().contiguous(), lambda: (empty(4096, 2048),), 2),
+    "softmax": (lambda x: x.softmax(-1), lambda: (empty(1024, 16384),), 2),
+    "odd softmax": (lambda x: x.softmax(-1), lambda: (empty(1024, 4099),), 2),
+    "dropout and norm": (
+        dropout_norm,
+        lambda: (*(empty(32768, 1024, grad=True) for _ in "ab"), empty(1024, grad=True)),
+        8,
+    ),
+    "cross entropy": (
+        lambda x, t: F.cross_entropy(x.float(), t),
+        lambda: (empty(1024, 50257, grad=True), empty(1024, dtype=torch.int64)),
+        3,
+    ),
+    "batch norm": (
+        lambda x, w: F.batch_norm(x, None, None, w, w, True).relu(),
+        lambda: (empty(64, 56, 56, 128, grad=True).permute(0, 3, 1, 2), empty(128, dtype=torch.float32, grad=True)),
+        8,
+    ),
+    "group norm": (lambda x, w: F.silu(F.group_norm(x, 8, w, w)), lambda: (empty(32, 96, 64, 64), empty(96)), 2),
+    "fp8": (lambda x: (x / x.abs().amax(-1, True)).to(torch.float8_e5m2), lambda: (empty(4096, 2048),), 1.5),
+    "scan": (lambda x: x.cumsum(-1), lambda: (empty(1024, 8192),), 2),
+    "odd table": (
+        lambda x, *more: torch._foreach_mul_([x, *more], 2),
+        lambda: (empty(8_000_000), *(empty(40_001 + n) for n in range(9))),
+        2.1,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_h100_kernels_are_lean(name):
+    fn, make_args, passes = CASES[name]
+    args = make_args()
+    planned = plan(fn, *args)
+    assert planned.moved_bytes <= 1.05 * passes * args[0].nbytes
+    binaries = planned.binaries()
+    assert all(resources(binary)[1] == 0 for binary in binaries.values()), "registers spill"
+    for kernel, binary in binaries.items():
+        assert memory_accesses(binary)[0] > 0, f"{kernel} has no 16-byte access"
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("name", ["bias and gelu", "odd softmax", "dropout and norm", "group norm", "odd table"])
+def test_kernels_compile_for_an_mi300(name):
+    fn, make_args, _ = CASES[name]
+    binaries = plan(fn, *make_args(), target="gfx942").binaries()
+    assert binaries and all("s_endpgm" in binary.asm["amdgcn"] for binary in binaries.values())
+
+
+def test_dynamic_sizes_keep_their_vectors():
+    for binary in (
+        plan(lambda x, b: (x + b).softmax(-1), empty(1024, 2048), empty(2048), dynamic=True).binaries().values()
+    ):
+        assert memory_accesses(binary)[1] == 0
+
+
+def test_four_elements_share_a_philox_call():
+    planned = plan(lambda x: F.dropout(x, 0.1), empty(2**22))
+    ((part,),), (binary,) = (launch.parts for launch in planned.launches), planned.binaries().values()
+    per_thread = part.col_block // (32 * part.warps)
+    assert (
+        0 < binary.asm["ptx"].count("mul.hi.u32") + binary.asm["ptx"].count("mul.wide.u32") <= 20 * per_thread // 4 + 4
+    )
+
+
+def test_the_same_graph_gives_the_same_source():
+    def files():
+        torch._dynamo.reset()
+        fn, make_args, _ = CASES["dropout and norm"]
+        return [stages.generated.files for stages in plan(fn, *make_args()).graphs]
+
+    assert files() == files()
+
+
+def test_equal_layers_share_their_kernels():
+    def fn(x, w):
+        for _ in range(6):
+            x = F.layer_norm(x @ w, w.shape[:1]).relu()
+        return x
+
+    planned = plan(fn, empty(8, 16, dtype=torch.float32), empty(16, 16, dtype=torch.float32))
+    assert (len(planned.launches), len(planned.binaries())) == (6, 1)

@@ -1,0 +1,109 @@
+"""The disk cache gives the right result whatever state it is in."""
+
+import errno
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from fusegen.runtime import cache
+
+KEY = "ab" * 32
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSEGEN_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def hits(device, **options):
+    """Compile afresh, check the gradient, and say whether the cache served the graph."""
+    torch._dynamo.reset()
+    before = counters["aot_autograd"]["autograd_cache_hit"]
+    x = torch.randn(4, 9, device=device, requires_grad=True)
+    torch.compile(lambda x: x.sin().sum(), backend="fusegen", options=options)(x).backward()
+    torch.testing.assert_close(x.grad, x.cos())
+    return counters["aot_autograd"]["autograd_cache_hit"] > before
+
+
+def test_the_key_covers_the_options_and_our_source(device):
+    assert [hits(device), hits(device), hits(device, foreach_tables=False)] == [False, True, False]
+    with mock.patch.object(cache, "source_digest", lambda: "another version"):
+        assert not hits(device)
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b.replace(b"cache 1", b"cache 0", 1)])
+def test_a_damaged_or_foreign_entry_is_a_miss(damage, folder, device):
+    hits(device)
+    for path in folder.rglob("*.entry"):
+        path.write_bytes(damage(path.read_bytes()))
+    assert [hits(device), hits(device)] == [False, True]
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_a_full_or_read_only_disk_only_warns(code, folder, device):
+    with (
+        mock.patch("os.replace", side_effect=OSError(code, os.strerror(code))),
+        pytest.warns(UserWarning, match="cache"),
+    ):
+        cache.write("graphs", KEY, b"content")
+    assert not list(folder.rglob("*.*"))
+    with (
+        mock.patch("tempfile.mkstemp", side_effect=OSError(code, os.strerror(code))),
+        mock.patch.object(cache, "_warn_once"),
+    ):
+        cache.write("graphs", KEY, b"content")
+    assert not hits(device)
+
+
+def test_the_cache_is_private(folder):
+    cache.write("kernels", KEY, b"content")
+    assert all(path.stat().st_mode & 0o077 == 0 for path in (folder, *folder.rglob("*")))
+    (folder / "kernels").chmod(0o777)
+    with pytest.warns(UserWarning, match="other users"):
+        assert cache.read("kernels", KEY) is None
+
+
+def test_readers_never_see_a_partial_entry():
+    def churn(number):
+        cache.write("kernels", KEY, bytes([number % 8]) * 100_000)
+        return len(set(cache.read("kernels", KEY)))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(churn, range(200))) == {1}
+
+
+def test_clear_removes_only_our_files(folder):
+    cache.write("kernels", KEY, b"content")
+    (folder / "kernels" / f"{KEY}.left_by_a_kill.partial").write_bytes(b"cont")
+    theirs = [folder / "notes.txt", folder / "kernels" / "mine.entry"]
+    for path in theirs:
+        path.write_text("kept")
+    assert cache.clear() == 2
+    assert sorted(path for path in folder.rglob("*") if path.is_file()) == sorted(theirs)
+
+
+SCRIPT = """
+import torch
+from torch._dynamo.utils import counters
+from fusegen.runtime import building
+built, build = [], building.compile_variant
+building.compile_variant = lambda *args: built.append(1) or build(*args)
+x = torch.randn(8, 99, device="cuda" if torch.cuda.is_available() else "cpu")
+torch.testing.assert_close(torch.compile(lambda x: x.softmax(-1), backend="fusegen")(x), x.softmax(-1))
+print(counters["aot_autograd"]["autograd_cache_hit"], len(built))
+"""
+
+
+@pytest.mark.parametrize("count", [1, pytest.param(8, marks=pytest.mark.slow)])
+def test_a_later_process_finds_everything_in_a_copied_folder(count, folder, monkeypatch):
+    first = [subprocess.Popen([sys.executable, "-c", SCRIPT], stdout=subprocess.DEVNULL) for _ in range(count)]
+    assert [process.wait() for process in first] == [0] * count
+    monkeypatch.setenv("FUSEGEN_CACHE_DIR", str(folder.rename(folder.with_name("copy"))))
+    assert subprocess.check_output([sys.executable, "-c", SCRIPT], text=True).split() == ["1", "0"]

@@ -1,0 +1,114 @@
+"""What shares a kernel, and that every way of running a reduction gives eager's answer."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fusegen
+from tests.compare import assert_matches_eager
+from tests.gpu_code import plan
+
+
+def launches(report):
+    return sum(kernel.launches for kernel in report.kernels)
+
+
+ONE_KERNEL = {
+    "pointwise chain": lambda x, w: (F.gelu(x + w) * 2).sigmoid(),
+    "producer into a reduction": lambda x, w: (x * w).square().sum(-1),
+    "softmax": lambda x, w: x.softmax(-1),
+    "log-softmax": lambda x, w: x.log_softmax(0),
+    "layer norm": lambda x, w: F.layer_norm(x, w.shape, w, w),
+    "rms norm": lambda x, w: F.rms_norm(x, w.shape, w),
+    "group norm": lambda x, w: F.silu(F.group_norm(x.view(2, 8, 24), 2, w[:8], w[8:16])),
+    "co-readers": lambda x, w: (x.sin(), x.cos(), x.amax(1)),
+    "transposed operand": lambda x, w: x[:, :16] + x[:, 8:].t(),
+    "rotate half": lambda x, w: torch.cat([-x[:, 12:], x[:, :12]], 1) * w + x,
+    "gather into a norm": lambda x, w: F.layer_norm(x[torch.arange(16, device=x.device) % 5], w.shape),
+    "update in place": lambda x, w: x.mul_(w).sub_(x.mean(1, keepdim=True)),
+}
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("name", ONE_KERNEL)
+def test_fuses_into_one_kernel(name, device):
+    x, w = torch.randn(16, 24, device=device), torch.randn(24, device=device)
+    report = fusegen.explain(ONE_KERNEL[name])(x.clone(), w)
+    torch.testing.assert_close(report.result, ONE_KERNEL[name](x.clone(), w))
+    assert (launches(report), report.fallbacks, report.library_calls) == (1, [], [])
+
+
+def statistics(x, dim):
+    extremes = x.amax(dim), x.argmax(dim), x.argmin(dim), (x * 0.5).logsumexp(dim)
+    return x.sum(dim), x.var(dim), *extremes, x.softmax(dim), x.cumsum(dim)
+
+
+@pytest.mark.parametrize("shape", [(5, 19), (3, 403), (2, 1601), (403, 3), (130, 37)])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_held_looped_and_split_reductions(shape, dynamic, device, monkeypatch):
+    monkeypatch.setenv("FUSEGEN_TEST_REVERSE_PROGRAMS", "1")
+    x = torch.randint(-9, 9, shape, device=device).float()
+    dim = shape.index(max(shape))
+    assert_matches_eager(lambda x: statistics(x, dim), lambda: (x,), dynamic=dynamic, options={"target": "tiny"})
+
+
+def test_one_compile_serves_rows_of_any_length(device):
+    def arguments(step):
+        torch.manual_seed(step)
+        rows, width = [(21, 16), (9, 31), (40, 5), (11, 150)][step]
+        sizes = (rows, width), (width,), (width,)
+        return [torch.randn(size, device=device, dtype=torch.float64, requires_grad=True) for size in sizes]
+
+    def fn(x, w, b):
+        centred = x - x.mean(-1, keepdim=True)
+        return (centred * centred.square().mean(-1, keepdim=True).rsqrt() * w + b).sin().sum()
+
+    arguments.steps = 4
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert_matches_eager(fn, arguments, dynamic=True, options={"target": "tiny"})
+
+
+@pytest.mark.parametrize(
+    ("fn", "shape", "strategies"),
+    [
+        (lambda x: x.softmax(-1), (4096, 4096), ["held reduction"]),
+        (lambda x: x.softmax(-1), (512, 100_000), ["looped reduction"]),
+        (lambda x: x.softmax(-1), (4, 4_000_000), ["split reduction", "held reduction", "2D"]),
+        (lambda x: x.sum(0), (100_000, 512), ["split reduction", "held reduction"]),
+        (lambda x: x + x.t(), (4096, 4096), ["2D transposed"]),
+        (lambda x: x.cumsum(0), (20_000_000,), ["split reduction", "held scan", "split scan"]),
+    ],
+)
+def test_the_strategy_follows_the_shape(fn, shape, strategies):
+    planned = plan(fn, torch.empty(shape, dtype=torch.bfloat16))
+    assert [launch.parts[0].strategy for launch in planned.launches] == strategies
+
+
+def test_refusals_have_reasons():
+    planned = plan(lambda x: (y := x.exp(), y[1:] + y[:-1]), torch.empty(1000))
+    assert [refusal.reason for refusal in planned.graphs[0].schedule.refusals] == [
+        "they visit different elements, or in orders that cannot be matched"
+    ]
+
+
+def test_long_chains_and_wide_joins_compile(device):
+    def fn(x, parts):
+        for step in range(400):
+            x = x.flip(0) if step % 7 == 0 else x + 1
+        return x, torch.cat([part * 2 for part in parts])
+
+    x, parts = torch.zeros(50, device=device), [torch.randn(2 + n % 5, device=device) for n in range(100)]
+    report = fusegen.explain(fn)(x, parts)
+    torch.testing.assert_close(report.result, fn(x, parts))
+    assert launches(report) <= 6
+
+
+def test_quantised_weights_are_unpacked_inside_the_product(device):
+    def fn(x, packed, scales):
+        return F.linear(x, (torch.stack((packed & 15, packed >> 4), -1).flatten(1).float() - 8) * scales)
+
+    args = torch.randn(1, 64), torch.randint(256, (24, 32), dtype=torch.uint8), torch.rand(24, 1) / 8
+    args = [arg.to(device) for arg in args]
+    report = fusegen.explain(fn)(*args)
+    torch.testing.assert_close(report.result, fn(*args))
+    assert (launches(report), report.library_calls) == (1, [])
