@@ -10,6 +10,14 @@ class CompileError(RuntimeError):
     """A fault inside the compiler. The message names the stage, the op and the user's line."""
 
 
+class CheckError(RuntimeError):
+    """A kernel disagreed with eager, or made a NaN. `folder` holds a reproducer."""
+
+    def __init__(self, message: str, kernels: Sequence[str] = (), folder: str | None = None) -> None:
+        super().__init__(message)
+        self.kernels, self.folder = list(kernels), folder
+
+
 @contextlib.contextmanager
 def blame(stage: str, origins: Sequence[Origin] = ()) -> Iterator[None]:
     """Turn a fault into a CompileError. The innermost use knows the most, so it wins."""
