@@ -1,6 +1,7 @@
 """Trains a transformer block under fusegen, checks it against eager, and shows the kernels. A GPU is optional."""
 
 import copy
+import logging
 import time
 import warnings
 from pathlib import Path
@@ -88,23 +89,26 @@ def race(eager, compiled, batch):
 
 def main():
     warnings.filterwarnings("ignore", message=".*interpreter")
-    earlier = set(DUMP.glob("*"))
+    logging.getLogger("torch._dynamo").setLevel(logging.ERROR)  # it remarks on the optimizer's profiler hook
+    earlier = set(DUMP.glob("*/*"))
     if torch.cuda.is_available():
         device, shape, options = "cuda", (32, 512, 256), {}
         print(f"Training on {torch.cuda.get_device_name()}")
-        race(*train_and_compare(device, shape, {"debug_dir": DUMP}))
+        race(*train_and_compare(device, shape, {"debug_dir": DUMP / "triton"}))
     else:
         device, shape, options = "cpu", (2, 16, 64), {"cpu_target": "interpreter"}
-        print("No GPU: training a small block with Triton kernels under Triton's interpreter")
-        train_and_compare(device, shape, {**options, "debug_dir": DUMP})
+        print("No GPU. Training on the CPU, with C++ kernels")
+        race(*train_and_compare(device, (128, 64, 64), {"cpu_target": "auto", "debug_dir": DUMP / "cpp"}))
+        print("Training a small block with the Triton kernels, under Triton's interpreter")
+        train_and_compare(device, shape, {**options, "debug_dir": DUMP / "triton"})
 
     report = fusegen.explain(Block(shape[-1], heads=4).to(device), options=options)(torch.randn(shape, device=device))
     print(f"\nWhat the block compiles to:\n\n{report}")
     shown = next((kernel for kernel in report.kernels if "silu" in kernel.name), report.kernels[0])
     print(f"\nThe kernel {shown.name}:\n\n{shown.source}")
-    print("Each graph's kernels are in a folder of its own:")
-    for folder in sorted(set(DUMP.glob("*")) - earlier):
-        print(f"  {folder.resolve()}  ({len(list(folder.glob('kernels/*')))} kernels)")
+    print("Each graph has a folder with its kernels. Open a report, or run the wrapper.py beside it:")
+    for folder in sorted(set(DUMP.glob("*/*")) - earlier):
+        print(f"  {folder.resolve() / 'index.html'}  ({len(list(folder.glob('kernels/*')))} kernels)")
 
 
 if __name__ == "__main__":

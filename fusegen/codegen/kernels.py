@@ -4,12 +4,17 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fusegen.codegen.text import comment
+from fusegen.ir.buffers import Buffer
+from fusegen.ir.dtypes import short_name
 from fusegen.ir.program import Origin
 from fusegen.ir.sizes import Size
 from fusegen.scheduler.plans import Launch, Part
 
 NAME = "KERNEL_NAME"  # stands for the kernel's name, until equal kernels have been merged
 MAX_LISTED = 12
+_UNTELLING = ("to_copy", "clone", "copy", "convert_element_type", "scalar_tensor", "lift_fresh_copy")
+# What users know our own ops as.
+_FAMILIAR = {"norm_stats": "norm", "normalize": "norm", "softmax_stats": "log_softmax", "keep_mask": "dropout"}
 
 
 class Printed(NamedTuple):
@@ -29,10 +34,8 @@ def short_op(origin: Origin) -> str:
 
 def name_stem(launch: Launch) -> str:
     """The few ops that say most about a kernel."""
-    ops = list(dict.fromkeys(map(short_op, launch.origins)))
-    telling = [
-        op for op in ops if op not in ("to_copy", "clone", "copy", "convert_element_type", "scalar_tensor")
-    ] or ops
+    ops = list(dict.fromkeys(_FAMILIAR.get(op, op) for op in map(short_op, launch.origins)))
+    telling = [op for op in ops if op not in _UNTELLING] or ops
     words = dict.fromkeys(word for op in (*telling[:2], *telling[-1:]) for word in op.split("_"))
     prefix = ["foreach"] if launch.table else []
     suffix = ["partial"] if any(part.nest.col_span for part in launch.parts) else []
@@ -51,12 +54,18 @@ def _some(items: Sequence[str]) -> list[str]:
     return [*items[:MAX_LISTED], f"and {extra} more"] if extra > 0 else list(items)
 
 
+def _tensors(buffers: Sequence[Buffer]) -> str:
+    return "; ".join(_some([f"{b.storage.name} {short_name(b.dtype)}{list(b.shape)}" for b in buffers]))
+
+
 def header(launch: Launch, moved_bytes: int, marker: str = "#") -> list[str]:
     origins = launch.origins
     places = list(dict.fromkeys(f"{o.file}:{o.line}: {o.code}" for o in origins if o.file))
     facts = [
         f"Ops: {', '.join(dict.fromkeys(origin.op for origin in origins))}",
         *(f"From: {place}" for place in _some(places)),
+        *([f"Reads: {_tensors(launch.reads)}"] if launch.reads else []),
+        f"Writes: {_tensors(launch.writes)}",
         f"Plan: {'; '.join(_some(list(dict.fromkeys(map(describe, launch.parts)))))}",
         *([f"Packed: {launch.note}"] if launch.note else []),
         f"Moves: {moved_bytes:,} bytes",

@@ -65,8 +65,10 @@ class Names:
 
 def comment(text: str, marker: str = "#") -> list[str]:
     """Text as comment lines. Whatever it holds, it stays a comment, and cannot declare the file's encoding."""
-    plain = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text).replace("coding", "cod\u200bing")
-    return [f"{marker} {line}".rstrip("\\") for line in textwrap.wrap(plain, WIDTH - 8, subsequent_indent="  ")]
+    plain = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    plain = re.sub(r"coding(?=[:=])", "coding ", plain)
+    lines = textwrap.wrap(plain, WIDTH - 8, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+    return [f"{marker} {line}".rstrip("\\ ") for line in lines]
 
 
 class _SizePrinter(PythonPrinter):

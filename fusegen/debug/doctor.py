@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import os
-import shutil
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -12,6 +11,7 @@ import torch
 from fusegen.config import resolve
 from fusegen.explain import explain
 from fusegen.runtime import cache
+from fusegen.runtime.cpp import toolchain
 
 Finding = tuple[str, str, str]  # "ok", "note" or "FAIL"; what was found; what to do about it
 
@@ -48,10 +48,9 @@ def _gpu() -> Finding:
 
 
 def _compiler() -> Finding:
-    names = [os.environ["CXX"]] if os.environ.get("CXX") else ["c++", "g++", "clang++"]
-    if path := next(filter(None, map(shutil.which, names)), None):
-        return "ok", path, ""
-    return "note", f"no {' or '.join(names)}", "fast CPU kernels need a C++ compiler: install g++, or set CXX"
+    if found := toolchain.compiler():
+        return "ok", " ".join(found), ""
+    return "note", "no C++ compiler, so ops on CPU tensors run in ATen", toolchain.ADVICE
 
 
 def _cache() -> Finding:

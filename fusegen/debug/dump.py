@@ -1,30 +1,70 @@
 """Writes a folder for each graph, with every stage as text and the code that runs."""
 
 import itertools
+import operator
+import os
 import re
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from fusegen.codegen.kernels import describe
+from fusegen.config import Options
+from fusegen.debug import eager, edits, page, samples
+from fusegen.debug.cases import Cases, whole_reference
 from fusegen.debug.stages import Stages
 from fusegen.ir.printer import format_operation, format_program
 from fusegen.ir.program import Call
+from fusegen.lowering.nodes import example_of, hints_of
 from fusegen.runtime.folder import CONSTANTS_FILE
 from fusegen.scheduler.plans import Allocate, Choice, Free, Launch, Step
 
+MAIN = """
 
-def _new_folder(root: Path, wish: str) -> Path:
-    root.mkdir(parents=True, exist_ok=True)
-    stem = re.sub(r"[^\w.-]", "_", wish, flags=re.ASCII)
+if __name__ == "__main__":
+    from fusegen.debug import main
+
+    main(__file__)  # compares with eager, and times
+"""
+_REPRO = """
+if __name__ == "__main__":
+    from fusegen.debug import inputs
+
+    torch.compile(forward, backend="fusegen", dynamic={dynamic}, options={options})(*inputs(__file__))
+"""
+
+
+def command(folder: str | Path, script: str) -> str:
+    return f"python {shlex.quote(os.path.join(folder, script))}"
+
+
+def _rank() -> str:
+    is_joined = torch.distributed.is_available() and torch.distributed.is_initialized()
+    rank = str(torch.distributed.get_rank()) if is_joined else os.environ.get("RANK", "")
+    return f"rank{rank}" if rank.isdecimal() else ""
+
+
+def new_folder(root: str, stages: Stages, purpose: str = "") -> Path:
+    """A folder that was not there before, so nothing is overwritten."""
+    (parent := Path(root).expanduser().absolute()).mkdir(parents=True, exist_ok=True)
+    stem = re.sub(r"[^\w.-]", "_", "_".join(filter(None, (stages.name, stages.role, _rank(), purpose))))
     for run in itertools.count(1):
         try:
-            (folder := root / (stem if run == 1 else f"{stem}_run{run}")).mkdir()
+            (folder := parent / (stem if run == 1 else f"{stem}_run{run}")).mkdir()
         except FileExistsError:
             continue
         return folder
     raise AssertionError
+
+
+def write(folder: Path, files: Mapping[str, str]) -> None:
+    for name, text in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def _step_lines(step: Step, kernel_of: dict[Launch, str]) -> Iterator[str]:
@@ -55,25 +95,55 @@ def _schedule_text(stages: Stages) -> str:
     return "\n".join(lines) + "\n"
 
 
-class Dump:
-    def __init__(self, root: str | None, stages: Stages) -> None:
-        self.stages = stages
-        self.folder = root and str(_new_folder(Path(root).expanduser(), f"{stages.name}_{stages.role}"))
+def _case_files(stages: Stages) -> dict[str, str]:
+    """For each kernel, the smallest case that launches it."""
+    cases, files = Cases(stages), {}
+    for case in sorted(cases.all(), key=lambda case: len(case.steps)):
+        for name in cases.kernels(case):
+            if (path := f"cases/{name}.py") not in files:
+                files[path] = f"{cases.wrapper(case)}\n\n# The same in eager.\n{cases.reference(case)}"
+    return files
 
-    def write(self) -> None:
-        if not self.folder:
-            return
-        stages, folder = self.stages, Path(self.folder)
-        files = {"graph.txt": stages.graph.print_readable(print_output=False, include_stride=True, include_device=True)}
-        if stages.program:
-            files["ir.txt"] = format_program(stages.program)
-            if tensors := {name: c for name, c in stages.program.constants.items() if isinstance(c, torch.Tensor)}:
-                with torch._subclasses.fake_tensor.unset_fake_temporarily():
-                    torch.save(tensors, folder / CONSTANTS_FILE)
-        if stages.schedule:
-            files["schedule.txt"] = _schedule_text(stages)
-        if stages.generated:
-            files |= stages.generated.files
-        (folder / "kernels").mkdir(exist_ok=True)
-        for name, text in files.items():
-            (folder / name).write_text(text, encoding="utf-8")
+
+class Dump:
+    """The graph is written at once, so that even a compile that hangs leaves it."""
+
+    def __init__(self, root: str, stages: Stages) -> None:
+        self.stages, self.folder = stages, new_folder(root, stages)
+        module = stages.graph
+        text = module.print_readable(print_output=False, include_stride=True, include_device=True)
+        write(self.folder, {"graph.txt": text})
+        hints, constants = hints_of(module.graph), module.graph.find_nodes(op="get_attr")
+        self.constants = [samples.from_value(operator.attrgetter(node.target)(module), True) for node in constants]
+        self._save([samples.from_example(example_of(n), hints) for n in module.graph.find_nodes(op="placeholder")])
+
+    def _save(self, inputs: list[Any]) -> None:
+        torch.save(inputs + self.constants, self.folder / samples.FILE)
+
+    def record(self, inputs: Sequence[Any]) -> None:
+        """Replaces what tracing knew of the inputs by what a call shows."""
+        self._save([samples.from_value(value) for value in inputs])
+
+    def write_stages(self) -> None:
+        if program := self.stages.program:
+            write(self.folder, {"ir.txt": format_program(program)})
+            if tensors := {name: c for name, c in program.constants.items() if isinstance(c, torch.Tensor)}:
+                torch.save(tensors, self.folder / CONSTANTS_FILE)
+        if self.stages.schedule:
+            write(self.folder, {"schedule.txt": _schedule_text(self.stages)})
+        if generated := self.stages.generated:
+            (self.folder / "kernels").mkdir(exist_ok=True)
+            write(self.folder, {path: text + MAIN * path.endswith(".py") for path, text in generated.files.items()})
+
+    def write_companions(self, unedited: Mapping[str, str]) -> None:
+        """What lets the code run alone and be edited, and the report."""
+        assert self.stages.generated
+        files = {edits.MANIFEST: edits.manifest(unedited, self.stages.generated.files)}
+        files |= {"eager.py": whole_reference(self.stages), "index.html": page.render(self.stages)}
+        write(self.folder, files | _case_files(self.stages))
+
+    def write_reproducer(self, options: Options) -> None:
+        graph, usual = self.stages.graph.graph, asdict(Options()) | {"debug_dir": options.debug_dir}
+        chosen = {name: value for name, value in asdict(options).items() if value != usual[name]}
+        tail = _REPRO.format(dynamic=bool(hints_of(graph).values), options=chosen)
+        write(self.folder, {"repro.py": f"{eager.IMPORTS}\n\n{eager.function(*eager.parts_of(graph))}\n{tail}"})

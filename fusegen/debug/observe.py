@@ -1,26 +1,122 @@
-"""Runs a compile under whatever watches it."""
+"""Runs a compile under whatever watches it: a dump, edits, the checker, a timer, or PyTorch's logging."""
 
-from collections.abc import Callable
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
+import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
 from fusegen.config import Options
-from fusegen.debug.dump import Dump
+from fusegen.debug import assembly, edits, timing
+from fusegen.debug.check import checked
+from fusegen.debug.dump import Dump, command, write
 from fusegen.debug.stages import Stages
+from fusegen.errors import CompileError, blame
 from fusegen.runtime.artifact import Artifact
+from fusegen.runtime.folder import load_wrapper
+
+Function = Callable[[list[Any]], Any]
+
+# Under "torch", so that PyTorch's handlers print it.
+_output_code = torch._logging.getArtifactLogger("torch.fusegen", "output_code")
+MEASURES = ContextVar("measures", default=False)  # graphs compiled while it is set time their kernels on first use
+
+
+def _dump_root(options: Options) -> str | None:
+    if options.debug_dir is None and os.environ.get("TORCH_COMPILE_DEBUG", "").strip() == "1":
+        return os.path.join(torch._dynamo.utils.get_debug_dir(), "fusegen")
+    return options.debug_dir
+
+
+def _logs_code() -> bool:
+    return _output_code.propagate and _output_code.isEnabledFor(logging.DEBUG)
 
 
 def is_wanted(options: Options) -> bool:
     """Whether anything needs to see the stages."""
-    return options.debug_dir is not None
+    return _dump_root(options) is not None or options.edits_dir is not None or options.check or _logs_code()
+
+
+@contextlib.contextmanager
+def _leaving_evidence(dump: Dump | None, options: Options) -> Iterator[None]:
+    try:
+        yield
+    except CompileError as error:
+        advice = "Set FUSEGEN_DEBUG_DIR to get the stages that it reached, and a script that repeats it."
+        if dump:
+            with unset_fake_temporarily():
+                dump.write_reproducer(options)
+                with contextlib.suppress(Exception):  # a faulty stage may not even print
+                    dump.write_stages()
+            advice = f"The stages that it reached lie beside this reproducer: {command(dump.folder, 'repro.py')}"
+        error.args = (f"{error}\n{advice}",)
+        raise
+
+
+def _before_first_call(call: Function, look: Callable[[list[Any]], None]) -> Function:
+    pending = [look]
+
+    def watched(args: list[Any]) -> Any:
+        if pending and not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+            pending.pop()(args)
+        return call(args)
+
+    return watched
+
+
+def _measure(stages: Stages, artifact: Artifact, args: list[Any]) -> None:
+    with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+        stages.microseconds = timing.time_kernels(load_wrapper(artifact.files, artifact.constants), args)
+
+
+def _apply_edits(stages: Stages, options: Options) -> None:
+    assert stages.generated and options.edits_dir is not None
+    found = edits.find(options.edits_dir, f"{stages.name}_{stages.role}", stages.generated.files)
+    if options.check and "wrapper.py" in found:
+        raise ValueError("fusegen: `check` writes a wrapper of its own, so it cannot run an edited wrapper.py")
+    stages.generated = stages.generated._replace(files=stages.generated.files | found)
+
+
+def _show(stages: Stages, options: Options, dump: Dump | None, unedited: dict[str, str]) -> None:
+    assert stages.generated
+    if _logs_code():
+        listing = "\n".join(f"# ---- {path}\n{text}" for path, text in stages.generated.files.items())
+        _output_code.debug("Output code of %s (%s):\n%s", stages.name, stages.role, listing)
+    if dump:
+        dump.write_stages()
+        if options.target in assembly.CARDS:
+            write(dump.folder, assembly.assemble(stages, options.target))
+        dump.write_companions(unedited)
+        if options.debug_dir is None:
+            logging.getLogger("torch.fusegen").warning("fusegen dumped %s to %s", stages.name, dump.folder)
 
 
 def compile_watched(
     stages: Stages, options: Options, compile_aten: Callable[[Stages, Options], Artifact]
-) -> Artifact | Callable[[list[Any]], Any]:
+) -> Artifact | Function:
     """The artifact, or a function of the list of inputs that runs in its place."""
-    dump = Dump(options.debug_dir, stages)
-    try:
+    root = _dump_root(options)
+    with unset_fake_temporarily():
+        dump = None if root is None else Dump(root, stages)
+    with _leaving_evidence(dump, options):
         artifact = compile_aten(stages, options)
-    finally:
-        dump.write()
-    return artifact._replace(folder=dump.folder)
+    if not (is_wanted(options) or MEASURES.get()):
+        return artifact
+    assert stages.generated
+    unedited = stages.generated.files
+    if options.edits_dir is not None:
+        _apply_edits(stages, options)
+    artifact = artifact._replace(files=stages.generated.files, folder=str(dump.folder) if dump else None)
+    with unset_fake_temporarily():
+        _show(stages, options, dump, unedited)
+    with _leaving_evidence(dump, options), blame("loading the generated code"):
+        call = checked(stages, artifact, root or "fusegen_debug") if options.check else artifact.load()
+    if dump:
+        call = _before_first_call(call, dump.record)
+    if MEASURES.get():
+        call = _before_first_call(call, lambda args: _measure(stages, artifact, args))
+    return call

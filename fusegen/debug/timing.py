@@ -1,0 +1,70 @@
+"""Times kernels where their wrapper launches them, so that they get arguments that are valid."""
+
+import functools
+import time
+import types
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fusegen.autotune import microseconds as gpu_microseconds
+from fusegen.debug.samples import copy
+
+BUDGET = 0.05  # seconds for repeating one thing on a CPU
+
+
+def microseconds(run: Callable[[], Any], on_gpu: bool) -> float:
+    """The best of several runs."""
+    if on_gpu:
+        return gpu_microseconds(run)
+    times: list[float] = []
+    while sum(times) < BUDGET and len(times) < 1000:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return min(times) * 1e6
+
+
+@functools.cache
+def _copy_bandwidth(device: torch.device) -> float:
+    """Bytes read and written in a microsecond by a copy too large for the caches."""
+    source = torch.ones(2**26, dtype=torch.float32, device=device)
+    target = source.clone()
+    with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        return 2 * source.nbytes / microseconds(lambda: target.copy_(source), device.type == "cuda")
+
+
+def bandwidth_share(moved: int, taken: float, device: torch.device) -> float:
+    return moved / taken / _copy_bandwidth(device)
+
+
+def time_kernels(wrapper: types.ModuleType, inputs: Sequence[Any]) -> dict[str, float]:
+    """Microseconds for each kernel, summed over its launches in one call on copies of the inputs."""
+    totals: dict[str, float] = defaultdict(float)
+
+    def timed(name: str, launch: Callable[..., None], stream: int | None, grid: Any, *args: Any) -> None:
+        memories = [arg.untyped_storage() for arg in args if isinstance(arg, torch.Tensor)]
+        before = [memory.clone() for memory in memories]
+
+        def run_afresh() -> None:  # a kernel that works in place spoils its own input
+            for memory, old in zip(memories, before, strict=True):
+                memory.copy_(old)
+            launch(stream, grid, *args)
+
+        run_afresh()  # builds it
+        totals[name] += microseconds(lambda: launch(stream, grid, *args), stream is not None)
+        run_afresh()
+
+    wrapper.kernels.library.build()  # which sets the launchers of C++ kernels
+    launches = {name: kernel.launch for name, kernel in wrapper.kernels.loaded.items()}
+    for name, kernel in wrapper.kernels.loaded.items():
+        kernel.launch = functools.partial(timed, name, launches[name])
+    try:
+        with torch.no_grad():
+            wrapper.call([copy(value) for value in inputs])
+    finally:
+        for name, kernel in wrapper.kernels.loaded.items():
+            kernel.launch = launches[name]
+    return dict(totals)
