@@ -91,7 +91,7 @@ def _pointwise(nest: Nest, hints: Hints, target: Target) -> Part:
     cols = max(hints(nest.cols.extent), 1)
     if nest.style == "transposed":
         side = next_power_of_2(int(target.tile**0.5))
-        return Part(nest, side, side, 1)
+        return Part(nest, side // 2, side * 2, 1)
     is_whole = type(nest.cols.extent) is int and cols <= 2 * target.tile
     return Part(nest, max(target.tile // cols, 1), cols if is_whole else target.tile, 1)
 

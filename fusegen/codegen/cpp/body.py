@@ -227,21 +227,29 @@ class Body:
                 for like, neutral in zip(whole.args, self._neutral(whole), strict=True)
             ]
             for whole in (*scans, *each.reductions)
+            if not _is_widened_sum(whole)
         }
+        sums = {whole: emit.fresh("sum") for whole in each.reductions if whole not in states}
+        self.lines.add(*(f"fg::Sum {name};" for name in sums.values()))
         with self._sweep_cols(each.roots, row) as inside:
             for scan in scans:
                 self._scan_lanes(scan, states[scan], inside)
             for node, name in made.items():
                 inside.known[node] = emit.named(vector_name(node.dtype), label(node), emit.value(node, inside))
                 self.lines.add(f"{name}.put({_from(self.cols[0], self.coords[COL]).text}, {inside.known[node].text});")
-            for reduction in each.reductions:
-                merged = self._merged(reduction, states[reduction], self._elements(reduction, inside), inside)
-                self._assign(reduction, states[reduction], merged)
+            for whole in each.reductions:
+                if whole in sums:
+                    self.lines.add(f"{sums[whole]}.add({emit.value(whole.args[0].args[0], inside).text}, lanes);")
+                else:
+                    merged = self._merged(whole, states[whole], self._elements(whole, inside), inside)
+                    self._assign(whole, states[whole], merged)
             self._store(each.stores, inside)
-        for reduction in each.reductions:
-            (state,) = states[reduction]
-            self.lines.add(f"{state.text} = fg::fold({state.text}, fg::by_{reduction.data});")
-            self._bind(reduction, [state], row)
+        for whole in each.reductions:
+            if whole in sums:
+                states[whole] = [emit.declare("Double", "row_sum", call(f"{sums[whole]}.total"))]
+            else:
+                self._assign(whole, states[whole], [call("fg::fold", *states[whole], f"fg::by_{whole.data}")])
+            self._bind(whole, states[whole], row)
 
     def _elements(self, whole: Expr, scope: Scope) -> list[Code]:
         """Lanes beyond the row's end get the identity."""
@@ -303,6 +311,12 @@ class Body:
                 self._assign(whole, state, self._merged(whole, state, self.emit.values(whole.args, inside), inside))
                 self._bind(whole, state, inside if whole.op == "scan" else block)
             self._store(each.stores, inside)
+
+
+def _is_widened_sum(whole: Expr) -> bool:
+    term = whole.args[0]
+    is_widened = term.op == "cast" and (term.args[0].dtype, term.dtype) == (torch.float32, torch.float64)
+    return is_widened and (whole.op, whole.data) == ("reduce", "sum")
 
 
 def _from(first: Code, position: Code) -> Code:

@@ -259,7 +259,10 @@ class Emitter:
         if source.op == "index" and is_inline:
             return self._position(source.indices[0], node.dtype, scope)
         if source.op == "cast" and source.dtype in NARROW_FLOATS and is_inline and source.args[0] in scope.known:
-            return call(f"fg::rounded<{spelling.type_name(source.dtype)}>", scope.known[source.args[0]])
+            wide = source.args[0]
+            is_exact = wide.op == "cast" and wide.args[0].dtype is torch.bool
+            rounded = call(f"fg::rounded<{spelling.type_name(source.dtype)}>", scope.known[wide])
+            return scope.known[wide] if is_exact else rounded
         return spelling.converted(scope.known[source], source.dtype, node.dtype)
 
     def _apply(self, node: Expr, scope: Scope) -> Code:

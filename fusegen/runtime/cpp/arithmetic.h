@@ -69,6 +69,19 @@ template <class T, class Merge> Vec<T> fold(Vec<T> x, Merge merge) {
     return last(x);
 }
 
+// A sum of floats in float64. Widening costs more than adding, so a few vectors are added up as they are.
+struct Sum {
+    Float recent = 0;
+    Double earlier = 0;
+    unsigned count = 0;
+
+    template <class Which> void add(const Float& x, Which lanes) {
+        recent = recent + where(lanes, x, Float(0));
+        if (++count % 8 == 0) earlier = earlier + cast<double>(recent), recent = 0;
+    }
+    Double total() const { return fold(earlier + cast<double>(recent), by_sum); }
+};
+
 // Hardware traps on a divisor of 0, and on -1 under the lowest integer. Only the given lanes may report a fault.
 template <class T> Vec<T> int_div(const Vec<T>& a, const Vec<T>& b, const Mask& mask) {
     if (any(mask & (b == 0))) fault = DIVISION_BY_ZERO;

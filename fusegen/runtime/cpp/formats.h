@@ -3,6 +3,12 @@
 
 #include "vector.h"
 
+#ifdef __clang__  // which always picks memory if it may
+#define FG_REGISTER_OR_MEMORY "x"
+#else
+#define FG_REGISTER_OR_MEMORY "xm"
+#endif
+
 namespace fg {
 
 enum class bfloat16 : uint16_t {};
@@ -70,7 +76,7 @@ template <> inline Float widen<bfloat16>(const Int& bits) { return bitcast<float
 
 template <> inline Int narrow<bfloat16>(const Float& x) {
     Int bits = bitcast<int32_t>(x);
-    return high_bits(where(x != x, Int(0x7FC00000), bits + (high_bits(bits, 16) & 1) + 0x7FFF), 16);
+    return high_bits((bits + 0x7FFF + (high_bits(bits, 16) & 1)) | (x != x), 16);
 }
 
 // Moving between elements that lie side by side and elements in lanes of their own.
@@ -79,7 +85,7 @@ template <class R> Int spread(Native<R, LANES> packed) {
 #ifdef FG_AVX2
     Native<int32_t> result;
     if constexpr (is_same<R, uint16_t>) {
-        asm("vpmovzxwd %1, %0" : "=x"(result) : "x"(packed));
+        asm("vpmovzxwd %1, %0" : "=x"(result) : FG_REGISTER_OR_MEMORY(packed));
         return Int::of(result);
     } else if constexpr (is_same<R, uint8_t>) {
         asm("vpmovzxbd %1, %0" : "=x"(result) : "x"(Native<int64_t, 2>{(int64_t)packed, 0}));

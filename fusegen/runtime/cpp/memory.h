@@ -6,6 +6,10 @@
 #include "formats.h"
 #include "threads.h"
 
+#if defined(FG_AVX2) && !defined(__SANITIZE_ADDRESS__)  // which does not see this instruction
+#define FG_MASKED_LOAD
+#endif
+
 namespace fg {
 
 template <class T> Raw<T> read(const T* address) {
@@ -70,12 +74,29 @@ template <class T> Lanes<T> load(const T* address, All) {
 }
 
 template <class T> Lanes<T> load(const T* address, const Mask& mask) {
-#if defined(FG_AVX2) && !defined(FG_CHECK_MEMORY)
+#ifdef FG_MASKED_LOAD
     if constexpr (sizeof(T) == 4) {
         return bitcast<T>(Int::of(__builtin_ia32_maskloadd256((const Native<int32_t>*)address, mask.part[0])));
     }
 #endif
     return !any(~mask) ? load(address, all) : any(mask) ? load_each(address, Stride{1}, mask) : 0;
+}
+
+template <class T> void copy_few(T* target, const T* source, int count) {
+    FG_UNROLL for (int piece = LANES / 2; piece; piece /= 2) {
+        if (!(count & piece)) continue;
+        __builtin_memcpy(target, source, piece * sizeof(T));
+        target += piece, source += piece;
+    }
+}
+
+template <class T> Lanes<T> load(const T* address, First lanes) {
+#ifdef FG_MASKED_LOAD
+    if constexpr (sizeof(T) == 4) return load(address, Mask(lanes));
+#endif
+    T few[LANES] = {};
+    copy_few(few, address, lanes.count);
+    return load(few, all);
 }
 
 template <class T, class Which> Lanes<T> load(const T* address, Index stride, Which lanes) {
@@ -113,6 +134,12 @@ template <class T> void store(T* address, const Lanes<T>& x, All) {
 
 template <class T> void store(T* address, const Lanes<T>& x, const Mask& mask) {
     any(~mask) ? store_each(address, Stride{1}, x, mask) : store(address, x, all);
+}
+
+template <class T> void store(T* address, const Lanes<T>& x, First lanes) {
+    T few[LANES];
+    store(few, x, all);
+    copy_few(address, few, lanes.count);
 }
 
 template <class T, class Which> void store(T* address, Index stride, const Lanes<T>& x, Which lanes) {
@@ -182,12 +209,16 @@ template <class R> void transpose_square(const R* source, Index source_stride, R
 // A copy, row by row, of a tile whose memory runs down its columns.
 template <class T, int ROWS, int COLS> struct Tile {
     static constexpr int SIDE = 16 / sizeof(T), PITCH = COLS + 32 / sizeof(T);  // rows avoid each other's cache sets
+    static constexpr int AHEAD = 16;
     alignas(64) T values[ROWS * PITCH];
 
     __attribute__((noinline)) Tile(const T* corner, Index stride, Index rows, Index cols) {
         Index whole_rows = rows / SIDE * SIDE, whole_cols = cols / SIDE * SIDE;
         for (Index col = 0; col < whole_cols; col += SIDE) {
             for (Index row = 0; row < whole_rows; row += SIDE) {
+                if (row % (4 * SIDE) == 0) {  // the hardware does not foresee such short runs
+                    FG_UNROLL for (int i = 0; i < SIDE; i++) __builtin_prefetch(corner + (col + AHEAD + i) * stride + row);
+                }
                 transpose_square((const Raw<T>*)corner + col * stride + row, stride, (Raw<T>*)at(row, col), PITCH);
             }
         }

@@ -125,6 +125,9 @@ template <class To, class V> Native<To> doubled_in_size(V x) {
     if constexpr (is_same<To, double> && is_same<V, Native<float, 4>>) {
         asm("vcvtps2pd %1, %0" : "=x"(result) : "x"(x));
         return result;
+    } else if constexpr (is_same<To, int64_t> && is_same<V, Native<int32_t, 4>>) {
+        asm("vpmovsxdq %1, %0" : "=x"(result) : "x"(x));
+        return result;
     }
 #endif
     return __builtin_convertvector(x, Native<To>);
