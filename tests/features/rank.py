@@ -48,10 +48,23 @@ def collectives_in_place(device):
     assert_matches_eager(fn, lambda: (torch.arange(6.0, device=device) + dist.get_rank(),), backend=backend)
 
 
+class Stack(nn.Module):
+    """Under DDP, Dynamo would skip an nn.Sequential, all of whose code is PyTorch's."""
+
+    def __init__(self, blocks):
+        super().__init__()
+        self.blocks = nn.ModuleList(blocks)
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+
 def twin_models(device):
     torch.manual_seed(0)
     blocks = [nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16), nn.LayerNorm(16)) for _ in range(2)]
-    model = nn.Sequential(*blocks).to(device)
+    model = Stack(blocks).to(device)
     return model, copy.deepcopy(model)
 
 
@@ -82,7 +95,7 @@ def ddp(device):
 def fsdp(device):
     model, reference = twin_models(device)
     mesh = init_device_mesh(device, (dist.get_world_size(),))
-    for block in model:
+    for block in model.blocks:
         block.forward = torch.compile(block.forward, backend=backend)
         fully_shard(block, mesh=mesh)
     assert_trains_alike(fully_shard(model, mesh=mesh), reference, device)
@@ -91,7 +104,7 @@ def fsdp(device):
 def tensor_parallel(device):
     model, reference = twin_models(device)
     mesh = init_device_mesh(device, (dist.get_world_size(),))
-    for block in model:
+    for block in model.blocks:
         parallelize_module(block, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
     assert_trains_alike(torch.compile(model, backend=backend, fullgraph=True), reference, device, shares_batch=True)
 

@@ -1,0 +1,1 @@
+"""Real models, forward and backward, against eager."""

@@ -1,0 +1,60 @@
+"""Outputs, gradients and updated buffers of real models are as close to float64's as eager's are."""
+
+import copy
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fusegen.backend import compile_graph
+from fusegen.debug.summary import summarize
+from tests.models.zoo import ZOO
+
+MAY_FALL_BACK = ("sort", "topk", "nonzero", "unique")
+
+
+@pytest.fixture(autouse=True)
+def exact_convolutions():
+    """TF32 would hide errors a thousand times those of float32."""
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+def observe(case, device, dtype, wrap=lambda fn: fn):
+    model = copy.deepcopy(case.model).to(device, dtype)
+    if dtype is torch.float64 and hasattr(getattr(model, "config", None), "num_local_experts"):
+        model.set_experts_implementation("eager")  # the grouped product has no float64
+    inputs = tree_map_only(torch.Tensor, lambda x: x.to(device, dtype if x.is_floating_point() else None), case.inputs)
+    outputs = tree_leaves(wrap(lambda inputs: case.call(model, inputs))(inputs))
+    generator = torch.Generator().manual_seed(0)
+    weights = [torch.randn(out.shape, generator=generator).to(out) / out.numel() ** 0.5 for out in outputs]
+    torch.autograd.backward(outputs, weights)
+    seen = {f"output {number}": output.detach() for number, output in enumerate(outputs)}
+    seen |= {f"gradient of {name}": p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return seen | dict(model.named_buffers())
+
+
+def assert_as_accurate(got, eager, exact):
+    """Sums in another order round differently, and a deep model magnifies that, so float64 is the judge."""
+    assert got.keys() == eager.keys()
+    for name, truth in exact.items():
+        assert (got[name].dtype, got[name].shape) == (eager[name].dtype, eager[name].shape), name
+        ours, eagers = ((seen[name].double() - truth.double()).norm().item() for seen in (got, eager))
+        size = truth.double().norm().item()
+        assert ours <= 4 * eagers + 1e-5 * size, (
+            f"{name} of size {size:.2g} is off by {ours:.2g}, eager's by {eagers:.2g}"
+        )
+
+
+@pytest.mark.parametrize("build", ZOO)
+def test_forward_and_gradients(build, device):
+    case, graphs = build(full=device == "cuda"), []
+
+    def compiled(fn):
+        return torch.compile(fn, backend=lambda *args: compile_graph(*args, observer=graphs.append))
+
+    got = observe(case, device, torch.float32, compiled)
+    assert_as_accurate(got, observe(case, device, torch.float32), observe(case, device, torch.float64))
+    report = summarize(graphs, None)
+    assert {kernel.graph for kernel in report.kernels} >= {"forward", "backward"}
+    assert not {call.op for call in report.fallbacks if not any(name in call.op for name in MAY_FALL_BACK)}
