@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusegen.backend import compile_graph
 from fusegen.debug.summary import summarize
-from tests.models.zoo import ZOO
+from tests.models.zoo import ZOO, mixture_of_experts
 
 MAY_FALL_BACK = ("sort", "topk", "nonzero", "unique")
 
@@ -22,8 +22,6 @@ def exact_convolutions():
 
 def observe(case, device, dtype, wrap=lambda fn: fn):
     model = copy.deepcopy(case.model).to(device, dtype)
-    if dtype is torch.float64 and hasattr(getattr(model, "config", None), "num_local_experts"):
-        model.set_experts_implementation("eager")  # the grouped product has no float64
     inputs = tree_map_only(torch.Tensor, lambda x: x.to(device, dtype if x.is_floating_point() else None), case.inputs)
     outputs = tree_leaves(wrap(lambda inputs: case.call(model, inputs))(inputs))
     generator = torch.Generator().manual_seed(0)
@@ -46,15 +44,29 @@ def assert_as_accurate(got, eager, exact):
         )
 
 
-@pytest.mark.parametrize("build", ZOO)
-def test_forward_and_gradients(build, device):
-    case, graphs = build(full=device == "cuda"), []
+def observe_compiled(case, device, dtype):
+    graphs = []
 
     def compiled(fn):
         return torch.compile(fn, backend=lambda *args: compile_graph(*args, observer=graphs.append))
 
-    got = observe(case, device, torch.float32, compiled)
-    assert_as_accurate(got, observe(case, device, torch.float32), observe(case, device, torch.float64))
+    seen = observe(case, device, dtype, compiled)
     report = summarize(graphs, None)
     assert {kernel.graph for kernel in report.kernels} >= {"forward", "backward"}
     assert not {call.op for call in report.fallbacks if not any(name in call.op for name in MAY_FALL_BACK)}
+    return seen
+
+
+@pytest.mark.parametrize("build", ZOO)
+def test_forward_and_gradients(build, device):
+    case = build(full=device == "cuda")
+    got = observe_compiled(case, device, torch.float32)
+    assert_as_accurate(got, observe(case, device, torch.float32), observe(case, device, torch.float64))
+
+
+def test_grouped_experts_in_bfloat16(device):
+    """Tiny on a GPU too: among many tokens, one rounding is bound to choose another expert."""
+    case = mixture_of_experts(full=False, experts="grouped_mm")
+    got, eager = observe_compiled(case, device, torch.bfloat16), observe(case, device, torch.bfloat16)
+    case.model.set_experts_implementation("eager")  # the grouped product has no float64
+    assert_as_accurate(got, eager, observe(case, device, torch.float64))

@@ -95,11 +95,12 @@ def whisper(full):
     return Case(model.eval(), {"input_features": sound, "labels": _ids(full, 16)}, _logits_and_loss)
 
 
-def mixture_of_experts(full):
-    """Mixtral's architecture. The full size has 130 million parameters."""
-    large = {"hidden_size": 512, "num_hidden_layers": 4, "num_attention_heads": 8, "intermediate_size": 1792}
+def mixture_of_experts(full, experts="batched_mm"):
+    """Mixtral's architecture, scaled down. No backend can trace the backward of its grouped product in float32."""
+    large = {"hidden_size": 512, "num_hidden_layers": 4, "num_attention_heads": 8, "intermediate_size": 896}
     sizes = large | {"num_local_experts": 8} if full else TINY | {"intermediate_size": 48, "num_local_experts": 4}
     model = _transformer("MixtralConfig", "MixtralForCausalLM", use_cache=False, num_key_value_heads=2, **sizes)
+    model.set_experts_implementation(experts)
     ids = _ids(full, 16)
     return Case(model, {"input_ids": ids, "labels": ids}, _logits_and_loss)
 
