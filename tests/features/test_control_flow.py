@@ -5,7 +5,7 @@ import torch
 from torch._higher_order_ops import while_loop
 
 import fusegen
-from tests.compare import assert_matches_eager, assert_same, observe
+from tests.compare import assert_matches_eager, assert_no_fallbacks, assert_same, observe
 
 CAPTURE = {"capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True}
 
@@ -149,3 +149,8 @@ def test_graph_breaks(device):
         torch.testing.assert_close(got.tensors, want.tensors)  # a gradient changes layout where it crosses a break
     report = fusegen.explain(fn)(x, torch.ones(3, device=device))
     assert len(report.kernels) >= 3 and not report.fallbacks
+
+
+@pytest.mark.parametrize("fn", [nested_branch, loop])
+def test_bodies_are_compiled(fn, device):
+    assert_no_fallbacks(fn, steps(device)(0), fullgraph=True)
