@@ -22,7 +22,7 @@ _ALSO = [
     "elu_backward", "gelu_backward", "hardtanh_backward", "leaky_relu_backward", "linspace", "logspace",
     "native_dropout_backward", "nll_loss2d_backward", "nll_loss2d_forward", "round", "special_log_ndtr", "vdot",
     "as_strided_copy", "narrow_copy", "permute_copy", "unbind_copy", "view_copy", "batch_norm_backward", "dist",
-    "grid_sampler_2d", "rrelu_with_noise_backward", "tril_indices", "triu_indices", "upsample_trilinear3d",
+    "rrelu_with_noise_backward", "tril_indices", "triu_indices", "upsample_trilinear3d",
 ]  # fmt: skip
 # Taking these apart would be slower than calling them, or would change the result.
 _KEPT_WHOLE = ["embedding_dense_backward", "_scaled_dot_product_fused_attention_overrideable"]

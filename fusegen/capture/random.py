@@ -61,24 +61,22 @@ def randint_like(x: Tensor, *bounds: Any, **options: Any) -> Tensor:
     return _integers(torch.empty_like(x, **options), *bounds)
 
 
-def _scaled(op: Any, x: Tensor, scale: float, shift: float) -> Tensor:
-    drawn = _floats(op, torch.empty_like(x))
-    return (
-        drawn
-        if drawn is NotImplemented
-        else (drawn.to(torch.promote_types(x.dtype, torch.float32)) * scale + shift).to(x.dtype)
-    )
+def _transformed(op: Any, x: Tensor, formula: Callable[[Tensor], Tensor], is_valid: bool) -> Tensor:
+    """A formula of a draw in at least 32 bits. Invalid parameters are left to ATen, which raises."""
+    if not is_valid or x.dtype not in PRECISION:
+        return NotImplemented
+    return formula(_draw(op, torch.empty_like(x), torch.promote_types(x.dtype, torch.float32))).to(x.dtype)
 
 
 @_decomposes(aten.uniform.default)
 def uniform(x: Tensor, low: float = 0, high: float = 1) -> Tensor:
-    drawn = _scaled(own.uniform, x, high - low, low) if low <= high else NotImplemented
+    drawn = _transformed(own.uniform, x, lambda u: u * (high - low) + low, low <= high)
     return drawn if drawn is NotImplemented else torch.where(drawn == high, low, drawn)  # rounding may reach `high`
 
 
 @_decomposes(aten.normal_functional.default)
 def normal(x: Tensor, mean: float = 0, std: float = 1) -> Tensor:
-    return _scaled(own.normal, x, std, mean) if std >= 0 else NotImplemented
+    return _transformed(own.normal, x, lambda z: z * std + mean, std >= 0)
 
 
 @_decomposes(aten.normal.Tensor_float)
@@ -90,13 +88,6 @@ def normal_around(mean: Tensor, std: float = 1) -> Tensor:
 @_decomposes(aten.normal.float_float)
 def normal_of_size(mean: float, std: float, size: Sequence[int], **options: Any) -> Tensor:
     return normal(torch.empty(size, **options), mean, std)
-
-
-def _transformed(op: Any, x: Tensor, formula: Callable[[Tensor], Tensor], is_valid: bool) -> Tensor:
-    """A formula of a draw in at least 32 bits. Invalid parameters are left to ATen, which raises."""
-    if not is_valid or x.dtype not in PRECISION:
-        return NotImplemented
-    return formula(_draw(op, torch.empty_like(x), torch.promote_types(x.dtype, torch.float32))).to(x.dtype)
 
 
 def _unit_exponential(fraction: Tensor) -> Tensor:
@@ -128,7 +119,7 @@ def log_normal(x: Tensor, mean: float = 1, std: float = 2) -> Tensor:
 def rrelu(x: Tensor, noise: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False) -> Any:
     if not training:
         return aten.leaky_relu(x, (lower + upper) / 2), noise.clone()
-    slopes = torch.where(x <= 0, _scaled(own.uniform, x, upper - lower, lower), 1)
+    slopes = torch.where(x <= 0, uniform(x, lower, upper), 1)
     return x * slopes, slopes
 
 

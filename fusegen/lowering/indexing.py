@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fusegen.ir.buffers import coords_of
+from fusegen.ir.buffers import axes_of, coords_of
 from fusegen.ir.expr import Expr, apply, as_index, checked, const, value_of, where
 from fusegen.ir.index import Index, Loaded, index_of
 from fusegen.ir.sizes import Size
@@ -41,6 +41,15 @@ def clamped(value: Expr, extent: Size) -> Index:
     return index_of(Loaded(apply("minimum", apply("maximum", value, 0), value_of(extent - 1)), extent))
 
 
+def _read_checked(x: Value, coords: Sequence[Index]) -> Expr:
+    """A dimension of size 1, or a broadcast one, ignores its coordinate. The check on it must still happen."""
+    element = x.at(coords)
+    for coord, axis in zip(coords, axes_of(x.shape), strict=True):
+        for check in coord.values if axis not in x.expr.axes else ():
+            element = where(check >= 0, element, 0)
+    return element
+
+
 def advanced_index(
     shape: Sequence[Size], indices: Sequence[Value | None], trusted: bool = False
 ) -> tuple[tuple[Size, ...], list[Index]]:
@@ -66,7 +75,7 @@ def advanced_index(
 @lowers(aten.index.Tensor)
 def index(builder: Builder, x: Value, indices: Sequence[Value | None], trusted: bool = False) -> Value:
     shape, coords = advanced_index(x.shape, indices, trusted)
-    return Value(shape, x.at(coords))
+    return Value(shape, x.at(coords) if trusted else _read_checked(x, coords))
 
 
 # PyTorch takes upsampling apart into these, with positions that it has worked out itself.
@@ -79,7 +88,7 @@ def gather(builder: Builder, x: Value, dim: int, index: Value, sparse_grad: bool
         return Value((), index.expr)
     x = x if x.rank else x.broadcast([1])
     coords = coords_of(index.shape or [1])
-    return Value(index.shape, x.at(replaced(coords, x.dim(dim), position(index.expr, x.shape[dim]))))
+    return Value(index.shape, _read_checked(x, replaced(coords, x.dim(dim), position(index.expr, x.shape[dim]))))
 
 
 @lowers(aten.index_select.default)
@@ -87,12 +96,13 @@ def index_select(builder: Builder, x: Value, dim: int, index: Value) -> Value:
     x = x if x.rank else x.broadcast([1])
     dim, coords = x.dim(dim), coords_of(builder.out.shape or [1])
     chosen = position(index.at([coords[dim]] * index.rank), x.shape[dim])
-    return Value(builder.out.shape, x.at(replaced(coords, dim, chosen)))
+    return Value(builder.out.shape, _read_checked(x, replaced(coords, dim, chosen)))
 
 
 @lowers(aten.embedding)
 def embedding(builder: Builder, weight: Value, ids: Value, *_: Any, **__: Any) -> Value:
-    return weight.reindex(builder.out.shape, lambda c: [position(ids.at(c[:-1]), weight.shape[0]), c[-1]])
+    *rows, column = coords_of(builder.out.shape)
+    return Value(builder.out.shape, _read_checked(weight, [position(ids.at(rows), weight.shape[0]), column]))
 
 
 @lowers(aten.masked_scatter)

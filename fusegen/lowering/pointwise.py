@@ -188,6 +188,19 @@ def addcdiv(x: Expr, a: Expr, b: Expr, value: Expr | None = None) -> Expr:
     return _plus_scaled(x, a / b, value)
 
 
+@lowers(aten.nextafter, prims.nextafter)
+def nextafter(builder: Builder, *args: Value) -> Value:
+    dtype = builder.out.dtype
+    a, b = (operand(builder, arg, dtype, round_scalars=True) for arg in args)
+    if dtype not in dtypes.NARROW_FLOATS:
+        return Value(builder.out.shape, apply("nextafter", a, b))
+    # A step in float32 would be rounded away, so count in the narrow type's own bits.
+    integer = dtypes.SIGNED_OF_SIZE[dtype.itemsize]
+    start = bitcast(where(a.eq(0), apply("copysign", a, b), a).to(dtype), integer)
+    stepped = bitcast(where(a.eq(0) | ((a < b) ^ (a < 0)), start + 1, start - 1), dtype).widen()
+    return Value(builder.out.shape, where(is_nan(a) | is_nan(b), math.nan, where(a.eq(b), b, stepped)))
+
+
 def sign(x: Expr) -> Expr:
     return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
@@ -208,7 +221,7 @@ def _shift(op: str) -> Callable[[Expr, Expr], Expr]:
 
 
 _FORMULAS: dict[str, Callable[..., Expr]] = {
-    **{name: call(name) for name in ops.MATH if name not in ("pow", "fmod", "rint")},
+    **{name: call(name) for name in ops.MATH if name not in ("pow", "fmod", "rint", "nextafter")},
     **{name: _rounding(name) for name in ("floor", "ceil", "trunc")},
     **{name: call(name) for name in ("mul", "neg", "abs", "sqrt")},
     "reciprocal": lambda x: 1 / x,

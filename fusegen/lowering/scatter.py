@@ -65,9 +65,9 @@ def index_put(
     accumulate: bool = False,
     trusted: bool = False,
 ) -> Value | Buffer:
-    mask = indices[0]
-    if len(indices) == 1 and mask is not None and mask.dtype is torch.bool and values.numel == 1:
-        chosen = reshaped(mask, [*mask.shape, *[1] * (x.rank - mask.rank)]).broadcast(x.shape).expr
+    (first, mask), *others = ((dim, index) for dim, index in enumerate(indices) if index is not None)
+    if not others and mask.dtype is torch.bool and values.numel == 1:
+        chosen = reshaped(mask, [*mask.shape, *[1] * (x.rank - first - mask.rank)]).broadcast(x.shape).expr
         value = reshaped(values, ()).expr.to(x.dtype)
         return Value(
             x.shape, where(chosen, (x.expr.widen() + value.widen()).to(x.dtype) if accumulate else value, x.expr)
@@ -169,6 +169,20 @@ def index_reduce(
 @lowers(aten.index_copy.default)
 def index_copy(builder: Builder, x: Value, dim: int, index: Value, source: Value) -> Any:
     return scattered(builder, x, _rows(x, dim, index, source), source)
+
+
+@lowers(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(builder: Builder, x: Value, dim: int, index: Value, value: Any) -> Any:
+    if index.numel == 0:
+        return x
+    dim = x.dim(dim)
+    shape = replaced(x.shape, dim, index.numel)
+    coords = coords_of(shape)
+    chosen = position(index.at([coords[dim]] * index.rank), x.shape[dim] if x.rank else 1, wraps=True)
+    # Repeated positions all get the same value, so their order cannot matter.
+    target = builder.writable(x)
+    offset = target.offset(replaced(coords, dim, chosen) if x.rank else [])
+    return builder.scatter(target, offset, as_value(value, x.dtype).broadcast(shape))
 
 
 @lowers(aten.embedding_dense_backward)

@@ -55,3 +55,9 @@ def test_unpacking_int4_is_one_kernel(device):
 
     packed = torch.randint(256, (4, 16), dtype=torch.uint8, device=device)
     assert_generated(unpack, packed, torch.randn(4, 1, device=device), kernels=1, exact=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_nextafter_steps_in_its_own_type(dtype, device):
+    x = torch.tensor(EDGES, dtype=dtype, device=device)
+    assert_generated(torch.nextafter, x[:, None], x, kernels=1, exact=True)

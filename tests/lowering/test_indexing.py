@@ -84,3 +84,25 @@ def test_deterministic_mode_leaves_float_sums_to_aten(device):
     finally:
         torch.use_deterministic_algorithms(False)
     assert not uses_atomics(report)
+
+
+def test_index_fill_in_place_on_a_strided_tensor(device):
+    x, index = torch.randn(5, 4, device=device).t(), torch.tensor([-1, 0, 0], device=device)
+    assert_generated(lambda x, index: x.index_fill_(1, index, 2) + 1, x, index, exact=True)
+
+
+def test_assigning_a_number_under_a_mask_is_a_select(device):
+    x, mask = torch.randn(3, 4, 5, device=device), torch.tensor([True, False, True, True], device=device)
+
+    def assign(x, mask):
+        x = x.clone()
+        x[:, mask] = 7
+        return x
+
+    assert_generated(assign, x, mask, kernels=1, exact=True)
+
+
+@pytest.mark.parametrize("read", [lambda x, i: x[i], lambda x, i: F.embedding(i, x), lambda x, i: x.index_select(0, i)])
+def test_a_single_row_is_still_checked(read):
+    with pytest.raises(IndexError):
+        torch.compile(read, backend="fusegen")(torch.zeros(1, 4), torch.tensor([0, 1]))

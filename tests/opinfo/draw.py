@@ -15,6 +15,10 @@ MAX_CANDIDATES = 120  # some entries make thousands of samples
 FOREACH_LENGTH = 3
 # These address the storage itself, so their samples are valid only in the layout they come in.
 FIXED_LAYOUT = ("as_strided", "resize_", "resize_as_")
+SPECIAL_VALUES = [
+    sign * size for size in (0, 1e-30, 1e-3, 0.5, 1, 2.5, 3, 20, 100, 1e30, torch.inf) for sign in (1, -1)
+]
+SPECIAL_VALUES.append(torch.nan)
 
 
 class Case(NamedTuple):
@@ -33,6 +37,7 @@ class Trial:
     gradients: bool
     layout: str
     dynamic: bool
+    special: bool  # its operands are SPECIAL_VALUES
 
     def __str__(self):
         def brief(t):
@@ -40,6 +45,7 @@ class Trial:
 
         args, kwargs = tree_map_only(torch.Tensor, brief, (self.args, self.kwargs))
         settings = [self.layout, *["gradients"] * self.gradients, *["dynamic"] * self.dynamic]
+        settings += ["special values"] * self.special
         return f"{', '.join(settings)}: {args} {kwargs or ''}".replace("'", "")[:300]
 
 
@@ -88,6 +94,13 @@ def _is_trivial(sample):
     return bool(tensors) and tensors[0].numel() <= 1
 
 
+def _with_special_values(args, count):
+    """The first operands become every combination of special values."""
+    values = torch.tensor(SPECIAL_VALUES, dtype=args[0].dtype, device=args[0].device)
+    grids = torch.meshgrid(*[values] * count, indexing="ij")
+    return (*(grid.clone().requires_grad_(args[0].requires_grad) for grid in grids), *args[count:])
+
+
 def draw(case, device, seed):
     """The trial for a case, or None if the entry has no sample."""
     info, dtype = catalog.entries()[case.op], DTYPES[case.dtype]
@@ -106,5 +119,9 @@ def draw(case, device, seed):
     choices.shuffle(samples)
     if case.number < 2:  # many samples are empty or hold one element, and the first trials should say more
         samples.sort(key=_is_trivial)
-    args, kwargs = _laid_out(samples[case.number % len(samples)], layout)
-    return Trial(info.op, args, kwargs, gradients, layout, dynamic)
+    args, kwargs = samples[case.number % len(samples)]
+    # The samples hold tame numbers, so an elementwise op's third trial brings its own.
+    operands = {"UnaryUfuncInfo": 1, "BinaryUfuncInfo": 2}.get(type(info).__name__, 0)
+    special = case.number == 2 and dtype.is_floating_point and operands > 0 and isinstance(args[0], torch.Tensor)
+    args = _with_special_values(args, operands) if special else args
+    return Trial(info.op, *_laid_out((args, kwargs), layout), gradients, layout, dynamic, special)

@@ -56,17 +56,18 @@ def observe(call, trial, types=None):
     return seen
 
 
-def _is_as_accurate(got, want, exact):
-    """Whether each element is close to eager's, or no further from float64 than eager's worst is."""
+def _is_as_accurate(got, want, exact, one_by_one):
+    """Whether each element is close to eager's, or no further from float64 than eager's worst, or its own, is."""
     if not isinstance(exact, torch.Tensor) or exact.shape != want.shape or want.dtype not in _DOUBLE:
         return False
     rtol, atol = default_tolerances(want)
     got, want, exact = (t.detach().to_dense().to(_DOUBLE[want.dtype]) for t in (got, want, exact))
-    allowed = (want - exact).abs().nan_to_num(0, 0, 0).max()
+    allowed = (want - exact).abs().nan_to_num(0, 0, 0)
+    allowed = allowed if one_by_one else allowed.max()
     return bool((torch.isclose(got, want, rtol, atol, equal_nan=True) | ((got - exact).abs() <= allowed)).all())
 
 
-def _compare(name, got, want, exact, rule):
+def _compare(name, got, want, exact, rule, one_by_one):
     if not isinstance(want, torch.Tensor):
         assert got == want or (got != got and want != want), f"{name} is {got}, eager has {want}"
         return
@@ -76,7 +77,7 @@ def _compare(name, got, want, exact, rule):
         try:
             torch.testing.assert_close(got, want, rtol=rule.rtol, atol=rule.atol, equal_nan=True)
         except AssertionError as error:
-            assert _is_as_accurate(got, want, exact().get(name)), f"{name}: {error}"
+            assert _is_as_accurate(got, want, exact().get(name), one_by_one), f"{name}: {error}"
 
 
 class StrideError(AssertionError):
@@ -115,7 +116,7 @@ class _Examination:
         got = observe(call, self.trial)
         assert got.keys() == self.want.keys(), f"gives {list(got)}, eager gives {list(self.want)}"
         for name, want in self.want.items():
-            _compare(name, got[name], want, self.exact, rule)
+            _compare(name, got[name], want, self.exact, rule, one_by_one=self.trial.special)
         for name, want in self.want.items() if rule.strides else ():
             _compare_strides(name, got[name], want)
 

@@ -23,7 +23,7 @@ def _serve(connection, device, seed, verbose):
         logging.disable(logging.CRITICAL)
     catalog.entries()
     gc.freeze()  # collections would otherwise walk the whole database, again and again
-    while True:
+    while connection in multiprocessing.connection.wait([connection, multiprocessing.parent_process().sentinel]):
         outcome = judge(connection.recv(), device, seed, lambda o: connection.send(("if it dies", o)), verbose)
         must_end = is_poisoned(device)
         connection.send(("last" if must_end else "done", outcome))
