@@ -126,6 +126,9 @@ template <class T> Vec<T> rsqrt(const Vec<T>& x) { return 1 / sqrt(x); }
 template <class T, class... More> using Sleef = Native<T>(Native<T>, decltype(+More().part[0])...);
 
 template <class Function> Function* from_sleef(const char* name, bool is_double, const char* accuracy) {
+#ifndef __AVX512F__
+    if (FG_VECTOR_BYTES == 64) return nullptr;  // tests emulate this width
+#endif
     char symbol[40];
     int width = FG_VECTOR_BYTES / (is_double ? 8 : 4);
     __builtin_snprintf(symbol, sizeof symbol, "Sleef_%s%c%d_%s", name, is_double ? 'd' : 'f', width, accuracy);

@@ -1,0 +1,86 @@
+"""Every kind of plan, with each vector width and compiler."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import fusegen
+import tests.conformance.cases  # noqa: F401
+from fusegen.runtime.cpp import toolchain
+from tests.compare import assert_matches_eager
+from tests.conformance import error_case
+from tests.conformance.registry import CASES, ERROR_CASES
+from tests.cpp import programs
+from tests.cpp.programs import PROGRAMS, check
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_conformance(name):
+    assert_matches_eager(*CASES[name]("cpu"), exact=name.startswith("exact_"))
+
+
+@pytest.mark.parametrize("name", ERROR_CASES)
+def test_raises_like_eager(name):
+    error_case.check(name, "fusegen", "cpu")
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_tiles_and_splits(program):
+    check(program, target="tiny")
+
+
+@pytest.mark.parametrize("program", [programs.pointwise, programs.scans, programs.column_sums])
+def test_dynamic_sizes(program):
+    check(program, dynamic=True, target="tiny")
+
+
+def test_programs_reach_every_strategy():
+    seen = " ".join(
+        kernel.strategy
+        for fn, args in (program() for program in PROGRAMS)
+        for kernel in fusegen.explain(fn, options={"target": "tiny"})(*args).kernels
+    )
+    wanted = ("1D", "transposed", "held", "looped", "split reduction", "split scan", "column sums", "table")
+    assert not [strategy for strategy in wanted if strategy not in seen]
+
+
+@pytest.mark.parametrize("compiler", ["g++ -DFG_VECTOR_BYTES=16", "g++ -DFG_VECTOR_BYTES=64", "clang++"])
+def test_other_widths_and_compilers(compiler, monkeypatch):
+    if not shutil.which(compiler.split()[0]):
+        pytest.skip(f"needs {compiler}")
+    monkeypatch.setenv("CXX", compiler)
+    check(programs.scans)
+
+
+@pytest.mark.usefixtures("three_threads")
+def test_threads_share_the_work_and_repeat_their_results():
+    def fn(x, y):
+        return x * y.t(), x.softmax(1), x.mean(0), x.var(), x.flatten().cumsum(0)
+
+    args = torch.randn(300, 701), torch.randn(701, 300)
+    compiled = torch.compile(fn, backend="fusegen")
+    torch.testing.assert_close(compiled(*args), fn(*args))
+    torch.testing.assert_close(compiled(*args), compiled(*args), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    not os.environ.get("FUSEGEN_TEST_SANITIZER"), reason="set FUSEGEN_TEST_SANITIZER=1; it takes minutes"
+)
+def test_under_address_sanitizer(pytestconfig):
+    def library(name):
+        return subprocess.check_output([*toolchain.compiler(), f"-print-file-name={name}"], text=True).strip()
+
+    settings = {
+        "CXX": f"{toolchain.compiler()[0]} -fsanitize=address -O1",
+        "LD_PRELOAD": f"{library('libasan.so')} {library('libstdc++.so')}",
+        "ASAN_OPTIONS": "detect_leaks=0",
+    }
+    subprocess.run(
+        [sys.executable, "-m", programs.__name__], env=os.environ | settings, cwd=pytestconfig.rootpath, check=True
+    )
