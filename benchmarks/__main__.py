@@ -16,6 +16,8 @@ own. A batch of pairs compiles side by side and is checked; then each is timed a
   error     the worst relative L2 distance from eager, over outputs, gradients and changes of state;
             past 0.1 (0.3 with dropout) the row fails, and so does the run
 
+Without a GPU the workloads run on the CPU, and by default they are the pointwise and reduction ones, an eighth as tall.
+
 See also `python -m benchmarks.sweep` and `python -m benchmarks.scaling`.
 """
 
@@ -26,14 +28,14 @@ from benchmarks import cli, report
 from benchmarks.backends import CompileSettings
 from benchmarks.race import Trial, run_batch
 from benchmarks.results import Results, describe_machine
-from benchmarks.timing import DEVICE
+from benchmarks.timing import DEVICE, ON_GPU
 from benchmarks.workers import start_fork_server, usable_context
 from benchmarks.workload import Setup
 from benchmarks.workloads import WORKLOADS
 
 
 def make_trials(args, pairs, scratch):
-    setup, settings = Setup(DEVICE, args.small), CompileSettings(args.dynamic or None, args.options)
+    setup, settings = Setup(DEVICE, args.small, args.shrink), CompileSettings(args.dynamic or None, args.options)
     root = args.cache or scratch
     return [
         Trial(name, backend, setup, settings, os.path.abspath(os.path.join(root, name, backend.replace(":", "-"))))
@@ -71,7 +73,8 @@ def main(argv=None):
     if args.load:
         print(report.table(cli.load(parser, args.load, "race"), args.kernels))
         return 0
-    selected = cli.select(parser, args.only, {name: entry.group for name, entry in WORKLOADS.items()})
+    only = args.only or ([] if ON_GPU or args.small or args.list else report.KERNEL_GROUPS)
+    selected = cli.select(parser, only, {name: entry.group for name, entry in WORKLOADS.items()})
     if args.list:
         print("\n".join(f"{WORKLOADS[name].group:11}{name}" for name in selected))
         return 0

@@ -42,7 +42,8 @@ def add_kernel_flags(parser):
     add = parser.add_argument
     add("--dynamic", action="store_true", help="compile with dynamic=True")
     add("--cache", metavar="DIR", help="keep the compilers' caches in this folder: a second run starts warm")
-    add("--small", action="store_true", default=not ON_GPU, help="use the small sizes, as without a GPU")
+    add("--small", action="store_true", help="use sizes that Triton's interpreter can run")
+    add("--shrink", type=positive, default=1 if ON_GPU else 8, help="divides the leading sizes (default: %(default)s)")
     add("--kernels", type=positive, default=0, metavar="N", help="list each row's N slowest kernels")
 
 
@@ -68,13 +69,11 @@ def load(parser, path, kind):
 def configure_environment(jobs):
     """Settings that workers inherit. Call this before the fork server starts."""
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(4, CORES // jobs)))
-    if not ON_GPU:
-        os.environ.setdefault("FUSEGEN_CPU_TARGET", "interpreter")
 
 
 def recorded_settings(args):
     """The flags that bear on the figures."""
-    settings = {key: vars(args)[key] for key in ("jobs", "dynamic", "small", "options") if key in args}
+    settings = {key: vars(args)[key] for key in ("jobs", "dynamic", "small", "shrink", "options") if key in args}
     return settings | {"kept_caches": bool(getattr(args, "cache", None))}
 
 

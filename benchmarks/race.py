@@ -10,7 +10,7 @@ from benchmarks.timing import ON_GPU, kernel_profile, synchronize, wall_us
 from benchmarks.workers import TIMING_PATIENCE_S, DeviceUser, call_together, workers_for
 from benchmarks.workloads import WORKLOADS
 
-WARM_UP_CALLS = 4 if ON_GPU else 0
+WARM_UP_CALLS = 4 if ON_GPU else 2
 
 
 class Trial(DeviceUser):

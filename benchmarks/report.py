@@ -2,10 +2,6 @@
 
 import statistics
 
-CPU_NOTE = """\
-No GPU: the sizes are small, and fusegen's kernels run under Triton's interpreter. These figures show that each
-workload compiles and agrees with eager. Their times say nothing about speed on a GPU."""
-
 KERNEL_GROUPS = ("pointwise", "reduction")
 
 
@@ -20,9 +16,10 @@ def label(name, backend):
 def banner(results):
     machine = results.machine
     line = f"{machine['name']}, torch {machine['torch']}, Triton {machine['triton']}"
+    shrink = results.settings.get("shrink", 1)
+    sizes = ", small sizes" if results.settings.get("small") else f", leading sizes over {shrink}" * (shrink > 1)
     if not results.on_gpu:
-        return f"{line}\n{CPU_NOTE}"
-    sizes = ", small sizes" if results.settings.get("small") else ""
+        return f"{line}{sizes}\nNo GPU: these are times on the CPU."
     return f"{line}, copy {machine['copy_bytes_per_us'] / 1e6:.2f} TB/s{sizes}"
 
 

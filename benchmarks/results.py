@@ -88,10 +88,14 @@ def installed_version(package):
         return None
 
 
+def describe_processor():
+    return f"{torch.backends.cpu.get_cpu_capability()} CPU on {torch.get_num_threads()} threads"
+
+
 def describe_machine():
     machine = {
         "device": DEVICE,
-        "name": torch.cuda.get_device_name() if ON_GPU else "CPU",
+        "name": torch.cuda.get_device_name() if ON_GPU else describe_processor(),
         "torch": str(torch.__version__),
         "triton": installed_version("triton"),
         "copy_bytes_per_us": copy_bandwidth(),

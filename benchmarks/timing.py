@@ -9,8 +9,7 @@ DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
 ON_GPU = DEVICE == "cuda"
 
 LOOP_SECONDS = 0.04
-# One call under Triton's interpreter can take seconds, and its time means little.
-LOOPS, LEAST_CALLS = (7, 3) if ON_GPU else (3, 1)
+LOOPS, LEAST_CALLS = 7, 3 if ON_GPU else 1  # on a CPU, one call can take a second
 
 
 def synchronize():

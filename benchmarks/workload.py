@@ -8,13 +8,20 @@ import torch
 
 @dataclass(frozen=True)
 class Setup:
-    """Where a workload is built, and whether at its real size or at one that Triton's interpreter can run."""
+    """Where a workload is built, and at what size."""
 
     device: str
-    small: bool = False
+    small: bool = False  # what Triton's interpreter can run
+    shrink: int = 1  # otherwise, this divides the real leading size
+
+    def choose(self, full, *, small):
+        return small if self.small else full
 
     def size(self, full, *, small):
-        return small if self.small else full
+        """A count of rows, or a shape that starts with one."""
+        if self.small:
+            return small
+        return max(full // self.shrink, 1) if isinstance(full, int) else (self.size(full[0], small=None), *full[1:])
 
     def randn(self, *shape, dtype=torch.bfloat16, grad=False):
         return torch.randn(shape, device=self.device, dtype=dtype, requires_grad=grad)

@@ -47,7 +47,7 @@ def run(args, points):
             context,
             points,
             cli.eager_first(args.backends),
-            setup=Setup(DEVICE, args.small),
+            setup=Setup(DEVICE, args.small, args.shrink),
             settings=CompileSettings(args.dynamic, args.options),
             cache=os.path.abspath(args.cache or scratch),
             jobs=args.jobs,

@@ -19,7 +19,7 @@ def decode_mlp_stack(on):
             x = x + (F.silu(gate) * value) @ down
         return x
 
-    layers, width = on.size((16, 512), small=(2, 64))
+    layers, width = on.choose((16, 512), small=(2, 64))
     x = on.randn(1, width)
     norms = [on.randn(width) for _ in range(layers)]
     ups = [on.randn(width, 4 * width) / 32 for _ in range(layers)]

@@ -11,7 +11,7 @@ SMALL_TRANSFORMER = {"vocab_size": 1001, "hidden_size": 64, "num_hidden_layers":
 
 def language_model(on, model, batch, length, train):
     model = model.to(on.device, torch.bfloat16).train(train).requires_grad_(train)
-    ids = torch.randint(1000, on.size((batch, length), small=(min(batch, 2), 16)), device=on.device)
+    ids = torch.randint(1000, (on.size(batch, small=min(batch, 2)), on.size(length, small=16)), device=on.device)
     if train:
         return Workload(lambda ids: model(ids, labels=ids).loss, (ids,), train=True, wrt=tuple(model.parameters()))
     return Workload(lambda ids: model(ids).logits, (ids,))
@@ -20,7 +20,7 @@ def language_model(on, model, batch, length, train):
 def image_model(on, name, batch, small_config):
     import timm
 
-    model = timm.create_model(name, **on.size({}, small=small_config))
+    model = timm.create_model(name, **on.choose({}, small=small_config))
     model = model.to(on.device, torch.bfloat16, memory_format=torch.channels_last).train()
     x = on.randn(*on.size((batch, 3, 224, 224), small=(4, 3, 64, 64))).contiguous(memory_format=torch.channels_last)
     return Workload(lambda x: model(x), (x,), train=True, wrt=tuple(model.parameters()))
@@ -31,7 +31,7 @@ def gpt2_train(on):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     small = {"vocab_size": 1001, "n_embd": 64, "n_layer": 2, "n_head": 4, "bos_token_id": 0, "eos_token_id": 0}
-    config = GPT2Config(use_cache=False, **on.size({}, small=small))
+    config = GPT2Config(use_cache=False, **on.choose({}, small=small))
     return replace(language_model(on, GPT2LMHeadModel(config), 8, 1024, train=True), random=True)
 
 
@@ -39,11 +39,11 @@ def gpt2_train(on):
 def llama_train(on):
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    sizes = on.size(
+    sizes = on.choose(
         {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 8, "num_attention_heads": 16},
         small=SMALL_TRANSFORMER | {"intermediate_size": 176},
     )
-    config = LlamaConfig(num_key_value_heads=on.size(4, small=2), use_cache=False, **sizes)
+    config = LlamaConfig(num_key_value_heads=on.choose(4, small=2), use_cache=False, **sizes)
     return language_model(on, LlamaForCausalLM(config), 8, 2048, train=True)
 
 
@@ -51,7 +51,7 @@ def llama_train(on):
 def bert_infer_batch1(on):
     from transformers import BertConfig, BertForMaskedLM
 
-    config = BertConfig(**on.size({}, small=SMALL_TRANSFORMER | {"intermediate_size": 256}))
+    config = BertConfig(**on.choose({}, small=SMALL_TRANSFORMER | {"intermediate_size": 256}))
     return language_model(on, BertForMaskedLM(config), 1, 128, train=False)
 
 

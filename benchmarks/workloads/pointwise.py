@@ -41,8 +41,8 @@ def rope_train(on):
 
 @workload("pointwise")
 def transpose_add(on):
-    side = on.size(8192, small=128)
-    x, y = on.randn(side, side), on.randn(side, side)
+    rows, width = on.size((8192, 8192), small=(128, 128))
+    x, y = on.randn(rows, width), on.randn(width, rows)
     return Workload(lambda x, y: x + y.t(), (x, y), 3 * x.nbytes)
 
 
