@@ -57,7 +57,7 @@ def indexing():
 
 def lists():
     def fn(xs, ys):
-        return torch._foreach_add(xs, ys, alpha=2), torch._foreach_mul(xs, [n / 4 for n in range(2, 11)])
+        return torch._foreach_add(xs, ys, alpha=2), torch._foreach_mul(xs, [n / 4 for n in range(9, 18)])
 
     return fn, tuple([randn(n * n + 2) for n in range(9, 18)] for _ in range(2))
 
