@@ -4,6 +4,7 @@ from fusegen.lowering import (  # noqa: F401
     activations,
     creation,
     foreach,
+    histogram,
     indexing,
     joins,
     losses,

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusegen.backend import compile_graph
 from fusegen.debug.summary import summarize
-from tests.models.zoo import ZOO
+from tests.models.zoo import ZOO, mixture_of_experts
 
 MAY_FALL_BACK = ("sort", "topk", "nonzero", "unique")
 
@@ -62,3 +62,11 @@ def test_forward_and_gradients(build, device):
     case = build(full=device == "cuda")
     got = observe_compiled(case, device, torch.float32)
     assert_as_accurate(got, observe(case, device, torch.float32), observe(case, device, torch.float64))
+
+
+def test_grouped_experts_in_bfloat16(device):
+    """Tiny on a GPU too: among many tokens, one rounding is bound to choose another expert."""
+    case = mixture_of_experts(full=False, experts="grouped_mm")
+    got, eager = observe_compiled(case, device, torch.bfloat16), observe(case, device, torch.bfloat16)
+    case.model.set_experts_implementation("eager")  # the grouped product has no float64
+    assert_as_accurate(got, eager, observe(case, device, torch.float64))
