@@ -248,7 +248,7 @@ class Emitter:
         return self._spread(Code(self.parameter(node.data)), node.dtype)
 
     def _random(self, node: Expr, scope: Scope) -> Code:
-        seed, draw = scope.known[node.args[0]], str(node.args[1].data)
+        seed, draw = (scope.known[arg] for arg in node.args)
         if node in self.streams:
             return call(f"{self.streams[node]}.at", seed, draw, self.index(node.indices[0], scope))
         return call("fg::random_bits", seed, draw, self.index_in_lanes(node.indices[0], scope))

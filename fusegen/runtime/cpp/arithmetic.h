@@ -94,10 +94,19 @@ template <class T> Vec<T> int_rem(const Vec<T>& a, const Vec<T>& b, const Mask& 
 }
 
 // C's function, lane by lane. Where the machine has an instruction for it, the compiler makes one of the loop.
-template <class T, class Function, class... More> Vec<T> each(Function function, const Vec<T>& x, const More&... more) {
-    Vec<T> result = x;
-    FG_UNROLL for (int lane = 0; lane < LANES; lane++) result.set(lane, function(x[lane], more[lane]...));
+template <class Function, class V, class... More> V each_in_part(Function function, V x, More... more) {
+    V result = x;
+#ifdef __clang__
+    FG_UNROLL
+#else
+#pragma omp simd
+#endif
+    for (unsigned lane = 0; lane < sizeof x / sizeof x[0]; lane++) result[lane] = function(x[lane], more[lane]...);
     return result;
+}
+
+template <class T, class Function, class... More> Vec<T> each(Function function, const Vec<T>& x, const More&... more) {
+    FG_PARTS(T, each_in_part(function, x.part[p], more.part[p]...));
 }
 
 #define FG_SCALAR(name) \

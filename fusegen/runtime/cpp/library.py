@@ -64,7 +64,9 @@ def _shares(kernels: Sequence[CppKernel]) -> list[list[CppKernel]]:
 
 
 def _build(kernels: Sequence[CppKernel]) -> None:
-    built = toolchain.build("".join(f'#line 1 "{kernel.name}.cpp"\n{kernel.source}\n' for kernel in kernels))
+    source = "".join(f'#line 1 "{kernel.name}.cpp"\n{kernel.source}\n' for kernel in kernels)
+    # Headers name the user's lines, and moving those should not cost a build.
+    built = toolchain.build(re.sub(r"^//.*", "", source, flags=re.MULTILINE))
     for kernel in kernels:
         kernel.bind(built)
 

@@ -210,7 +210,7 @@ template <class R> void transpose_square(const R* source, Index source_stride, R
 template <class T, int ROWS, int COLS> struct Tile {
     static constexpr int SIDE = 16 / sizeof(T), PITCH = COLS + 32 / sizeof(T);  // rows avoid each other's cache sets
     static constexpr int AHEAD = 16;
-    alignas(64) T values[ROWS * PITCH];
+    alignas(64) T values[ROWS * PITCH + LANES];
 
     __attribute__((noinline)) Tile(const T* corner, Index stride, Index rows, Index cols) {
         Index whole_rows = rows / SIDE * SIDE, whole_cols = cols / SIDE * SIDE;

@@ -34,9 +34,9 @@ template <int COUNT> struct Philox {
     }
 };
 
-template <class I> UInt random_bits(const Long& seed, uint32_t draw, const Vec<I>& counters) {
+template <class I> UInt random_bits(const Long& seed, const Int& draw, const Vec<I>& counters) {
     ULong groups = bitcast<uint64_t>(cast<int64_t>(counters) >> 2);
-    Philox<2> philox(seed[0], draw, groups.part);
+    Philox<2> philox(seed[0], draw[0], groups.part);
     UInt bits = 0;
     for (int lane = 0; lane < LANES; lane++) {
         bits.set(lane, philox.words[lane / groups.WIDTH][counters[lane] & 3][lane % groups.WIDTH]);
@@ -48,10 +48,10 @@ template <class I> UInt random_bits(const Long& seed, uint32_t draw, const Vec<I
 struct RandomBits {
     static constexpr int WIDTH = ULong::WIDTH, TOGETHER = 3, SIZE = 4 * TOGETHER * WIDTH * 4;
     uint32_t batch[SIZE];
-    Index first = -SIZE;
+    Index first = INT64_MIN / 2;
 
-    UInt at(const Long& seed, uint32_t draw, Index counter) {
-        if (uint64_t(counter - first) > SIZE - LANES) refill(seed[0], draw, counter / 4);
+    UInt at(const Long& seed, const Int& draw, Index counter) {
+        if (uint64_t(counter - first) > SIZE - LANES) refill(seed[0], draw[0], counter >> 2);
         return load(batch + (counter - first), all);
     }
 

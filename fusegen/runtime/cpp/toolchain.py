@@ -20,7 +20,7 @@ ADVICE = "Install g++ or clang++ (on Debian or Ubuntu: apt install g++), or name
 _HEADERS = Path(__file__).parent
 # Eager rounds between a multiply and an add, and its integers wrap.
 _FLAGS = (
-    "-std=c++17 -O2 -ftree-vectorize -ffp-contract=off -fwrapv -fno-math-errno -fno-trapping-math -fno-strict-aliasing"
+    "-std=c++17 -O2 -fopenmp-simd -ffp-contract=off -fwrapv -fno-math-errno -fno-trapping-math -fno-strict-aliasing"
     " -fno-exceptions -fno-rtti -fvisibility=hidden -fPIC -shared -pipe -w -Wno-psabi"
 )
 _MACHINE_FLAGS = {"x86_64": "-march=native -mprefer-vector-width=512"}
