@@ -122,3 +122,16 @@ def test_a_position_that_changes_from_call_to_call(device):
     assert_no_fallbacks(update, step(0), dynamic=True)
     cache, new, _ = arguments(4096)
     assert plan(update, cache, new, 7, dynamic=True).moved_bytes <= 4 * new.nbytes
+
+
+def test_the_backward_pass_sees_the_cache_as_it_was_read(device):
+    def fn(weight, cache, new, at):
+        before = (cache[1].clone() * weight).sum()
+        cache[1][:, at] = new
+        return before + (cache[1].clone() * weight).square().sum()
+
+    def make():
+        cache, new, at = arguments(9, device)
+        return torch.ones(WIDTH, device=device, requires_grad=True), cache, new.round(), at
+
+    assert_matches_eager(fn, make)

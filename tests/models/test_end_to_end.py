@@ -87,6 +87,7 @@ def losses(model, batches, wrap):
     return torch.stack(curve).detach()
 
 
+@pytest.mark.slow
 def test_training_follows_eager(device):
     model = LanguageModel().to(device)
     starts, strides = torch.randint(16, (100, 4, 1)), torch.randint(1, 3, (100, 4, 1))
