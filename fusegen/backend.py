@@ -18,9 +18,13 @@ from fusegen.ir.program import Call, Program
 from fusegen.ir.verify import verify
 from fusegen.runtime import cache
 from fusegen.runtime.artifact import Artifact, Replay
+from fusegen.runtime.building import workers
 from fusegen.scheduler import schedule
 from fusegen.scheduler.replay import obstacle_to_replay
 from fusegen.targets import generates_for, machine_facts, target_of
+
+Observer = Callable[[Stages], None]
+NODES_PER_WORKER = 40
 
 _OPS = capture.OpSupport(frozenset(lowering.LOWERINGS) - lowering.LIBRARY, lowering.LIBRARY)
 
@@ -36,17 +40,21 @@ def _replay(program: Program) -> Replay:
     )
 
 
-def compile_aten(stages: Stages, options: Options) -> Artifact:
+def compile_aten(stages: Stages, options: Options, observer: Observer | None = None) -> Artifact:
     """Takes `stages.graph` through the stages, and leaves each one's result there."""
     targets = functools.partial(target_of, options=options)
 
     def compile_body(body: fx.GraphModule, name: str) -> Callable[[list[Any]], Any]:
         inner = Stages(f"{stages.name}_{name}", stages.role, body)
-        return compile_aten(inner, dataclasses.replace(options, cuda_graphs=False)).load()
+        compiled = _compile_watched(inner, dataclasses.replace(options, cuda_graphs=False), observer)
+        return compiled.load() if isinstance(compiled, Artifact) else compiled
 
     with blame("the lowering"):
         is_generated = functools.partial(generates_for, options=options)
-        stages.program = program = lowering.lower(stages.graph, is_generated, compile_body)
+        program = lowering.lower(stages.graph, is_generated, compile_body)
+        placeholders = stages.graph.graph.find_nodes(op="placeholder")
+        saved = (i.value for i, node in zip(program.inputs, placeholders, strict=True) if node.meta.get("is_donated"))
+        stages.program = program = dataclasses.replace(program, saved=frozenset(saved))
         verify(program)
     with blame("the scheduler"):
         stages.schedule = schedule(program, options, targets)
@@ -59,24 +67,29 @@ def compile_aten(stages: Stages, options: Options) -> Artifact:
     return Artifact(stages.generated.files, program.constants, stages.generated.expected, replay)
 
 
+def _compile_watched(stages: Stages, options: Options, observer: Observer | None) -> Any:
+    compiled = observe.compile_watched(stages, options, functools.partial(compile_aten, observer=observer))
+    if observer:
+        observer(stages)
+    return compiled
+
+
 def compile_graph(
     graph: fx.GraphModule,
     example_inputs: Sequence[Any],
     *,
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
-    observer: Callable[[Stages], None] | None = None,
+    observer: Observer | None = None,
 ) -> Callable[..., Any]:
     """What torch.compile calls. `observer` is shown every forward and backward graph once it is compiled."""
     chosen = resolve(mode, options)
 
     def compile_one(aten_graph: fx.GraphModule, role: str, name: str) -> Any:
-        stages = Stages(name, role, aten_graph)
-        compiled = observe.compile_watched(stages, chosen, compile_aten)
-        if observer:
-            observer(stages)
-        return compiled
+        return _compile_watched(Stages(name, role, aten_graph), chosen, observer)
 
+    if any(getattr(example, "is_cuda", False) for example in example_inputs):  # they start up while the graph is traced
+        workers().start(len(graph.graph.nodes) // NODES_PER_WORKER + 8 * chosen.autotune)
     # A cached graph has no stages to show, so whoever watches gets a fresh compile. Its kernels are still cached.
     is_watched = observer is not None or observe.is_wanted(chosen)
     key = None if is_watched else cache.digest(chosen, machine_facts(chosen), cache.source_digest())

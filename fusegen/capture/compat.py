@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import hashlib
 import pickle
 from collections.abc import Callable, Iterator, Sequence
@@ -11,12 +12,13 @@ from unittest import mock
 import torch
 import torch._functorch.config
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.utils import flatten_graph_inputs
 from torch._functorch import partitioners
-from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
-from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
+from torch._functorch._aot_autograd import autograd_cache
+from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler, aot_module_simplified
 from torch._inductor.output_code import OutputCode
 
+from fusegen.capture.fingerprint import fingerprint
 from fusegen.errors import blame
 from fusegen.runtime import cache
 from fusegen.runtime.artifact import Artifact
@@ -25,10 +27,16 @@ from fusegen.runtime.artifact import Artifact
 class _Compiled(OutputCode):
     """A compiled graph in the form that AOTAutograd's cache stores."""
 
-    def __init__(self, compiled: Artifact | Callable[[list[Any]], Any]) -> None:
+    def __init__(self, compiled: Artifact | Callable[[list[Any]], Any], role: str) -> None:
         self._boxed_call, self._fx_graph_cache_key, self._fx_graph_cache_debug_lines = True, "fusegen", []
         self.artifact = compiled if isinstance(compiled, Artifact) else None
-        self.call: Any = compiled.load() if isinstance(compiled, Artifact) else compiled
+        self.role = role
+        self._load(compiled)
+
+    def _load(self, compiled: Any) -> None:
+        call = compiled.load() if isinstance(compiled, Artifact) else compiled
+        # Dynamo steps aside for a forward graph, but does not know when a backward graph runs.
+        self.call: Any = torch._dynamo.disable(call) if self.role == "backward" else call
 
     def __call__(self, inputs: list[Any]) -> Any:
         return self.call(inputs)
@@ -37,8 +45,8 @@ class _Compiled(OutputCode):
         self.call = None
 
     def post_compile(self, *_: Any) -> None:
-        assert self.artifact
-        self.call = self.call or self.artifact.load()
+        if self.call is None:
+            self._load(self.artifact)
 
     def set_triton_bundle(self, _: Any) -> None:
         """Kernels have cache entries of their own."""
@@ -46,22 +54,59 @@ class _Compiled(OutputCode):
 
 @contextlib.contextmanager
 def _our_cache(salt: str, results: Sequence[_Compiled]) -> Iterator[None]:
-    """AOTAutograd makes the keys and checks the guards, but the entries lie in our cache."""
-    stock_save = AOTAutogradCache.save
+    """AOTAutograd stores its results and checks their guards, but under our keys and in our cache."""
+    stock_save = autograd_cache.AOTAutogradCache.save
+
+    def key(graph: fx.GraphModule, inputs: Sequence[Any], *_: Any, **__: Any) -> tuple[str, list[str]]:
+        # PyTorch's own key imports all of Inductor, which takes seconds.
+        autograd_cache.check_cacheable(graph)
+        if (facts := fingerprint(graph, inputs)) is None:
+            raise autograd_cache.BypassAOTAutogradCache("its meaning may differ in another process")
+        settings = (
+            torch._C._dynamo.guards.GlobalStateGuard().__getstate__(),
+            torch._functorch.config.save_config_portable(),
+        )
+        return cache.digest(salt, facts, settings), []
 
     def candidates(local: bool, remote: Any, key: str) -> Iterator[tuple[Any, bytes, bool]]:
-        return ((pickle.loads(content), content, True) for content in cache.read_all("graphs", cache.digest(salt, key)))
+        return ((pickle.loads(content), content, True) for content in cache.read_all("graphs", key))
 
     def write(key: str, content: bytes) -> None:
-        cache.write("graphs", f"{cache.digest(salt, key)}.{hashlib.sha256(content).hexdigest()}", content)
+        cache.write("graphs", f"{key}.{hashlib.sha256(content).hexdigest()}", content)
 
     def save(*args: Any, **kwargs: Any) -> None:
         if all(result.artifact and result.artifact.is_portable for result in results):
             stock_save(*args, **kwargs)
 
     replacements = {"iterate_over_candidates": candidates, "_write_to_local_cache": write, "save": save}
-    with mock.patch.multiple(AOTAutogradCache, **{name: staticmethod(f) for name, f in replacements.items()}):
+    methods = {name: staticmethod(function) for name, function in replacements.items()}
+    with (
+        mock.patch.multiple(autograd_cache.AOTAutogradCache, **methods),
+        mock.patch.object(autograd_cache, "autograd_cache_key", key),
+    ):
         yield
+
+
+def _mark_donated(backward: fx.GraphModule) -> None:
+    """Mark the saved tensors that only this graph can see. Taking the list keeps retain_graph=True allowed."""
+    context = torch._guards.TracingContext.try_get()
+    donated = (context and context.fw_metadata and context.fw_metadata.bw_donated_idxs) or []
+    placeholders = backward.graph.find_nodes(op="placeholder")
+    for position in donated:
+        placeholders[position].meta["is_donated"] = True
+    donated.clear()
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Tracing makes millions of objects that stay alive, and the collector would walk them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def run_aot_autograd(
@@ -75,9 +120,11 @@ def run_aot_autograd(
     results: list[_Compiled] = []
 
     def compile_as(role: str, module: fx.GraphModule, _: Sequence[Any]) -> _Compiled:
+        if role == "backward":
+            _mark_donated(module)
         compiled = compiler(module, role)
         with blame("loading the generated code"):
-            results.append(_Compiled(compiled))
+            results.append(_Compiled(compiled, role))
         return results[-1]
 
     roles = {"fw_compiler": "forward", "bw_compiler": "backward", "inference_compiler": "inference"}
@@ -86,13 +133,18 @@ def run_aot_autograd(
     config = {
         "guess_tangent_strides_as_outputs": True,  # else gradients that arrive transposed are copied first
         "force_non_lazy_backward_lowering": True,  # its kernels then build while the forward pass runs
+        "donated_buffer": True,
         "bundled_autograd_cache": True,
         "enable_autograd_cache": torch._functorch.config.enable_autograd_cache and cache_salt is not None,
         "enable_remote_autograd_cache": False,
     }
-    salt = f"{cache_salt} {torch.get_default_dtype()}"
-    with torch._functorch.config.patch(config), _our_cache(salt, results):
-        return aot_autograd(keep_inference_input_mutations=True, **settings)(graph, example_inputs)
+
+    def run(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        with torch._functorch.config.patch(config), _our_cache(str(cache_salt), results), _without_garbage_collection():
+            return aot_module_simplified(graph, inputs, keep_inference_input_mutations=True, **settings)
+
+    is_nested = any(isinstance(example, list | tuple | dict) for example in example_inputs)
+    return flatten_graph_inputs(graph, example_inputs, run) if is_nested else run(graph, example_inputs)
 
 
 def frame_name() -> str:

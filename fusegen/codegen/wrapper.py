@@ -18,6 +18,8 @@ from fusegen.ir.sizes import Formula, canon, is_size
 from fusegen.scheduler.costs import traffic
 from fusegen.scheduler.plans import Allocate, Choice, Free, Launch, Schedule
 
+MANY_CALLS = 2
+
 
 class Generated(NamedTuple):
     files: dict[str, str]  # by path: wrapper.py and kernels/NAME.py
@@ -47,6 +49,9 @@ class _Wrapper:
         )
         self.used = {b.storage for op in self.program.operations for b in op.reads} | self.program.returned
         self.loaded = {b.storage for op in self.program.operations if not isinstance(op, Call) for b in op.reads}
+        calls = [op for op in self.program.operations if isinstance(op, Call)]
+        # Only PyTorch's own ops are known to do without autograd.
+        self.is_untracked = len(calls) >= MANY_CALLS and all(c.name.startswith(("aten.", "fusegen.")) for c in calls)
         self.kernels: dict[str, str] = {}  # names, by code
         self.generated = Generated({}, {}, {}, [])
         self.globals: dict[Any, str] = {}
@@ -76,7 +81,15 @@ class _Wrapper:
             "from fusegen.runtime import empty_cpu, empty_cuda, view",
         ]
         source = "\n".join(
-            [*imports, "", "kernels = runtime.Kernels(__file__)", str(self.top), "", "def call(args):", str(self.lines)]
+            [
+                *imports,
+                "",
+                "kernels = runtime.Kernels(__file__)",
+                str(self.top),
+                "",
+                "@runtime.below_autograd\n" * self.is_untracked + "def call(args):",
+                str(self.lines),
+            ]
         )
         self.generated.files["wrapper.py"] = source
         return self.generated
@@ -108,8 +121,12 @@ class _Wrapper:
     def _view(self, view: View) -> str:
         text = view.buffer.storage.name
         if (view.shape, view.strides, view.offset) != (view.buffer.shape, view.buffer.strides, 0):
-            offset = [self._size(view.offset)] if view.offset != 0 else []
-            text = f"view({', '.join([text, self._sizes(view.shape), self._sizes(view.strides), *offset])})"
+            layout = f"{self._sizes(view.shape)}, {self._sizes(view.strides)}"
+            text = (
+                f"{text}.as_strided({layout})"
+                if view.offset == 0
+                else f"view({text}, {layout}, {self._size(view.offset)})"
+            )
         return f"{text}.view({view.dtype})" if view.dtype else text
 
     def _argument(self, arg: Any) -> str:
@@ -154,7 +171,11 @@ class _Wrapper:
     def _allocate(self, step: Allocate) -> None:
         buffer, old = step.buffer, step.reuses
         layout = f"{self._sizes(buffer.shape)}, {self._sizes(buffer.strides)}"
-        if old:
+        if old in self.program.given:
+            source = f"runtime.recycle_saved({old}, {layout})"
+        elif old and self.is_untracked and (old.shape, old.strides) != (buffer.shape, buffer.strides):
+            source = f"{old}.as_strided({layout})"
+        elif old:
             source = (
                 old.name
                 if (old.shape, old.strides) == (buffer.shape, buffer.strides)

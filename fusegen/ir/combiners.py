@@ -55,7 +55,7 @@ def _collapse_moments(state: State, fold: Fold) -> State:
 def add_observation(state: State, value: Expr, count: Expr) -> State:
     """Welford's update of moments by their `count`-th value: cheaper than a merge where lanes share the count."""
     delta = value - state[0]
-    mean = apply("fma", delta, 1 / count, state[0])
+    mean = apply("fma", delta, apply("quick_div", 1, count), state[0])
     return [mean, apply("fma", delta, value - mean, state[1]), count]
 
 

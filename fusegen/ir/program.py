@@ -146,6 +146,7 @@ class Program:
     bindings: tuple[tuple[sympy.Symbol, str, Path, Size], ...] = ()
     constants: Mapping[str, Any] = field(default_factory=dict)  # by the name of their Buffer or Constant
     constant_buffers: tuple[Buffer, ...] = ()
+    saved: frozenset[Buffer] = frozenset()  # inputs that the forward pass made for this program alone
     results: Mapping[str, str] = field(default_factory=dict)  # by graph node: the name of the buffer with its value
 
     @cached_property

@@ -4,6 +4,7 @@ from fusegen.runtime.folder import Kernels
 from fusegen.runtime.launch import kernel
 from fusegen.runtime.table import Table
 from fusegen.runtime.tensors import (
+    below_autograd,
     checked,
     current_device,
     current_stream,
@@ -11,6 +12,7 @@ from fusegen.runtime.tensors import (
     empty_cuda,
     on_device,
     recycle,
+    recycle_saved,
     seed,
     view,
     with_strides,
@@ -19,6 +21,7 @@ from fusegen.runtime.tensors import (
 __all__ = [
     "Kernels",
     "Table",
+    "below_autograd",
     "checked",
     "current_device",
     "current_stream",
@@ -27,6 +30,7 @@ __all__ = [
     "kernel",
     "on_device",
     "recycle",
+    "recycle_saved",
     "seed",
     "view",
     "with_strides",

@@ -4,15 +4,21 @@ import contextlib
 import functools
 import marshal
 import os
+import pickle
+import queue
+import subprocess
+import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from fusegen.runtime import cache
+from fusegen.runtime import cache, worker
 from fusegen.runtime.cuda import Binary
+from fusegen.runtime.formats import E4M3_OVERFLOWS_TO_NAN
+from fusegen.runtime.worker import Card, Compiled, Variant
 
 
 class SharedLock:
@@ -43,14 +49,6 @@ class SharedLock:
 TRITON_LOCK = SharedLock()
 
 
-class Card(NamedTuple):
-    """What Triton compiles for."""
-
-    backend: str
-    arch: int | str
-    warp_size: int
-
-
 @functools.cache
 def card_of(device_index: int) -> Card:
     facts = torch.cuda.get_device_properties(device_index)
@@ -59,61 +57,54 @@ def card_of(device_index: int) -> Card:
     return Card("cuda", facts.major * 10 + facts.minor, 32)
 
 
-class Variant(NamedTuple):
-    """One way to build a kernel."""
-
-    types: tuple[str, ...]  # of its parameters
-    constants: tuple[tuple[int, int], ...]  # (position, value)
-    aligned: tuple[int, ...]  # positions of the pointers and sizes that are multiples of 16
-    warps: int
-    checks_bounds: bool
-
-
-class Compiled(NamedTuple):
-    asm: dict[str, Any]  # each stage's result, by Triton's name for it: "ptx", "cubin", "amdgcn" and so on
-    metadata: dict[str, Any]
-
-
-def _inputs(function: Any, variant: Variant, card: Card) -> tuple[Any, Any, dict[str, Any]]:
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
-
-    signature = dict(zip(function.arg_names, variant.types, strict=True))
-    facts = {(position,): [["tt.divisibility", 16]] for position in variant.aligned}
-    source = ASTSource(function, signature, {(position,): value for position, value in variant.constants}, facts)
-    options = {
-        "num_warps": variant.warps,
-        "num_stages": 1,
-        "enable_fp_fusion": False,  # eager rounds between a multiply and an add
-        "enable_reflect_ftz": False,  # and keeps subnormals
-        "debug": variant.checks_bounds,
-        "sanitize_overflow": False,
-    }
-    return source, GPUTarget(*card), options
-
-
 def compile_variant(function: Any, variant: Variant, card: Card) -> Compiled:
-    """Needs no GPU. It runs Triton's stages itself, because Triton's cache first hashes all of Triton."""
-    from triton._C.libtriton import ir
-    from triton.compiler import make_backend
-
+    """In this process. It needs no GPU."""
     with TRITON_LOCK.shared():
-        source, target, settings = _inputs(function, variant, card)
-        backend, context = make_backend(target), ir.context()
-        options = backend.parse_options(settings)
-        ir.load_dialects(context)
-        backend.load_dialects(context)
-        module = source.make_ir(
-            target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
-        )
-        stages: dict[str, Any] = {}
-        backend.add_stages(stages, options, source.language)
-        compiled = Compiled({}, {"target": target, "hash": "", **options.__dict__})
-        for name, stage in stages.items():
-            module = stage(module, compiled.metadata)
-            if isinstance(module, str | bytes):
-                compiled.asm[name] = module
-        return compiled
+        return worker.run_stages(function, variant, card)
+
+
+class _Workers:
+    """Processes that build kernels. Each leaves when it has been idle for a while, or when this process ends."""
+
+    def __init__(self) -> None:
+        self.processes: list[subprocess.Popen[bytes]] = []
+        self.idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
+
+    def start(self, count: int) -> None:
+        self.processes = [process for process in self.processes if process.poll() is None]
+        command = [sys.executable, "-P", worker.__file__, str(E4M3_OVERFLOWS_TO_NAN)]
+        with contextlib.suppress(OSError):
+            for _ in range(min(count, _cores() // 2) - len(self.processes)):
+                pipes: dict[str, Any] = {
+                    "stdin": subprocess.PIPE,
+                    "stdout": subprocess.PIPE,
+                    "stderr": subprocess.DEVNULL,
+                }
+                self.processes.append(subprocess.Popen(command, **pipes, start_new_session=True))
+                self.idle.put(self.processes[-1])
+
+    def build(self, request: tuple[Any, ...]) -> tuple[str, bytes, int] | None:
+        """None if no worker did it. Building it here then gives the error, if there is one."""
+        while any(process.poll() is None for process in self.processes):
+            with contextlib.suppress(queue.Empty, OSError, EOFError, pickle.UnpicklingError):
+                process: Any = self.idle.get(timeout=1)
+                try:
+                    process.stdin.write(pickle.dumps(request))
+                    process.stdin.flush()
+                    reply = pickle.load(process.stdout)
+                except BaseException:
+                    process.kill()
+                    raise
+                self.idle.put(process)
+                return reply
+        return None
+
+
+def _cores() -> int:
+    return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 16)
+
+
+workers = functools.cache(_Workers)
 
 
 def runnable(function: Any, variant: Variant, card: Card, source: str) -> Any:
@@ -122,19 +113,23 @@ def runnable(function: Any, variant: Variant, card: Card, source: str) -> Any:
 
     if card.backend != "cuda":
         with TRITON_LOCK.shared():
-            return triton.compile(*_inputs(function, variant, card))
+            return triton.compile(*worker.triton_inputs(function, variant, card))
     key = cache.digest(source, variant, card, triton.__version__, torch.__version__, cache.source_digest())
     if stored := cache.read("kernels", key):
         return Binary(*marshal.loads(stored))
-    asm, metadata = compile_variant(function, variant, card)
-    binary = Binary(metadata["name"], asm["cubin"], metadata["shared"], card.warp_size * variant.warps)
+    request = function.fn.__code__.co_filename, source, function.__name__, tuple(variant), tuple(card)
+    if (built := workers().build(request)) is None:
+        asm, metadata = compile_variant(function, variant, card)
+        built = metadata["name"], asm["cubin"], metadata["shared"]
+    binary = Binary(*built, card.warp_size * variant.warps)
     cache.write("kernels", key, marshal.dumps(tuple(binary)))
     return binary
 
 
 @functools.cache
 def pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(os.cpu_count() or 1, 16), thread_name_prefix="fusegen-build")
+    return ThreadPoolExecutor(_cores(), thread_name_prefix="fusegen-build")
 
 
 os.register_at_fork(after_in_child=pool.cache_clear)
+os.register_at_fork(after_in_child=workers.cache_clear)

@@ -2,18 +2,13 @@
 # mypy: allow-untyped-defs
 # Triton reads annotations as types of its own, so these functions carry none but tl.constexpr.
 
-import torch
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from fusegen.runtime import formats
 
-def _fp8_overflows_to_nan() -> bool:
-    with torch._C._DisableTorchDispatch(), torch._subclasses.fake_tensor.unset_fake_temporarily():
-        return bool(torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).float().isnan())
-
-
-E4M3_OVERFLOWS_TO_NAN = tl.constexpr(_fp8_overflows_to_nan())  # newer versions of PyTorch saturate
+E4M3_OVERFLOWS_TO_NAN = tl.constexpr(formats.E4M3_OVERFLOWS_TO_NAN)
 
 
 def _on_nvidia(instruction, otherwise):
@@ -161,12 +156,12 @@ def to_float8_e5m2(x):
 
 
 @triton.jit
-def random_bits(seed, draw: tl.constexpr, counter):
+def random_bits(seed, draw, counter):
     """Four neighbouring counters share one Philox call. The compiler notices, and makes that call once a thread."""
     group = counter // 4
     low = group.to(tl.uint32)
     high = (group >> 32).to(tl.uint32) if counter.dtype == tl.int64 else low * 0
-    a, b, c, d = tl.philox(seed, low, high, low * 0 + draw, low * 0)
+    a, b, c, d = tl.philox(seed, low, high, low * 0 + tl.cast(draw, tl.uint32), low * 0)
     odd = (counter & 1) != 0
     return tl.where((counter & 2) != 0, tl.where(odd, d, c), tl.where(odd, b, a))
 

@@ -55,6 +55,7 @@ _MATH_NAMES = [
     "lgamma",
 ]
 _MATH = {**{name: getattr(torch, name) for name in _MATH_NAMES}, "rint": torch.round}
+_PORTABLE = {name: getattr(device, name).otherwise for name in ("quick_exp2", "quick_reciprocal")}
 _builder = interpreter.interpreter_builder
 _plain_cast = interpreter.InterpreterBuilder.cast_impl
 _plain_binary = interpreter.InterpreterBuilder.binary_op
@@ -163,7 +164,7 @@ def _patched() -> Iterator[None]:
         (interpreter, "_patch_lang_tensor", _tensor_patches),
         (interpreter.ReduceOps, "generic_reduce", _reduce),
         (interpreter.ScanOps, "generic_scan", _scan),
-        *((device, name, getattr(device, name).otherwise) for name in ("quick_exp2", "quick_reciprocal")),
+        *((device, name, function) for name, function in _PORTABLE.items()),
         *((libdevice, name, _math(function)) for name, function in _MATH.items()),
     ]
     with TRITON_LOCK.exclusive(), np.errstate(all="ignore"), contextlib.ExitStack() as stack:

@@ -1,5 +1,6 @@
 """Allocation, views and streams for wrappers, by the cheapest calls that PyTorch has."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +32,29 @@ def view(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...],
 def recycle(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
     """A new tensor on the memory of one that is done with. Autograd does not see it as a view."""
     return tensor.as_strided(shape, strides).data
+
+
+def recycle_saved(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
+    """The same for a tensor saved for this backward pass, unless it may be needed again: then fresh memory."""
+    is_needed = torch._C._autograd._get_current_graph_task_keep_graph() or (
+        tensor.is_cuda and torch._C._cuda_isCurrentStreamCapturing()
+    )
+    if (
+        is_needed or torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+    ):  # the tensor's, and the one just made
+        return tensor.new_empty_strided(shape, strides)
+    return recycle(tensor, shape, strides)
+
+
+def below_autograd(call: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """Views and library calls cost less when autograd does not track them, and it has no need to in a wrapper."""
+
+    @functools.wraps(call)
+    def untracked(args: list[Any]) -> Any:
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            return call(args)
+
+    return untracked
 
 
 def checked(tensor: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype, op: str) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fusegen.ir.sizes import Hints, known_factor, next_power_of_2
+from fusegen.scheduler.memory import with_barrier
 from fusegen.scheduler.plans import Launch, Part
 from fusegen.scheduler.target import Target
 from fusegen.scheduler.tiling import looped
@@ -24,7 +25,11 @@ def _nearby(part: Part, hints: Hints, target: Target) -> Iterator[tuple[float, P
         rows, cols, warps = (
             int(n * f) for n, f in zip((part.row_block, part.col_block, part.warps), factors, strict=True)
         )
-        fits = 1 <= rows <= most_rows and (is_held or 2 <= cols <= most_cols) and 1 <= warps <= target.max_warps
+        fits = (
+            1 <= rows <= (most_rows if part.segments == 1 else 1)
+            and (is_held or 2 <= cols <= most_cols)
+            and 1 <= warps <= target.max_warps
+        )
         if fits and 4 <= rows * cols / (warps * target.warp_size) <= 64 and rows * cols <= target.held:
             steps = sum(abs(_FACTORS.index(factor) - 2) for factor in factors)
             other = replace(
@@ -54,11 +59,18 @@ def alternatives(launch: Launch, hints: Hints, target: Target) -> list[Launch]:
     ):
         return [launch]
     found = list(_nearby(part, hints, target))
-    if part.nest.combines and not part.looped and part.nest.row_span is None and part.col_block > target.looped_tile:
+    if part.peel:
+        found += [(steps + 0.5, replace(other, peel=None)) for steps, other in found]
+    if (
+        part.nest.combines
+        and not part.looped
+        and not part.nest.row_span
+        and part.col_block * part.segments > target.looped_tile
+    ):
         found += [
             (steps + 1, other)
             for steps, other in _nearby(looped(part.unexpanded or part.nest, hints, target), hints, target)
         ]
     parts = dict.fromkeys([part, *(other for _, other in sorted(found, key=lambda pair: pair[0]))])
     fitting = (p for p in parts if not launch.shares_y or p.row_programs <= target.max_grid_y)
-    return [replace(launch, parts=(other,)) for other in itertools.islice(fitting, MAX_ALTERNATIVES)]
+    return [with_barrier(replace(launch, parts=(other,))) for other in itertools.islice(fitting, MAX_ALTERNATIVES)]

@@ -44,6 +44,8 @@ def arguments(loop: Loop) -> set[object]:
     for node in loop.nodes:
         if node.op == "scalar" or (node.op in ("read", "load") and node.buffer.device != loop.device):
             found.add(node)
+        if node.op == "random":
+            found.add(node.args[1])
         for index in node.indices:
             for part in index.parts():
                 sizes += [part.const, *(c for _, c in part.terms)]

@@ -17,14 +17,18 @@ from fusegen.scheduler.costs import access_bytes, arguments, buffer_bytes, traff
 from fusegen.scheduler.dependencies import in_order, predecessors, users_of, without_dead_code
 from fusegen.scheduler.groups import Group, Refused, fastest_axes, joined
 from fusegen.scheduler.plans import Refusal
+from fusegen.scheduler.rows import REPEATED, RowShape, fits_one_program, held_limit, is_held_or_short
 from fusegen.scheduler.target import Target
-from fusegen.scheduler.rows import RowShape, fits_one_program, held_limit
 
 MAX_MEMBERS = 48
 MAX_NODES = 1000
 NEAREST_READERS = 4
 NEAR = 64  # operations; fusing readers that lie further apart keeps a result alive for too long
-ROUNDS = 4
+ROUNDS = 5
+
+
+class _Deferred(Exception):
+    """The pair should be tried again once the others have had their turn."""
 
 
 @dataclass(eq=False)
@@ -64,7 +68,7 @@ def _candidates(loops: list[Loop], hints: Hints) -> list[tuple[Loop, Loop]]:
     return sorted(saved, key=lambda pair: (-saved[pair], pair[1].position, pair[0].position))  # type: ignore[arg-type]
 
 
-def _check_pays(group: Group, target: Target, hints: Hints, max_arguments: int) -> None:
+def _check_pays(group: Group, target: Target, hints: Hints, max_arguments: int, is_first_round: bool) -> None:
     loops = [member.loop for member in group.members]
     if len(loops) > MAX_MEMBERS or sum(len(loop.nodes) for loop in loops) > MAX_NODES:
         raise Refused("the kernel would grow too large")
@@ -79,7 +83,7 @@ def _check_pays(group: Group, target: Target, hints: Hints, max_arguments: int) 
         (buffer, index)
         for member in group.members
         for buffer, index in member.reads
-        if buffer not in written and member.visits == every and (index is None or index.axes == every)
+        if buffer not in written and member.visits == every and (index is None or index.axes == every) and hints(buffer.span) * REPEATED >= hints(volume(every))
     }
     shape = RowShape(
         rows=hints(volume(every - group.inner)),
@@ -91,6 +95,8 @@ def _check_pays(group: Group, target: Target, hints: Hints, max_arguments: int) 
     )
     if group.sums_rows and not (shape.along and shape.cols <= held_limit(shape, target)):
         raise Refused("a row and its share of the column sums do not fit in registers")
+    if is_first_round and not is_held_or_short(shape, target):
+        raise _Deferred  # a second pass over long rows may rather join a column reduction, which reads them anyway
     if not fits_one_program(shape, target):
         raise Refused("the reduction is faster when split between programs, and its result is then known too late")
 
@@ -146,7 +152,7 @@ def fuse(
     graph = _Graph(operations)
     pairs = _candidates([op for op in operations if isinstance(op, Loop) and traffic(op, hints)], hints)
     refused: dict[tuple[Loop, Loop], tuple[str, Group | None, Group | None]] = {}
-    for _ in range(ROUNDS):  # a merge can make an earlier refusal moot
+    for number in range(ROUNDS):  # a merge can make an earlier refusal moot
         for pair in pairs:
             early, late = sorted((graph.vertices[loop].root() for loop in pair), key=lambda vertex: vertex.rank)
             last = refused.pop(pair, None)
@@ -159,8 +165,10 @@ def fuse(
             with blame("fusion", pair[0].origins + pair[1].origins):
                 try:
                     group = joined(early.group, late.group)
-                    _check_pays(group, target_of(pair[0].device), hints, max_arguments)
+                    _check_pays(group, target_of(pair[0].device), hints, max_arguments, number == 0)
                     graph.merge(early, late, group, graph.between(early, late))
+                except _Deferred:
+                    refused[pair] = ("", None, None)
                 except Refused as reason:
                     refused[pair] = (str(reason), early.group, late.group)
         pairs = list(refused)

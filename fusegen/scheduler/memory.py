@@ -1,58 +1,108 @@
-"""Adds the steps that allocate each buffer before its first use, and free it after its last."""
+"""Adds the steps that allocate each buffer before its first use and free it after its last, and reuses memory."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fusegen.ir.buffers import Buffer
+from fusegen.ir.expr import walk
+from fusegen.ir.index import Axis
 from fusegen.ir.program import Call, Program, views_in
-from fusegen.scheduler.plans import Allocate, Choice, Free, Launch, Nest, Step, Work
+from fusegen.scheduler.costs import buffer_bytes
+from fusegen.scheduler.plans import Allocate, Choice, Free, Launch, Nest, Part, Step, Work
+
+KEPT_BYTES = 2**20  # a dead buffer this small is kept for the next of its kind, which saves the host an allocation
+WIDEST_WARP = 64
+
+
+def _every_axis(nest: Nest) -> set[Axis]:
+    return {axis for axis in (nest.rows, nest.cols) if axis.extent != 1}
 
 
 def _overwritable(nest: Nest, dying: set[Buffer]) -> Iterator[tuple[Buffer, Buffer]]:
-    """Pairs of a new buffer and a dying one that the nest reads at just the places where it writes the new one."""
-    every = {axis for axis in (nest.rows, nest.cols) if axis.extent != 1}
+    """Pairs of a new buffer and a dying one, each element of which is read only to compute its replacement."""
     places: dict[Buffer, set[object]] = {}
     for access in (*nest.loads, *nest.stores):
         places.setdefault(access.buffer.storage, set()).add(access.indices[0])
     for store in nest.stores:
         new, place = store.buffer, store.indices[0]
-        if new.previous or places[new] != {place} or place.axes != every or place.values or new.span != new.numel:
+        if (
+            new.previous
+            or places[new] != {place}
+            or place.axes != _every_axis(nest)
+            or place.values
+            or new.span != new.numel
+        ):
             continue
-        for old in dict.fromkeys(buffer.storage for buffer in nest.reads):
+        for old in dict.fromkeys(node.buffer.storage for node in walk([store]) if node.op == "load"):
             is_alike = (old.dtype, old.device, old.span) == (new.dtype, new.device, new.span)
             if is_alike and old in dying and places[old] == {place}:
                 yield new, old
 
 
+def _may_race(part: Part) -> bool:
+    """A store that is computed from the element it replaces waits for that load, if only one thread makes the load."""
+    nest, elements = part.nest, part.row_block * part.col_block
+    if part.warps != 1 and type(elements) is int and elements < part.warps * WIDEST_WARP:
+        return True
+    for store in nest.stores:
+        loads = [load for load in nest.loads if load.buffer.storage is store.buffer.storage]
+        if loads and (store.axes != _every_axis(nest) or not set(loads) <= set(walk([store]))):
+            return True
+    return False
+
+
+def with_barrier(launch: Launch) -> Launch:
+    return replace(launch, needs_barrier=launch.in_place and any(map(_may_race, launch.parts)))
+
+
 def _in_place(work: Launch | Choice, reuses: bool) -> Launch | Choice:
-    overwrites = reuses or not {b.storage for b in work.writes}.isdisjoint(b.storage for b in work.reads)
     if isinstance(work, Choice):
-        return replace(
-            work, at_most=replace(work.at_most, in_place=overwrites), beyond=replace(work.beyond, in_place=overwrites)
-        )
-    return replace(work, in_place=overwrites)
+        return replace(work, at_most=_in_place(work.at_most, reuses), beyond=_in_place(work.beyond, reuses))  # type: ignore[arg-type]
+    overwrites = reuses or not {b.storage for b in work.writes}.isdisjoint(b.storage for b in work.reads)
+    return with_barrier(replace(work, in_place=overwrites))
+
+
+def _layout(buffer: Buffer) -> object:
+    return buffer.shape, buffer.strides, buffer.dtype, buffer.device
+
+
+def _keeping_small_buffers(steps: list[Step], program: Program, shared: set[Buffer]) -> Iterator[Step]:
+    dead: dict[object, list[Buffer]] = {}
+    handed_on: dict[Buffer, Buffer] = {}
+    recycled = {step.reuses for step in steps if isinstance(step, Allocate)}
+    for step in steps:
+        if isinstance(step, Free):
+            for buffer in step.buffers:
+                if (
+                    buffer not in shared
+                    and buffer not in recycled
+                    and buffer_bytes(buffer, program.hints) <= KEPT_BYTES
+                ):
+                    dead.setdefault(_layout(buffer), []).append(buffer)
+        elif isinstance(step, Allocate) and not step.reuses and dead.get(_layout(step.buffer)):
+            handed_on[step.buffer] = dead[_layout(step.buffer)].pop()
+    kept = set(handed_on.values())
+    for step in steps:
+        if isinstance(step, Allocate) and step.buffer in handed_on:
+            yield from (Allocate(step.buffer, handed_on[step.buffer]), Free((handed_on[step.buffer],)))
+        elif not isinstance(step, Free):
+            yield step
+        elif freed := tuple(buffer for buffer in step.buffers if buffer not in kept):
+            yield Free(freed)
 
 
 def plan_memory(program: Program, works: Sequence[Work]) -> tuple[Step, ...]:
     last_use = {b.storage: work for work in works for b in (*work.writes, *work.reads)}
     returned = {buffer.storage for buffer in program.returned}
-    calls = [work for work in works if isinstance(work, Call)]
     # Memory that an unknown op has seen may live on in its result, or in the op.
-    shared = {
-        b.storage
-        for call in calls
-        if call.kind != "library" or not call.name.startswith("aten.")
-        for b in (*call.reads, *call.writes)
-    }
-    shared |= returned | program.given
-    writers: dict[Buffer, int] = {}
-    for operation in program.operations:
-        for buffer in operation.writes:
-            writers[buffer.storage] = writers.get(buffer.storage, 0) + 1
-
-    live = set(program.given)
+    unknown = (w for w in works if isinstance(w, Call) and (w.kind != "library" or not w.name.startswith("aten.")))
+    seen = {buffer.storage for call in unknown for buffer in (*call.reads, *call.writes)} | returned
+    recyclable = last_use.keys() - seen - (program.given - program.saved)
+    writers = Counter(buffer.storage for operation in program.operations for buffer in operation.writes)
     # Empty buffers have no launch, but may be returned or passed on.
     made = {buffer.storage for work in works for buffer in work.writes if not buffer.previous}
+    live = set(program.given)
     steps: list[Step] = []
 
     def allocate(buffers: Sequence[Buffer], reuses: dict[Buffer, Buffer]) -> None:
@@ -70,7 +120,13 @@ def plan_memory(program: Program, works: Sequence[Work]) -> tuple[Step, ...]:
         else:
             reuses: dict[Buffer, Buffer] = {}
             nests = (work.beyond if isinstance(work, Choice) else work).nests
-            for new, old in _overwritable(nests[0], set(dying) - shared) if len(nests) == 1 else ():
+            # Finding out whether a saved tensor is free takes longer than allocating a small one.
+            free = {
+                b
+                for b in dying
+                if b in recyclable and (b not in program.saved or buffer_bytes(b, program.hints) > 16 * KEPT_BYTES)
+            }
+            for new, old in _overwritable(nests[0], free) if len(nests) == 1 else ():
                 if new not in reuses and old not in reuses.values() and writers[new] == 1:
                     reuses[new] = old
             allocate(work.writes, reuses)
@@ -78,4 +134,4 @@ def plan_memory(program: Program, works: Sequence[Work]) -> tuple[Step, ...]:
         if freed := tuple(buffer for buffer in dying if buffer not in program.constant_buffers):
             steps.append(Free(freed))
     allocate([view.buffer for view in views_in(program.outputs)], {})
-    return tuple(steps)
+    return tuple(_keeping_small_buffers(steps, program, seen | program.given))

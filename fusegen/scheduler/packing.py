@@ -10,9 +10,9 @@ from fusegen.config import Options
 from fusegen.ir.sizes import Hints, canon, is_nonnegative
 from fusegen.scheduler.costs import arguments
 from fusegen.scheduler.plans import Choice, Launch, Member, Nest, Part, Table
+from fusegen.scheduler.rows import held_limit, row_shape
 from fusegen.scheduler.target import Target
 from fusegen.scheduler.templates import Pattern, pattern_of, template_of
-from fusegen.scheduler.rows import held_limit, row_shape
 from fusegen.scheduler.tiling import held, is_held, reach_of, tile
 
 TABLE_MEMBERS = 8  # fewer are cheaper to pass as arguments

@@ -77,6 +77,7 @@ class Part:
     peel: Peel | None = None
     stages: Size = 1  # how many turns of a loop have their loads in flight, through shared memory
     unroll: int = 1
+    segments: int = 1  # a held row may take several blocks
     unexpanded: Nest | None = None  # the nest before its compound reductions were spelled out for holding
 
     @property
@@ -128,6 +129,7 @@ class Launch:
     table: Table | None = None
     shares_y: bool = False  # the parts' rows lie on the grid's y axis
     in_place: bool = False  # it overwrites memory that it reads
+    needs_barrier: bool = False  # a thread may load what another one overwrites
     note: str = ""  # why these parts are together
 
     @property

@@ -18,9 +18,9 @@ from fusegen.ir.program import Operation, Program
 from fusegen.ir.sizes import Hints, Size, canon, ceil_quotient, larger, next_power_of_2
 from fusegen.scheduler.dependencies import in_order, predecessors
 from fusegen.scheduler.plans import COL, ROW, Nest
+from fusegen.scheduler.rows import resident_programs, row_shape, split_count, wide_row_block
 from fusegen.scheduler.target import Target
 from fusegen.scheduler.templates import pattern_of
-from fusegen.scheduler.rows import resident_programs, row_shape, split_count, wide_row_block
 
 FAMILY = 4  # this many independent reductions of one structure are divided alike, so that they can share launches
 
@@ -107,7 +107,7 @@ def _col_span(nests: Sequence[Nest], hints: Hints, target: Target) -> Size | Non
     shape = row_shape(largest, hints)
     if shape.passes > 1:
         return None
-    block = max(target.looped_tile // wide_row_block(shape, target), 2)
+    block = max(target.looped_tile * (1 + shape.along) // wide_row_block(shape, target), 2)
     if len(nests) > 1:  # members differ in length, so each gets as many chunks as it needs
         total = sum(hints(nest.cols.extent) for nest in nests)
         span = max(
@@ -122,10 +122,12 @@ def _col_span(nests: Sequence[Nest], hints: Hints, target: Target) -> Size | Non
 
 def _split(nests: Sequence[Nest], name: str, hints: Hints, target: Target) -> dict[Operation, list[Nest]]:
     nest = nests[0]
-    if row_shape(nest, hints).column_sums:
-        first = replace(nest, row_span=larger(ceil_quotient(nest.rows.extent, resident_programs(target)), 1))
-        if type(first.row_span) is int and first.row_span < 8:  # else the partial sums would outweigh the input
-            first = replace(first, row_span=8)
+    if (shape := row_shape(nest, hints)).column_sums:
+        # Programs that fetch ahead need much memory, so only two fit on a processor.
+        fetches_ahead = target.stages > 1 and shape.cols * min(shape.itemsizes) % target.vector_bytes == 0
+        programs = max(resident_programs(target) // (1 + fetches_ahead), 1)
+        # With fewer than 8 rows to a program, the partial sums would outweigh the input.
+        first = replace(nest, row_span=canon(4 * larger(ceil_quotient(nest.rows.extent, 4 * programs), 2)))
         workspace = _Workspace(name, nests, [first.row_groups.extent], [nest.cols.extent])
         return {nest: _two_steps(nest, first, nest.cols, first.row_groups, workspace)}
     combining = [n for n in nest.nodes if n.op in ("reduce", "scan")]

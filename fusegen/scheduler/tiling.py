@@ -15,10 +15,12 @@ from fusegen.scheduler.rows import (
     narrowest_row_block,
     power_below,
     row_shape,
+    streams,
     wide_row_block,
 )
 from fusegen.scheduler.target import Target
 
+MAX_SEGMENTS = 12
 COSTLY = 32  # instructions for each thread that are worth sharing between more elements
 
 
@@ -54,15 +56,14 @@ def _column_bytes(nest: Nest, hints: Hints) -> int:
     return 0 if nest.rows.extent == 1 else loaded_bytes((x for x in nest.loads if x.axes == {nest.cols}), hints)
 
 
-def _pointwise_tile(nest: Nest, target: Target) -> int:
+def _pointwise_tile(nest: Nest, hints: Hints, target: Target) -> int:
     """Each thread should have about two vectors' worth of loads in flight."""
-    both = {axis for axis in (nest.rows, nest.cols) if axis.extent != 1}
-    streams = [load for load in nest.loads if load.axes >= both]
-    gathers = sum(load.indices[0].coefficient(nest.cols) not in (0, 1) for load in streams)
+    loads = streams(nest, hints)
+    gathers = sum(load.indices[0].coefficient(nest.cols) not in (0, 1) for load in loads)
     if gathers >= 4:
         return target.tile // 4
     has_overhead = instructions(node for node in nest.nodes if nest.cols not in node.axes) > COSTLY
-    is_light = sum(load.dtype.itemsize for load in streams) <= 2 + 2 * has_overhead
+    is_light = sum(load.dtype.itemsize for load in loads) <= 2 + 2 * has_overhead
     return target.tile if is_light and max(store.dtype.itemsize for store in nest.stores) <= 2 else target.tile // 2
 
 
@@ -82,7 +83,7 @@ def _pointwise(nest: Nest, hints: Hints, target: Target, company: int) -> Part:
     warps, peel = _warps(target.tile, target.per_thread, target), _peel(nest, hints, target)
     # A small job is spread over more programs, for latency's sake.
     spread = next_power_of_2(max(rows * cols, company) // (2 * target.processors))
-    tile = min(max(spread, 2 * warps * target.warp_size), _pointwise_tile(nest, target))
+    tile = min(max(spread, 2 * warps * target.warp_size), _pointwise_tile(nest, hints, target))
     if nest.style == "flat":
         block = min(tile, next_power_of_2(cols)) if type(nest.cols.extent) is int else tile
         return Part(nest, 1, block, warps, peel=peel)
@@ -123,29 +124,80 @@ def _with_column_sums(nest: Nest, col_block: Size, hints: Hints, target: Target)
     return row_block, if_at_most(row_block * col_block, room, target.stages, 1)
 
 
+def _is_whole_vectors(count: int, shape: RowShape, target: Target) -> bool:
+    return count * min(shape.itemsizes) % target.vector_bytes == 0
+
+
+def _sharing_rows(nest: Nest, shape: RowShape, hints: Hints, target: Target) -> int:
+    """Rows to take together because they share much of what they load, as in a matrix times a vector."""
+    is_shared = _column_bytes(nest, hints) >= shape.cols * sum(shape.itemsizes) and shape.passes == 1
+    return min(4, power_below(shape.rows / (4 * target.processors))) if is_shared else 1
+
+
+def _uniform_block(nest: Nest, target: Target) -> int | None:
+    """A block that lies within one row of a divided axis, so that what depends on that row is one value."""
+    blocks = [divisor & -divisor for divisor in divisors(nest, nest.cols) if type(divisor) is int]
+    return min((block for block in blocks if block >= target.tile // 2), default=None)
+
+
+def _held_along(nest: Nest, shape: RowShape, col_block: Size, hints: Hints, target: Target) -> tuple[Size, Size, int]:
+    """Rows to a tile, tiles to load at once, and elements to a thread."""
+    tile, per_thread = target.tile, max(target.held_per_thread // power_below(len(shape.itemsizes)), 8)
+    if not _is_whole_vectors(shape.cols, shape, target):
+        # Without vectors, each of a thread's elements is in another row, and costs a reduction of its own.
+        tile, per_thread = (
+            (tile // 2, per_thread // 2) if shape.cols > 64 else (tile // 2, 8 // len(shape.itemsizes) or 1)
+        )
+        tile *= 2 if shape.column_sums else 1
+    elif shape.column_sums:
+        return *_with_column_sums(nest, col_block, hints, target), target.held_per_thread // (
+            1 + (len(shape.itemsizes) > 2)
+        )
+    most = next_power_of_2(shape.rows // (4 * target.processors))
+    return clamp(quotient(tile, col_block), _sharing_rows(nest, shape, hints, target), most), 1, per_thread
+
+
+def _held_across(shape: RowShape, col_block: Size, target: Target) -> tuple[Size, Size, int]:
+    """Few warps, because those that share a row must merge their results through memory."""
+    most = _spread_rows(shape, target, min(target.tile // 4, next_power_of_2(shape.run) * 8))
+    is_light = shape.passes == 1 and sum(shape.itemsizes) <= 2
+    per_thread = (
+        2 * target.held_per_thread if is_light else max(target.held_per_thread // power_below(len(shape.itemsizes)), 8)
+    )
+    return clamp(quotient(target.looped_tile, col_block), narrowest_row_block(shape), most), 1, per_thread
+
+
 def held(nest: Nest, hints: Hints, target: Target) -> Part:
     shape, peel = row_shape(nest, hints), _peel(nest, hints, target)
     extent = nest.cols.extent
     col_block = larger(next_power_of_2(quotient(extent, peel.width) * peel.width if peel else extent), 2)
-    tile, per_thread = target.tile, max(target.held_per_thread // power_below(len(shape.itemsizes)), 8)
-    is_ragged = shape.along and shape.cols * min(shape.itemsizes) % target.vector_bytes != 0
-    if is_ragged:  # without vectors, each of a thread's elements is in another row, and costs a reduction
-        tile, per_thread = (tile // 2, per_thread // 2) if peel or shape.cols > 64 else (tile // 4, 4)
-    stages: Size = 1
-    if shape.column_sums and not is_ragged:
-        row_block, stages = _with_column_sums(nest, col_block, hints, target)
-        per_thread = target.held_per_thread // (1 + (len(shape.itemsizes) + shape.column_sums > 4))
-    elif shape.along:
-        row_block = clamp(quotient(tile, col_block), 1, next_power_of_2(shape.rows // (4 * target.processors)))
+    if shape.along:
+        row_block, stages, per_thread = _held_along(nest, shape, col_block, hints, target)
     else:
-        tile = target.looped_tile * (2 if shape.passes == 1 and shape.cols > 64 else 1)
-        most = _spread_rows(shape, target, min(target.tile // 8, next_power_of_2(shape.run) * 8))
-        row_block = clamp(quotient(tile, col_block), narrowest_row_block(shape), most)
+        row_block, stages, per_thread = _held_across(shape, col_block, target)
     row_block = 1 if nest.rows.extent == 1 else row_block
     if shape.rows < target.processors * hints(row_block):
         per_thread = min(per_thread, 8 if shape.along else 16)
     warps = _warps(row_block * col_block, per_thread, target)
     return Part(_in_primitives(nest), row_block, col_block, warps, peel=peel, stages=stages, unexpanded=nest)
+
+
+def held_in_segments(nest: Nest, hints: Hints, target: Target) -> Part | None:
+    """A row held as several blocks: one a little too long for a power of two, or one with a divided axis."""
+    shape, block = row_shape(nest, hints), _uniform_block(nest, target)
+    limit = held_limit(shape, target)
+    if type(nest.cols.extent) is not int or not shape.along or shape.passes == 1 or nest.col_span or nest.row_span:
+        return None
+    if nest.has("scan") or _peel(nest, hints, target) or not (block or limit) < shape.cols <= 1.25 * limit:
+        return None
+    block = min(block or limit, max(limit // 8, 2))
+    warps = _warps(block, 8, target)
+    segments = -(-shape.cols // block)
+    return (
+        Part(_in_primitives(nest), 1, block, warps, segments=segments, unexpanded=nest)
+        if segments <= MAX_SEGMENTS
+        else None
+    )
 
 
 def _looped_tile(shape: RowShape, row_block: int, target: Target) -> int:
@@ -159,32 +211,60 @@ def _looped_tile(shape: RowShape, row_block: int, target: Target) -> int:
     return tile
 
 
+def _looped_along(nest: Nest, shape: RowShape, hints: Hints, target: Target) -> tuple[int, int, int]:
+    """Rows and columns to a tile, and elements to a thread."""
+    element_bytes = sum(shape.itemsizes)
+    if nest.has("scan"):
+        return 1, target.looped_tile, target.per_thread
+    if shape.passes == 1:  # folding a block costs the threads a meeting, so each takes many elements between two
+        per_thread = clamp(power_below(8 * target.vector_bytes / element_bytes), 8, 2 * target.held_per_thread)
+        rows = _sharing_rows(nest, shape, hints, target)
+        return (
+            rows,
+            target.looped_tile * (2 if per_thread > 32 and rows == 1 and shape.cols >= 8 * target.looped_tile else 1),
+            per_thread,
+        )
+    if _column_bytes(nest, hints) and _peel(
+        nest, hints, target
+    ):  # those loads are not aligned, and take a register each
+        return 1, 2 * target.looped_tile, 8
+    return (
+        1,
+        _looped_tile(shape, 1, target),
+        clamp(power_below(4 * target.vector_bytes / element_bytes), 8, target.held_per_thread),
+    )
+
+
+def _looped_across(nest: Nest, shape: RowShape, target: Target) -> tuple[int, int, int]:
+    """Each lane has a state of its own, so a small tile that is loaded several turns ahead takes fewest registers."""
+    rows = wide_row_block(shape, target)
+    rows = _spread_rows(shape, target, rows) if nest.col_span is None else rows
+    if nest.has("scan"):
+        return rows, target.looped_tile // rows, target.per_thread
+    is_light = _is_whole_vectors(shape.run, shape, target) and not any(
+        n.op == "reduce" and "arg" in n.data for n in nest.nodes
+    )
+    if is_light and nest.col_span is not None and instructions(nest.nodes) <= 2 * COSTLY:
+        return rows, target.looped_tile // 4 // rows, 16
+    return rows, target.looped_tile // 8 // rows, 4
+
+
 def looped(nest: Nest, hints: Hints, target: Target) -> Part:
     shape = row_shape(nest, hints)
-    row_block, unroll = wide_row_block(shape, target), 1
-    if nest.col_span is None and not shape.along:
-        row_block = _spread_rows(shape, target, row_block)
-    elif shape.passes == 1 and shape.along and _column_bytes(nest, hints) >= shape.cols * sum(shape.itemsizes):
-        row_block = min(4, power_below(shape.rows / (4 * target.processors)))  # as in a matrix times a vector
-    tile = _looped_tile(shape, row_block, target) * min(row_block, 4 if shape.along else 1)
-    per_thread = clamp(power_below(4 * target.vector_bytes / sum(shape.itemsizes)), 8, target.held_per_thread)
-    if nest.has("scan"):
-        per_thread = target.per_thread
-    if not shape.along and not nest.has("scan"):
-        # Each lane has a state of its own, so a small tile, loaded several turns ahead, takes the fewest registers.
-        unroll = target.unroll
-        tile, per_thread = max(tile // unroll, 2 * row_block), 8
-    col_block = min(max(tile // row_block, 2), next_power_of_2(max(shape.cols, 2)))
-    for divisor in divisors(nest, nest.cols):
-        # A block that lies within one row of a divided axis has one value for what depends on that row.
-        if type(divisor) is int and target.tile // 2 <= divisor & -divisor < col_block:
-            col_block, per_thread = divisor & -divisor, 8
+    if shape.along:
+        row_block, col_block, per_thread = _looped_along(nest, shape, hints, target)
+    else:
+        row_block, col_block, per_thread = _looped_across(nest, shape, target)
+    col_block = max(min(col_block, next_power_of_2(shape.cols)), 2)
+    if (uniform := _uniform_block(nest, target)) and uniform < col_block:
+        col_block, per_thread = uniform, 4
     if nest.col_span is not None:
         factor = known_factor(nest.col_span)
         col_block = min(col_block, factor & -factor)
     elif shape.rows < target.processors * row_block:
-        per_thread = 8
+        per_thread = min(per_thread, 8)
     warps = _warps(row_block * col_block, per_thread, target)
+    unroll = target.unroll if (per_thread <= 8 or not shape.along) and not nest.has("scan") and not nest.row_span else 1
     return Part(nest, row_block, col_block, warps, looped=True, peel=_peel(nest, hints, target), unroll=unroll)
 
 
@@ -205,6 +285,8 @@ def tile(nest: Nest, hints: Hints, target: Target, company: int = 0) -> Part:
         return cpu.tile(nest, hints, target)
     if not nest.combines:
         return _pointwise(nest, hints, target, company)
+    if segmented := held_in_segments(nest, hints, target):
+        return segmented
     fixed = type(nest.cols.extent) is int
     return held(nest, hints, target) if fixed and is_held(nest, hints, target) else looped(nest, hints, target)
 

@@ -93,8 +93,8 @@ SCRIPT = """
 import torch
 from torch._dynamo.utils import counters
 from fusegen.runtime import building
-built, build = [], building.compile_variant
-building.compile_variant = lambda *args: built.append(1) or build(*args)
+built = []
+building.workers().build = built.append
 x = torch.randn(8, 99, device="cuda" if torch.cuda.is_available() else "cpu")
 torch.testing.assert_close(torch.compile(lambda x: x.softmax(-1), backend="fusegen")(x), x.softmax(-1))
 print(counters["aot_autograd"]["autograd_cache_hit"], len(built))
@@ -107,3 +107,21 @@ def test_a_later_process_finds_everything_in_a_copied_folder(count, folder, monk
     assert [process.wait() for process in first] == [0] * count
     monkeypatch.setenv("FUSEGEN_CACHE_DIR", str(folder.rename(folder.with_name("copy"))))
     assert subprocess.check_output([sys.executable, "-c", SCRIPT], text=True).split() == ["1", "0"]
+
+
+def test_worker_processes_build_what_this_process_would():
+    from fusegen.runtime import building
+    from fusegen.runtime.folder import load_wrapper
+    from tests.gpu_code import CARDS, plan
+
+    (stages,) = plan(lambda x: x.sigmoid().to(torch.float8_e4m3fn), torch.empty(4096)).graphs
+    ((name, _, arguments),) = stages.generated.expected
+    kernel, workers = load_wrapper(stages.generated.files, {}).kernels.loaded[name], building._Workers()
+    variant, card = kernel.variant(arguments), CARDS["sm_90"]
+    request = kernel.function.fn.__code__.co_filename, kernel.source, name, tuple(variant), tuple(card)
+    with mock.patch.object(building, "_cores", lambda: 2):
+        workers.start(1)
+    built, own = workers.build(request), building.compile_variant(kernel.function, variant, card)
+    assert built[0] == name and len(built[1]) == len(own.asm["cubin"])
+    workers.processes[0].kill()
+    assert workers.build(request) is None

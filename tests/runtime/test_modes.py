@@ -7,6 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fusegen.runtime import tensors
+
 gpu = pytest.mark.gpu
 
 
@@ -122,3 +124,14 @@ def test_tuning_touches_nothing_and_is_remembered(capsys):
         torch.testing.assert_close(got, want)
         assert torch.equal(torch.cuda.get_rng_state(), state)
         assert ("tuned launch" in capsys.readouterr().err) == is_first
+
+
+def test_saved_tensors_are_overwritten_only_in_the_last_backward_pass(device):
+    x = torch.randn(2100, 8, device=device, requires_grad=True)
+    w = torch.randn(8, 2048, device=device) / 256
+    want = torch.autograd.grad((x @ w).sin().sum(), x)[0]
+    loss = torch.compile(lambda x: (x @ w).sin().sum(), backend="fusegen")(x)
+    with mock.patch.object(tensors, "recycle", wraps=tensors.recycle) as recycle:
+        for retain_graph in (True, True, False):
+            torch.testing.assert_close(torch.autograd.grad(loss, x, retain_graph=retain_graph)[0], want)
+            assert recycle.call_count == (not retain_graph)

@@ -13,7 +13,7 @@ from fusegen.ir.expr import Expr, as_index, pick, var, walk
 from fusegen.ir.index import Axis, index_of
 from fusegen.ir.passes import passes_before
 from fusegen.ir.sizes import Size, canon, ceil_quotient, divides
-from fusegen.scheduler.plans import COL, COL_CHUNK, ROW, ROW_GROUP, Part
+from fusegen.scheduler.plans import COL, COL_CHUNK, ROW, ROW_GROUP, Launch, Part
 
 _LANE, _EDGE = 2, 3  # the ids of the axes that stand in for the columns of a peeled row
 _ROW: Dims = frozenset({"row"})
@@ -23,10 +23,10 @@ _COL: Dims = frozenset({"col"})
 class Body:
     """`program` is the program's number within the part; `y` is its block of rows, if the grid gives that apart."""
 
-    def __init__(self, part: Part, emit: Emitter, blocks: Sequence[str], in_place: bool) -> None:
+    def __init__(self, part: Part, emit: Emitter, blocks: Sequence[str], launch: Launch) -> None:
         self.part, self.nest, self.emit, self.lines = part, part.nest, emit, emit.lines
         self.row_block, self.col_block, self.stages = blocks
-        self.in_place = in_place
+        self.in_place, self.needs_barrier = launch.in_place, launch.needs_barrier
         self.passes = passes_before(self.nest.nodes, self.nest.cols)
         self.has_row_block = part.row_block != 1
         self.col_program = Code("0")
@@ -93,7 +93,8 @@ class Body:
             if self.nest.cols.extent != 1:
                 scope.shape["col"] = "1"
         scope.known[ROW] = row = self.emit.assign("row", row)
-        if self.has_row_block and (stop or not divides(self.part.row_block, extent)):
+        is_exact = all(divides(self.part.row_block, size) for size in (extent, self.nest.row_span or extent))
+        if self.has_row_block and not is_exact:
             scope.masks["row"] = self.emit.assign("row_ok", infix(row, "<", stop or self.emit.size(extent), COMPARE))
 
     def _find_peel(self, scope: Scope) -> None:
@@ -127,6 +128,7 @@ class Body:
             is_exact = canon(nest.col_span * nest.col_chunks.extent) == nest.cols.extent
         else:
             is_exact = divides(part.col_block, nest.cols.extent)
+            is_exact |= part.segments > 1 and int(first.text) + part.col_block <= nest.cols.extent  # type: ignore[union-attr]
         if not is_exact:
             scope.masks["col"] = emit.assign("col_ok", infix(col, "<", emit.size(nest.cols.extent), COMPARE))
         return scope
@@ -190,7 +192,7 @@ class Body:
         for store in stores:
             if store not in plain:
                 self._add_to_column_sums(store, scope)
-        if self.in_place and plain:
+        if plain and (self.needs_barrier or (self.in_place and _EDGE in scope.known)):
             # Another thread may be the one that loads what this one overwrites.
             self.emit.values([source for store in plain for source in store.inputs], scope)
             self.lines.add("tl.debug_barrier()")
@@ -206,12 +208,21 @@ class Body:
 
     def _write_held(self, reductions: Sequence[Expr], stores: Sequence[Expr], scope: Scope) -> None:
         if not self.held:
-            self.held = [self._columns(scope, None), *([self._edges(scope)] if self.part.peel else [])]
+            starts = (
+                [Code(str(n * self.part.col_block)) for n in range(self.part.segments)]
+                if self.part.segments > 1
+                else [None]
+            )
+            self.held = [
+                *(self._columns(scope, start) for start in starts),
+                *([self._edges(scope)] if self.part.peel else []),
+            ]
         for segment in self.held:
             for scan in self._scans([*reductions, *stores], segment):
                 self._scan(scan, segment)
         for reduction in reductions:
-            totals = [[self._fold(reduction.data, reduction.args[0], segment)] for segment in self.held]
+            blocks, edges = self.held[: self.part.segments], self.held[self.part.segments :]
+            totals = [[self._fold(reduction.data, reduction.args[0], *alike)] for alike in (blocks, edges) if alike]
             self._finish(reduction, totals, scope)
         for segment in self.held:
             self._store(stores, segment)
@@ -300,8 +311,13 @@ class Body:
         axis = f"{list(scope.shape).index(dim)}{', keep_dims=True' if len(scope.shape) > 1 else ''}"
         return Code(f"{spelling.REDUCTIONS[combiner]}({block.text}, {axis})", whole - {dim})
 
-    def _fold(self, combiner: str, element: Expr, scope: Scope) -> Code:
-        block = self._masked(self.emit.value(element, scope), self._neutral(combiner, [element])[0], scope, "col")
+    def _fold(self, combiner: str, element: Expr, *scopes: Scope) -> Code:
+        """A primitive reduction over blocks of one shape, which are first merged lane by lane."""
+        scope, neutral = scopes[0], self._neutral(combiner, [element])[0]
+        block, *others = (self._masked(self.emit.value(element, each), neutral, each, "col") for each in scopes)
+        for other in others:
+            pair = ([self._var(self.emit.assign("lanes", code), element.dtype, scope)] for code in (block, other))
+            (block,) = self.emit.values(COMBINERS[combiner].merge(*pair), scope)
         return self.emit.assign(f"row_{combiner}", self._reduce_block(combiner, block, scope, "col"))
 
     def _collapse(self, combiner: str, state: Sequence[Expr], scope: Scope) -> list[Code]:
@@ -402,14 +418,20 @@ class Body:
         tile.shape["col"] = self.col_block
         stores = [store for store in self.nest.stores if self._sums_rows(store.args[0])]
         if not self.part.looped:
-            self.sums = {s: self._new_state(s.args[0].args[0], tile, frozenset(tile.shape))[0] for s in stores}
+            dims = _COL if self._threads_span_rows() else frozenset(tile.shape)
+            self.sums = {s: self._new_state(s.args[0].args[0], tile, dims)[0] for s in stores}
         with self._row_loop(scope, group) as inside:
             self._write_rows(inside)
             if self.part.looped:
                 self.lines.add("tl.debug_barrier()")  # the next row adds to what this one stored
         columns = self._columns(scope, None) if self.sums else scope
         for store, total in self.sums.items():
-            self.emit.store(store, columns, self._sum_of_rows(total, columns))
+            self.emit.store(store, columns, self._sum_of_rows(total, columns) if "row" in total.dims else total)
+
+    def _threads_span_rows(self) -> bool:
+        """Whether each thread has all of a tile's rows, so that it can add them up without the others."""
+        part = self.part
+        return type(part.col_block) is int and part.col_block >= 8 * 32 * part.warps
 
     def _sum_of_rows(self, block: Code, scope: Scope) -> Code:
         return self._reduce_block("sum", block, scope, "row") if self.has_row_block else block
@@ -417,6 +439,7 @@ class Body:
     def _add_to_column_sums(self, store: Expr, scope: Scope) -> None:
         term = self._masked(self.emit.value(store.args[0].args[0].args[0], scope), Code("0"), scope, "row")
         if store in self.sums:
+            term = term if "row" in self.sums[store].dims else self._sum_of_rows(term, scope)
             self.lines.add(f"{self.sums[store].text} += {term.text}")
             return
         # The sums of a row too long to hold are kept in memory.

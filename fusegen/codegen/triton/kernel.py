@@ -12,7 +12,7 @@ from fusegen.codegen.kernels import NAME, Printed
 from fusegen.codegen.text import Lines, Names
 from fusegen.codegen.triton.body import Body
 from fusegen.codegen.triton.spelling import signature_name, type_name
-from fusegen.codegen.triton.values import Code, Emitter
+from fusegen.codegen.triton.values import Code, Draw, Emitter
 from fusegen.ir.buffers import Buffer, View
 from fusegen.ir.sizes import Size, canon, if_at_most, is_size
 from fusegen.scheduler.plans import Launch, Part
@@ -48,6 +48,8 @@ class _Parameters:
         if thing not in self.passed:
             if isinstance(thing, _Constant):
                 self.passed[thing] = thing.name
+            elif isinstance(thing, Draw):
+                self.passed[thing] = self.names.fresh("draw")
             elif isinstance(thing, Buffer):
                 self.passed[thing] = self.names.fresh(f"{thing.label}{'_out' * (thing in self.written)}_ptr")
             else:
@@ -71,8 +73,8 @@ def _signature(thing: Any) -> str:
     if isinstance(thing, View):
         dtype = thing.buffer.dtype
         return "i64" if not dtype.is_floating_point else "fp64" if dtype is torch.float64 else "fp32"
-    if isinstance(thing, _Constant):
-        return "constexpr"
+    if isinstance(thing, _Constant | Draw):
+        return "i32" if isinstance(thing, Draw) else "constexpr"
     return "size" if is_size(thing) else "fp64" if isinstance(thing, sympy.Expr) else "i64"
 
 
@@ -103,7 +105,7 @@ def _body(part: Part, launch: Launch, is_kernel: bool) -> _Function:
     emit = Emitter(lines, parameters.names, parameters, nest.nodes, nest.device, index_type)
     program = Code(_program_id(0, index_type) if is_kernel else "program")
     y = Code(_program_id(1, index_type)) if launch.shares_y else None
-    Body(part, emit, blocks, launch.in_place).write(program, y)
+    Body(part, emit, blocks, launch).write(program, y)
     return _Function(lines.lines, parameters, emit.checks_bounds)
 
 
@@ -199,5 +201,5 @@ def print_kernel(launch: Launch) -> Printed:
     _define(out, NAME, declared, main.lines)
     code = str(out)
     imports = [line for name, line in _IMPORTS.items() if re.search(rf"(?<!\w){name}[.(]", code)]
-    arguments = tuple(thing.value if isinstance(thing, _Constant) else thing for thing in things)
+    arguments = tuple(thing[-1] if isinstance(thing, _Constant | Draw) else thing for thing in things)
     return Printed("\n".join([*imports, "", "", code]), arguments, grid)

@@ -24,6 +24,12 @@ _TAKE_FLOAT32_LITERALS = ("maximum", "minimum", "div", "fma")  # which is the ty
 MAX_INLINE = 56  # characters
 
 
+class Draw(NamedTuple):
+    """The number of a random draw. It is passed in, so that equal layers share their kernels."""
+
+    number: int
+
+
 class Code(NamedTuple):
     text: str
     dims: Dims = SCALAR
@@ -273,7 +279,10 @@ class Emitter:
         counter = self.index(node.indices[0], scope)
         counter = counter if counter.dims else self.as_tensor(counter, self.index_type)
         return self.assign(
-            "bits", function("fg.random_bits", scope.known[node.args[0]], Code(str(node.args[1].data)), counter)
+            "bits",
+            function(
+                "fg.random_bits", scope.known[node.args[0]], Code(self.parameter(Draw(node.args[1].data))), counter
+            ),
         )
 
     def _cast(self, node: Expr, scope: Scope) -> Code:
@@ -299,6 +308,9 @@ class Emitter:
         op, dtype = node.op, node.args[-1].dtype
         op = "quick_div" if op == "div" and dtype is torch.float64 else op
         codes = [scope.known[arg] for arg in node.args]
+        if op in ("eq", "ne") and all(arg.op == "index" for arg in node.args):  # no need to widen them first
+            positions = [self.index(arg.indices[0], scope) for arg in node.args]
+            codes = positions if dims_of(positions) else codes
         operands = node.args[op == "where" :]
         if (op in spelling.INFIX or op == "where") and any(arg.op != "const" for arg in operands):
             codes = self._with_literals(node, codes)

@@ -1,0 +1,7 @@
+"""How the installed PyTorch treats number formats, where its versions differ."""
+
+import torch
+
+with torch._C._DisableTorchDispatch(), torch._subclasses.fake_tensor.unset_fake_temporarily():
+    # Newer versions saturate.
+    E4M3_OVERFLOWS_TO_NAN = bool(torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).float().isnan())
