@@ -65,7 +65,8 @@ def _type_of(example: Any) -> str:
 
 
 def _node_row(node: fx.Node, kernels: Mapping[str, Any], kinds: Mapping[str, str]) -> dict[str, Any]:
-    origin, sources = origin_of(node), [source.name for source in node.all_input_nodes]
+    origin = origin_of(node)
+    sources = [source.meta.get("user_name") or source.name for source in node.all_input_nodes]
     arguments = ", ".join(sources[:5] + ["..."] * (len(sources) > 5))
     return {
         "name": node.name,
@@ -110,7 +111,7 @@ def _partitions(stages: Stages) -> Iterator[dict[str, Any]]:
 def _refusals(report: Report) -> list[tuple[Any, int]]:
     """Equal layers give equal refusals, so each is shown once with its count."""
     counts = Counter(map(str, report.refusals))
-    first = {text: refusal for refusal in reversed(report.refusals) for text in [str(refusal)]}
+    first = {str(refusal): refusal for refusal in reversed(report.refusals)}
     return [(first[text], count) for text, count in counts.items()]
 
 
