@@ -46,6 +46,15 @@ def _is_private(node: fx.Node) -> bool:
     return bool(has_workspace) and isinstance(example_of(source), list | tuple) and node.args[1] != 0
 
 
+def _versions(buffer: Buffer | None) -> set[Buffer]:
+    """It, and those that it overwrote."""
+    found = set()
+    while buffer:
+        found.add(buffer)
+        buffer = buffer.previous
+    return found
+
+
 def whole_reference(stages: Stages) -> str:
     """The source of the whole graph in eager."""
     inputs, nodes, outputs = eager.parts_of(stages.graph.graph)
@@ -109,7 +118,7 @@ class Cases:
             written = {buffer for work in works for buffer in work.writes}
             needed = {buffer for work in works for buffer in work.reads}
             needed |= {buffer.previous for buffer in written if buffer.previous}
-            internal = {buffer for buffer in needed if buffer in written or buffer not in self.node_of}
+            internal = {buffer for buffer in needed if buffer not in self.node_of or written & _versions(buffer)}
             if not (more := {position for buffer in internal for position in self.writers[buffer]} - steps):
                 return sorted(steps), needed - internal
             steps |= more
@@ -162,6 +171,8 @@ class Cases:
         inputs = []
         for node in case.inputs:
             value = self.held[node][0]
+            if isinstance(value, sympy.Eq):  # a truth value that was read from a tensor is traced as `symbol == 1`
+                value = value.lhs
             inputs.append(Input(value.storage.name if node in case.read else f"_{node.name}", value))
         given = {self.held[node][0].storage for node in case.read}
         touched = dict.fromkeys(buffer.storage for work in works for buffer in (*work.reads, *work.writes))
