@@ -3,8 +3,6 @@
 import contextlib
 import functools
 import gc
-import hashlib
-import pickle
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -14,77 +12,10 @@ import torch._functorch.config
 from torch import fx
 from torch._dynamo.utils import flatten_graph_inputs
 from torch._functorch import partitioners
-from torch._functorch._aot_autograd import autograd_cache
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler, aot_module_simplified
-from torch._inductor.output_code import OutputCode
 
-from fusegen.capture.fingerprint import fingerprint
+from fusegen.capture.caching import Compiled, our_cache
 from fusegen.errors import blame
-from fusegen.runtime import cache
-from fusegen.runtime.artifact import Artifact
-
-
-class _Compiled(OutputCode):
-    """A compiled graph in the form that AOTAutograd's cache stores."""
-
-    def __init__(self, compiled: Artifact | Callable[[list[Any]], Any], role: str) -> None:
-        self._boxed_call, self._fx_graph_cache_key, self._fx_graph_cache_debug_lines = True, "fusegen", []
-        self.artifact = compiled if isinstance(compiled, Artifact) else None
-        self.role = role
-        self._load(compiled)
-
-    def _load(self, compiled: Any) -> None:
-        call = compiled.load() if isinstance(compiled, Artifact) else compiled
-        # Dynamo steps aside for a forward graph, but does not know when a backward graph runs.
-        self.call: Any = torch._dynamo.disable(call) if self.role == "backward" else call
-
-    def __call__(self, inputs: list[Any]) -> Any:
-        return self.call(inputs)
-
-    def prepare_for_serialization(self) -> None:
-        self.call = None
-
-    def post_compile(self, *_: Any) -> None:
-        if self.call is None:
-            self._load(self.artifact)
-
-    def set_triton_bundle(self, _: Any) -> None:
-        """Kernels have cache entries of their own."""
-
-
-@contextlib.contextmanager
-def _our_cache(salt: str, results: Sequence[_Compiled]) -> Iterator[None]:
-    """AOTAutograd stores its results and checks their guards, but under our keys and in our cache."""
-    stock_save = autograd_cache.AOTAutogradCache.save
-
-    def key(graph: fx.GraphModule, inputs: Sequence[Any], *_: Any, **__: Any) -> tuple[str, list[str]]:
-        # PyTorch's own key imports all of Inductor, which takes seconds.
-        autograd_cache.check_cacheable(graph)
-        if (facts := fingerprint(graph, inputs)) is None:
-            raise autograd_cache.BypassAOTAutogradCache("its meaning may differ in another process")
-        settings = (
-            torch._C._dynamo.guards.GlobalStateGuard().__getstate__(),
-            torch._functorch.config.save_config_portable(),
-        )
-        return cache.digest(salt, facts, settings), []
-
-    def candidates(local: bool, remote: Any, key: str) -> Iterator[tuple[Any, bytes, bool]]:
-        return ((pickle.loads(content), content, True) for content in cache.read_all("graphs", key))
-
-    def write(key: str, content: bytes) -> None:
-        cache.write("graphs", f"{key}.{hashlib.sha256(content).hexdigest()}", content)
-
-    def save(*args: Any, **kwargs: Any) -> None:
-        if all(result.artifact and result.artifact.is_portable for result in results):
-            stock_save(*args, **kwargs)
-
-    replacements = {"iterate_over_candidates": candidates, "_write_to_local_cache": write, "save": save}
-    methods = {name: staticmethod(function) for name, function in replacements.items()}
-    with (
-        mock.patch.multiple(autograd_cache.AOTAutogradCache, **methods),
-        mock.patch.object(autograd_cache, "autograd_cache_key", key),
-    ):
-        yield
 
 
 def _mark_donated(backward: fx.GraphModule) -> None:
@@ -95,6 +26,48 @@ def _mark_donated(backward: fx.GraphModule) -> None:
     for position in donated:
         placeholders[position].meta["is_donated"] = True
     donated.clear()
+
+
+def _bare_mutations(module: fx.GraphModule, input_count: int) -> tuple[int, ...] | None:
+    """The inputs whose versions a call must advance, if the graph needs nothing else done before or after it."""
+    context = torch._guards.TracingContext.try_get()
+    facts = context and context.fw_metadata
+    if not facts or torch._C._is_any_autocast_enabled() or facts.grad_enabled_mutation is not None or facts.tokens:
+        return None
+    if (
+        facts.num_mutated_inp_runtime_indices
+        or facts.num_outputs_aliased
+        or facts.num_intermediate_bases
+        or facts.dynamic_outputs
+    ):
+        return None
+    inputs = [input_position(node) for node in module.graph.find_nodes(op="placeholder")]
+    outputs = module.graph.output_node().meta.get("desc", [None])
+    is_plain = all(type(out).__name__ == "PlainAOTOutput" and out.idx == n for n, out in enumerate(outputs))
+    return (
+        tuple(facts.mutated_graph_handled_indices_seen_by_autograd)
+        if is_plain and inputs == [*range(input_count)]
+        else None
+    )
+
+
+def _unwrapped(compiled: Compiled) -> Callable[..., Any]:
+    """Skips AOTAutograd's wrapper, which costs about as much as a launch."""
+    call, mutated = compiled.call, compiled.bare_mutations
+    is_grad_enabled, set_grad_enabled = torch.is_grad_enabled, torch._C._set_grad_enabled
+
+    def forward(*args: Any) -> Any:
+        if mutated:
+            torch._C._increment_version([args[position] for position in mutated])
+        if not is_grad_enabled():
+            return call(list(args))
+        set_grad_enabled(False)
+        try:
+            return call(list(args))
+        finally:
+            set_grad_enabled(True)
+
+    return forward
 
 
 @contextlib.contextmanager
@@ -117,19 +90,21 @@ def run_aot_autograd(
     **settings: Any,
 ) -> Callable[..., Any]:
     """`compiler` gets each ATen graph with its role. With no salt, nothing is looked up or stored."""
-    results: list[_Compiled] = []
+    results: list[Compiled] = []
 
-    def compile_as(role: str, module: fx.GraphModule, _: Sequence[Any]) -> _Compiled:
+    def compile_as(role: str, module: fx.GraphModule, _: Sequence[Any]) -> Compiled:
         if role == "backward":
             _mark_donated(module)
         compiled = compiler(module, role)
         with blame("loading the generated code"):
-            results.append(_Compiled(compiled, role))
+            results.append(Compiled(compiled, role))
+        if role == "inference":
+            results[-1].bare_mutations = _bare_mutations(module, len(example_inputs))
         return results[-1]
 
     roles = {"fw_compiler": "forward", "bw_compiler": "backward", "inference_compiler": "inference"}
     for keyword, role in roles.items():
-        settings[keyword] = SerializableAOTDispatchCompiler(_Compiled, functools.partial(compile_as, role))
+        settings[keyword] = SerializableAOTDispatchCompiler(Compiled, functools.partial(compile_as, role))
     config = {
         "guess_tangent_strides_as_outputs": True,  # else gradients that arrive transposed are copied first
         "force_non_lazy_backward_lowering": True,  # its kernels then build while the forward pass runs
@@ -140,8 +115,10 @@ def run_aot_autograd(
     }
 
     def run(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        with torch._functorch.config.patch(config), _our_cache(str(cache_salt), results), _without_garbage_collection():
-            return aot_module_simplified(graph, inputs, keep_inference_input_mutations=True, **settings)
+        with torch._functorch.config.patch(config), our_cache(str(cache_salt), results), _without_garbage_collection():
+            wrapped = aot_module_simplified(graph, inputs, keep_inference_input_mutations=True, **settings)
+        is_bare = len(results) == 1 and results[0].bare_mutations is not None and not is_nested
+        return _unwrapped(results[0]) if is_bare else wrapped
 
     is_nested = any(isinstance(example, list | tuple | dict) for example in example_inputs)
     return flatten_graph_inputs(graph, example_inputs, run) if is_nested else run(graph, example_inputs)

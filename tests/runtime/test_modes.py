@@ -135,3 +135,14 @@ def test_saved_tensors_are_overwritten_only_in_the_last_backward_pass(device):
         for retain_graph in (True, True, False):
             torch.testing.assert_close(torch.autograd.grad(loss, x, retain_graph=retain_graph)[0], want)
             assert recycle.call_count == (not retain_graph)
+
+
+def test_a_write_in_place_is_seen_by_autograd(device):
+    x, w = torch.ones(4, device=device), torch.ones(4, device=device, requires_grad=True)
+    for _ in range(2):  # compiled, then from the cache
+        torch._dynamo.reset()
+        loss = (x * w).sum()
+        torch.compile(lambda x: x.mul_(2).sum(), backend="fusegen")(x)
+        assert torch.is_grad_enabled()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
