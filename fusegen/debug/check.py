@@ -35,6 +35,9 @@ class _Checker:
             self.shown[self.cases.held[node][1]].append(node)
         self.reference = functools.cache(lambda step: compare.load_reference(self.cases.reference(self.due[step])))
         self.local = threading.local()
+        covered = {name for case in self.due.values() for name in self.cases.kernels(case)}
+        if missed := sorted({*self.cases.kernel_of.values()} - covered):
+            warnings.warn(f"fusegen cannot check {', '.join(missed)}: no op's whole result is stored", stacklevel=1)
 
     def _watch_after(self, position: int) -> list[Step]:
         if position not in self.shown:
