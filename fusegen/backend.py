@@ -53,7 +53,9 @@ def compile_aten(stages: Stages, options: Options, observer: Observer | None = N
         is_generated = functools.partial(generates_for, options=options)
         program = lowering.lower(stages.graph, is_generated, compile_body)
         placeholders = stages.graph.graph.find_nodes(op="placeholder")
-        saved = (i.value for i, node in zip(program.inputs, placeholders, strict=True) if node.meta.get("is_donated"))
+        saved: Any = (
+            i.value for i, node in zip(program.inputs, placeholders, strict=True) if node.meta.get("is_donated")
+        )
         stages.program = program = dataclasses.replace(program, saved=frozenset(saved))
         verify(program)
     with blame("the scheduler"):

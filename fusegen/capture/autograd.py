@@ -8,6 +8,7 @@ from torch import fx
 
 from fusegen.capture import compat
 from fusegen.capture.attention import simplify_attention
+from fusegen.capture.cleanup import remove_repeats
 from fusegen.capture.decompositions import decompositions
 from fusegen.capture.passes import improve
 from fusegen.capture.saving import choose_saved
@@ -43,9 +44,10 @@ def trace(
         for node in module.graph.find_nodes(op="placeholder"):
             if (position := compat.input_position(node)) is not None and position < len(input_names):
                 node.meta["user_name"] = input_names[position]
-        if role == "inference":
-            with blame("the graph passes"):
+        with blame("the graph passes"):
+            if role == "inference":
                 improve(module)
+            remove_repeats(module.graph, merges=role == "inference")  # the partitioner merges its own
         return compiler(module, role, name)
 
     def partition(joint: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:

@@ -22,7 +22,7 @@ class Compiled(OutputCode):
     """A compiled graph in the form that AOTAutograd's cache stores."""
 
     def __init__(self, compiled: Artifact | Callable[[list[Any]], Any], role: str) -> None:
-        self._boxed_call, self._fx_graph_cache_key, self._fx_graph_cache_debug_lines = True, "fusegen", []
+        self._boxed_call, self._fx_graph_cache_key, self._fx_graph_cache_debug_lines = True, "fusegen", None
         self.artifact = compiled if isinstance(compiled, Artifact) else None
         self.role = role
         self.bare_mutations: tuple[int, ...] | None = None  # set if AOTAutograd's own wrapper has nothing else to do
@@ -80,8 +80,8 @@ def our_cache(salt: str, results: list[Compiled]) -> Iterator[None]:
         if all(result.artifact and result.artifact.is_portable for result in results):
             stock_save(*args, **kwargs)
 
-    replacements = {"iterate_over_candidates": candidates, "_write_to_local_cache": write, "save": save}
-    methods = {name: staticmethod(function) for name, function in replacements.items()}
+    replacements: dict[str, Any] = {"iterate_over_candidates": candidates, "_write_to_local_cache": write, "save": save}
+    methods: dict[str, Any] = {name: staticmethod(function) for name, function in replacements.items()}
     with (
         mock.patch.multiple(autograd_cache.AOTAutogradCache, **methods),
         mock.patch.object(autograd_cache, "autograd_cache_key", key),

@@ -41,29 +41,27 @@ def _bare_mutations(module: fx.GraphModule, input_count: int) -> tuple[int, ...]
         or facts.dynamic_outputs
     ):
         return None
-    inputs = [input_position(node) for node in module.graph.find_nodes(op="placeholder")]
+    inputs = [type(node.meta.get("desc")).__name__ for node in module.graph.find_nodes(op="placeholder")]
     outputs = module.graph.output_node().meta.get("desc", [None])
     is_plain = all(type(out).__name__ == "PlainAOTOutput" and out.idx == n for n, out in enumerate(outputs))
-    return (
-        tuple(facts.mutated_graph_handled_indices_seen_by_autograd)
-        if is_plain and inputs == [*range(input_count)]
-        else None
-    )
+    is_plain &= len(inputs) == input_count and set(inputs) <= {"PlainAOTInput", "ParamAOTInput", "BufferAOTInput"}
+    return tuple(facts.mutated_graph_handled_indices_seen_by_autograd) if is_plain else None
 
 
-def _unwrapped(compiled: Compiled) -> Callable[..., Any]:
+def _unwrapped(compiled: Compiled, attributes: Sequence[torch.Tensor]) -> Callable[..., Any]:
     """Skips AOTAutograd's wrapper, which costs about as much as a launch."""
     call, mutated = compiled.call, compiled.bare_mutations
     is_grad_enabled, set_grad_enabled = torch.is_grad_enabled, torch._C._set_grad_enabled
 
     def forward(*args: Any) -> Any:
+        inputs = [*attributes, *args]
         if mutated:
-            torch._C._increment_version([args[position] for position in mutated])
+            torch._C._increment_version([inputs[position] for position in mutated])
         if not is_grad_enabled():
-            return call(list(args))
+            return call(inputs)
         set_grad_enabled(False)
         try:
-            return call(list(args))
+            return call(inputs)
         finally:
             set_grad_enabled(True)
 
@@ -91,6 +89,9 @@ def run_aot_autograd(
 ) -> Callable[..., Any]:
     """`compiler` gets each ATen graph with its role. With no salt, nothing is looked up or stored."""
     results: list[Compiled] = []
+    # Tensors that Dynamo keeps on the module, such as an optimizer's state, come before the arguments.
+    named = *graph.named_parameters(remove_duplicate=False), *graph.named_buffers(remove_duplicate=False)
+    attributes = [tensor for _, tensor in named]
 
     def compile_as(role: str, module: fx.GraphModule, _: Sequence[Any]) -> Compiled:
         if role == "backward":
@@ -99,7 +100,7 @@ def run_aot_autograd(
         with blame("loading the generated code"):
             results.append(Compiled(compiled, role))
         if role == "inference":
-            results[-1].bare_mutations = _bare_mutations(module, len(example_inputs))
+            results[-1].bare_mutations = _bare_mutations(module, len(attributes) + len(example_inputs))
         return results[-1]
 
     roles = {"fw_compiler": "forward", "bw_compiler": "backward", "inference_compiler": "inference"}
@@ -118,7 +119,7 @@ def run_aot_autograd(
         with torch._functorch.config.patch(config), our_cache(str(cache_salt), results), _without_garbage_collection():
             wrapped = aot_module_simplified(graph, inputs, keep_inference_input_mutations=True, **settings)
         is_bare = len(results) == 1 and results[0].bare_mutations is not None and not is_nested
-        return _unwrapped(results[0]) if is_bare else wrapped
+        return _unwrapped(results[0], attributes) if is_bare else wrapped
 
     is_nested = any(isinstance(example, list | tuple | dict) for example in example_inputs)
     return flatten_graph_inputs(graph, example_inputs, run) if is_nested else run(graph, example_inputs)

@@ -27,7 +27,8 @@ def _is_self_contained(module: fx.GraphModule, node: fx.Node) -> bool:
     if isinstance(node.meta.get("example_value"), torch.SymFloat):
         return False  # tracing may fix its value, and the cache keeps guards only on integers
     if node.op in ("get_attr", "call_module"):
-        return isinstance(getattr(module, node.target, None), fx.GraphModule)
+        is_input = node.target in module._parameters or node.target in module._buffers  # AOTAutograd passes those in
+        return is_input or isinstance(getattr(module, node.target, None), fx.GraphModule)
     if isinstance(node.target, torch._ops.HigherOrderOperator):
         return node.target.name() == "autograd_function_apply"
     if isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):

@@ -3,6 +3,7 @@
 import torch
 from torch import fx
 
+from fusegen.capture.layouts import convolve_channels_last
 from fusegen.capture.ops import DRAWS, own
 from fusegen.capture.padding import pad_matmuls
 from fusegen.capture.pooling import route_by_offsets
@@ -46,5 +47,12 @@ def drop_unread_statistics(graph: fx.Graph) -> None:
 
 
 def improve(module: fx.GraphModule) -> None:
-    for rewrite in (share_seeds, mask_relu_from_norm, drop_unread_statistics, route_by_offsets, pad_matmuls):
+    for rewrite in (
+        share_seeds,
+        mask_relu_from_norm,
+        drop_unread_statistics,
+        route_by_offsets,
+        pad_matmuls,
+        convolve_channels_last,
+    ):
         rewrite(module.graph)

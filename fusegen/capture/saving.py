@@ -10,6 +10,7 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from fusegen.capture.cleanup import is_view
 from fusegen.capture.ops import DRAWS, own
 from fusegen.capture.support import OpSupport
 from fusegen.ir.sizes import UNKNOWN_SIZE_HINT
@@ -52,12 +53,6 @@ _CHEAP = {*(getattr(aten, name) for name in _CHEAP_NAMES), prims.convert_element
 _LAST_RESORT = 2**60
 
 
-def _is_view(node: fx.Node) -> bool:
-    if node.target is operator.getitem:
-        return _is_view(node.args[0])
-    return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
-
-
 def _bytes(node: fx.Node) -> int:
     example = node.meta.get("val")
     if not isinstance(example, torch.Tensor):
@@ -91,7 +86,7 @@ class _Costs:
         found, pending = [], list(node.users)
         while pending:
             user = pending.pop()
-            if _is_view(user):
+            if is_view(user):
                 pending += user.users
             else:
                 found.append(user)
@@ -111,9 +106,9 @@ class _Costs:
     def may_recompute(self, node: fx.Node) -> bool:
         if node.op == "placeholder" or node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE:
             return False
-        if node.meta.get("unbacked_bindings") and node in self.forward and not _is_view(node):
+        if node.meta.get("unbacked_bindings") and node in self.forward and not is_view(node):
             return isinstance(node.meta["val"], torch.SymFloat)
-        if node not in self.forward or node.op == "get_attr" or node.target is operator.getitem or _is_view(node):
+        if node not in self.forward or node.op == "get_attr" or node.target is operator.getitem or is_view(node):
             return True
         if not isinstance(node.target, torch._ops.OpOverload) or not isinstance(node.meta.get("val"), torch.Tensor):
             return self.fuses(node) and node.target not in self.ops.lowered  # arithmetic on sizes
@@ -136,8 +131,8 @@ class _Costs:
             return 1
         if not isinstance(example, torch.Tensor):
             return 0 if node.op == "placeholder" else _LAST_RESORT if isinstance(example, torch.SymFloat) else None
-        if node in self.overwritten or (_is_view(node) and self.may_recompute(node)):
-            return _LAST_RESORT * (1 + _is_view(node))
+        if node in self.overwritten or (is_view(node) and self.may_recompute(node)):
+            return _LAST_RESORT * (1 + is_view(node))
         return 8 + _bytes(node) * (1 if self.is_stored_anyway(node) else 2)
 
 

@@ -116,7 +116,8 @@ def node(
     new = Expr()
     new.op, new.dtype, new.args, new.indices, new.data, new.inputs = op, dtype, args, indices, data, args
     axes = _NO_AXES
-    for part in (*args, *indices):
+    parts: tuple[Expr | Index, ...] = (*args, *indices)
+    for part in parts:
         if not part.axes <= axes:
             axes = axes | part.axes if axes else part.axes
     for index in indices:

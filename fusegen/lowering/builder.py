@@ -43,6 +43,7 @@ class Builder:
         self._suffixes: dict[str, int] = {}
         # Of the node that is being lowered:
         self.origin = Origin("", "")
+        self.variable = ""  # that the user's line assigns its result to
         self.out: Any = None  # a Spec, or Specs nested as the results are
         self.devices: dict[Value, torch.device] = {}  # of the arguments
         self.spare: dict[Value, Buffer] = {}  # arguments whose memory nobody needs afterwards
@@ -59,6 +60,7 @@ class Builder:
         stem = name = re.sub(r"[^A-Za-z0-9_]", "_", wish).strip("_") or "buffer"
         if not stem[0].isalpha() or re.fullmatch(r"(s|u|zu?f)\d+", stem):  # the latter are the names of symbols
             stem = name = f"t_{stem}"
+        stem = label_of(stem)
         while name in self._taken:
             self._suffixes[stem] = self._suffixes.get(stem, 0) + 1
             name = f"{stem}_{self._suffixes[stem]}"
@@ -66,7 +68,7 @@ class Builder:
         return name
 
     def new_buffer(self, spec: Spec, name: str = "", label: str = "", **fields: Any) -> Buffer:
-        name = self.unique_name(name or self.origin.node)
+        name = self.unique_name(name or self.variable or self.origin.node)
         return Buffer(name, spec.dtype, spec.device, spec.shape, spec.strides, label or label_of(name), **fields)
 
     def result_buffer(self, spec: Spec) -> Buffer:

@@ -29,6 +29,7 @@ from fusegen.lowering.nodes import (
     results_of,
     spec_of,
     to_sympy,
+    variables_of,
 )
 from fusegen.lowering.registry import LOWERINGS, Unsupported, aten
 from fusegen.lowering.values import Spec, Value
@@ -98,8 +99,10 @@ class _GraphLowering:
     def run(self) -> Program:
         handlers = {"placeholder": self._input, "get_attr": self._attribute, "call_function": self._call}
         outputs: tuple[Any, ...] = ()
+        origins = {node: origin_of(node) for node in self.module.graph.nodes}
+        variables = variables_of(origins)
         for node in self.module.graph.nodes:
-            self.builder.origin = origin_of(node)
+            self.builder.origin, self.builder.variable = origins[node], variables.get(node, "")
             with blame("the lowering", [self.builder.origin]):
                 if node.op == "output":
                     outputs = tuple(self._for_call(results_of(node)))
@@ -113,7 +116,7 @@ class _GraphLowering:
             bindings_of(self.inputs),
             self.constants,
             tuple(self.constant_buffers),
-            {node.name: result.name for node, result in self.results.items() if isinstance(result, Buffer)},
+            results={node.name: result.name for node, result in self.results.items() if isinstance(result, Buffer)},
         )
 
     def _input(self, node: fx.Node) -> Any:

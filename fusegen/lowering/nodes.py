@@ -1,5 +1,6 @@
 """Facts about FX nodes: their results' layouts, and where they came from."""
 
+import itertools
 import operator
 import re
 from typing import Any
@@ -94,3 +95,18 @@ def shares_memory(node: fx.Node) -> bool:
     returns = node.target._schema.returns
     aliases = node.target is aten._unsafe_view.default or (bool(returns) and returns[0].alias_info is not None)
     return aliases and bool(node.args) and isinstance(node.args[0], fx.Node)
+
+
+def variables_of(origins: dict[fx.Node, Origin]) -> dict[fx.Node, str]:
+    """For each line that assigns to a plain variable, the last tensor that it computes, with the variable's name."""
+    variables = {}
+    for (_, _, code), run in itertools.groupby(origins, lambda node: origins[node][2:]):
+        computed = [
+            node
+            for node in run
+            if isinstance(example_of(node), torch.Tensor) and not getattr(node.target, "is_view", False)
+        ]
+        assigned = re.match(r"([A-Za-z]\w*) *[-+*/]?= ", code, re.ASCII)
+        if assigned and computed and computed[-1].meta.get("partitioner_tag") != "is_backward":
+            variables[computed[-1]] = assigned[1]
+    return variables

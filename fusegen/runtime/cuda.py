@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 _INVALID_CONTEXT = 201
 _MAX_DYNAMIC_SHARED_BYTES, _DEFAULT_SHARED_LIMIT = 8, 48 * 1024
+_LOCAL_BYTES = 3
 _RELAXED_CAPTURE = 2
 _CONFIG = "7I4xQQQ"  # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their number
 _SCRATCH_POINTERS = 2  # that Triton appends to every kernel's parameters; ours leave them null
@@ -56,8 +57,11 @@ def outside_capture() -> Iterator[None]:
         _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
 
 
-def load(binary: Binary, types: Sequence[str], device_index: int) -> Callable[..., None]:
-    """A function of (stream, x, y, *arguments) that launches the binary. Pointers are passed as addresses."""
+def load(binary: Binary, types: Sequence[str], device_index: int) -> tuple[Callable[..., None], int]:
+    """A function of (stream, x, y, *arguments) that launches the binary, and the bytes that each thread spills.
+
+    Pointers are passed as addresses.
+    """
     module, function = ctypes.c_void_p(), ctypes.c_void_p()
     _enter_context(device_index)
     with outside_capture():
@@ -65,6 +69,8 @@ def load(binary: Binary, types: Sequence[str], device_index: int) -> Callable[..
         _check(_driver().cuModuleGetFunction(ctypes.byref(function), module, binary.name.encode()))
     if binary.shared_bytes > _DEFAULT_SHARED_LIMIT:
         _check(_driver().cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_BYTES, binary.shared_bytes))
+    spilled = ctypes.c_int()
+    _check(_driver().cuFuncGetAttribute(ctypes.byref(spilled), _LOCAL_BYTES, function))
     layout = struct.Struct(f"={_CONFIG}{''.join(_SLOTS.get(kind, 'Q') for kind in types)}")
     pack, launch_kernel = layout.pack_into, _driver().cuLaunchKernelEx
     threads, shared_bytes = binary.threads, binary.shared_bytes
@@ -89,4 +95,4 @@ def load(binary: Binary, types: Sequence[str], device_index: int) -> Callable[..
                 status = launch_kernel(memory, function, pointers, None)
             _check(status)
 
-    return launch
+    return launch, spilled.value

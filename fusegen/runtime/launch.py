@@ -1,5 +1,6 @@
 """Kernels as wrappers see them. A launch picks the variant that its arguments allow, and builds it on first use."""
 
+import functools
 import linecache
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -10,6 +11,16 @@ import torch
 from fusegen.runtime import cuda
 from fusegen.runtime.building import Card, Variant, card_of, pool, runnable
 from fusegen.runtime.tensors import current_device
+
+MAX_SPILLED_BYTES = 128  # for each thread; some math functions keep a small table there
+WARPS_WITH_ALL_REGISTERS = 8  # more warps than this get no more registers in total
+
+
+def _launch_by_triton(compiled: Any, variant: Variant, stream: int, x: int, y: int, *passed: Any) -> None:
+    args = list(passed)
+    for position, value in variant.constants:
+        args.insert(position, value)
+    compiled[x, y, 1](*args, stream=stream)
 
 
 class Kernel:
@@ -46,21 +57,18 @@ class Kernel:
             self._builds[variant, card] = pool().submit(runnable, self.function, variant, card, self.source)
         return self._builds[variant, card]
 
-    def _load(self, key: Any, args: Sequence[Any]) -> Callable[..., None]:
-        device, variant = torch.cuda.current_device(), self.variant(args)
+    def _launcher(self, variant: Variant, device: int) -> Callable[..., None]:
         compiled = self.build(variant, card_of(device)).result()
         if torch.version.hip:
-
-            def launch(stream: int, x: int, y: int, *passed: Any) -> None:
-                full = list(passed)
-                for position, value in variant.constants:
-                    full.insert(position, value)
-                compiled[x, y, 1](*full, stream=stream)
-
-        else:
-            launch = cuda.load(compiled, [kind for kind in variant.types if kind != "constexpr"], device)  # type: ignore[assignment]
-        self._loaded[key] = launch
+            return functools.partial(_launch_by_triton, compiled, variant)
+        launch, spilled = cuda.load(compiled, [kind for kind in variant.types if kind != "constexpr"], device)
+        if spilled > MAX_SPILLED_BYTES and variant.warps < WARPS_WITH_ALL_REGISTERS:
+            return self._launcher(variant._replace(warps=2 * variant.warps), device)
         return launch
+
+    def _load(self, key: Any, args: Sequence[Any]) -> Callable[..., None]:
+        self._loaded[key] = self._launcher(self.variant(args), torch.cuda.current_device())
+        return self._loaded[key]
 
     def _interpret(self, grid: Sequence[int], args: Sequence[Any]) -> None:
         from fusegen.runtime.interpreter import interpret

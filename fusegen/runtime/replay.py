@@ -149,7 +149,7 @@ class Replayer:
         if self.host_inputs is None:
             self.host_inputs = [n for n, arg in enumerate(args) if not (isinstance(arg, torch.Tensor) and arg.is_cuda)]
         numbers = (repr(args[n].item()) if isinstance(args[n], torch.Tensor) else args[n] for n in self.host_inputs)
-        key = (current_stream(self.device), *numbers)
+        key: tuple[Any, ...] = (current_stream(self.device), *numbers)
         with self.lock:
             site = self.sites.get(key)
             recording = site and site.recording

@@ -8,8 +8,8 @@ import torch
 
 empty_cpu = torch._C._dynamo.guards._empty_strided_cpu
 empty_cuda = torch._C._dynamo.guards._empty_strided_cuda
-current_device = getattr(torch._C, "_cuda_getDevice", None)
-current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 
 def on_device(index: int, call: Callable[[list[Any]], Any], args: list[Any]) -> Any:

@@ -90,11 +90,11 @@ def _serve(e4m3_overflows_to_nan: bool) -> None:
         "fusegen.runtime", __path__=[os.path.dirname(__file__)], kernel=lambda *_, **__: lambda function: function
     )
     _stand_in("fusegen.runtime.formats", E4M3_OVERFLOWS_TO_NAN=e4m3_overflows_to_nan)
-    replies = os.fdopen(os.dup(1), "wb")
+    requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     __import__("fusegen.runtime.device")
-    while select.select([sys.stdin], [], [], IDLE_SECONDS)[0] and sys.stdin.buffer.peek(1):
-        path, source, name, variant, card = pickle.load(sys.stdin.buffer)
+    while select.select([requests], [], [], IDLE_SECONDS)[0] and requests.peek(1):
+        path, source, name, variant, card = pickle.load(requests)
         linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
         try:
             exec(compile(source, path, "exec"), scope := {"__name__": "fusegen_kernel"})

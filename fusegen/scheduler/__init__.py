@@ -10,6 +10,7 @@ from fusegen.ir.verify import verify
 from fusegen.scheduler.dependencies import without_dead_code
 from fusegen.scheduler.fusion import fuse
 from fusegen.scheduler.inline import inline
+from fusegen.scheduler.layouts import choose_layouts
 from fusegen.scheduler.memory import plan_memory
 from fusegen.scheduler.nests import arrange
 from fusegen.scheduler.order import order
@@ -23,7 +24,7 @@ from fusegen.scheduler.target import Target
 
 def schedule(program: Program, options: Options, target_of: Callable[[torch.device], Target]) -> Schedule:
     program = inline(without_dead_code(program), options.max_kernel_args)
-    program = simplify_reductions(program, options.max_kernel_args)
+    program = choose_layouts(simplify_reductions(program, options.max_kernel_args))
     program, refusals = fuse(program, target_of, options.max_kernel_args)
     program = cut_selects(recompute(program, options.max_kernel_args), target_of)
     program = split_reductions(arrange(program, target_of), target_of)

@@ -83,7 +83,10 @@ def _check_pays(group: Group, target: Target, hints: Hints, max_arguments: int, 
         (buffer, index)
         for member in group.members
         for buffer, index in member.reads
-        if buffer not in written and member.visits == every and (index is None or index.axes == every) and hints(buffer.span) * REPEATED >= hints(volume(every))
+        if buffer not in written
+        and member.visits == every
+        and (index is None or index.axes == every)
+        and hints(buffer.span) * REPEATED >= hints(volume(every))
     }
     shape = RowShape(
         rows=hints(volume(every - group.inner)),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fusegen.ir.buffers import Buffer
 from fusegen.ir.expr import Expr, rewrite
@@ -123,7 +123,8 @@ class _Alignment:
         """Pair up axes so that the two indices are equal. Fails unless they walk the same elements."""
         if not (first.is_affine and second.is_affine and first.const == second.const):
             return False
-        left = [{step: (axis, axis.extent, 1) for axis, step in index.terms} for index in (first, second)]  # type: ignore[union-attr]
+        terms: Any = first.terms, second.terms  # of axes only
+        left: list[dict[Size, Any]] = [{step: (axis, axis.extent, 1) for axis, step in side} for side in terms]  # type: ignore[union-attr]
         if len(left[0]) < len(first.terms) or len(left[1]) < len(second.terms):
             return False
         while (step := next((step for step in left[0] if step in left[1]), None)) is not None:

@@ -37,7 +37,9 @@ class _Frontier:
         self.allocated = set(program.given)
         self.kept = {buffer.storage for buffer in program.returned} | program.given
         self.slack = max(SLACK_BYTES, SLACK_SHARE * sum(self.bytes(buffer) for buffer in self.kept))
-        self.is_small = {op: traffic(op, program.hints) < SMALL_BYTES for op in before if isinstance(op, Nest)}
+        self.is_small: dict[Operation, bool] = {
+            op: traffic(op, program.hints) < SMALL_BYTES for op in before if isinstance(op, Nest)
+        }
         self.calls = sorted((op.position for op in before if isinstance(op, Call)), reverse=True)
         self.ready: dict[Operation, None] = {}
         # Small nests that nothing waits for. Left to the end, they share launches with their like.

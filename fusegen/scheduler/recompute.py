@@ -45,7 +45,9 @@ def recompute(program: Program, max_arguments: int) -> Program:
 
     for operation in program.operations:
         writer = current[operation]
-        for store in writer.stores if isinstance(writer, Loop) else ():
+        if not isinstance(writer, Loop):
+            continue
+        for store in writer.stores:
             if not is_free_to_drop(store.buffer) or not readers[store.buffer]:
                 continue
             nodes = walk(store.args)

@@ -5,7 +5,7 @@ import itertools
 from dataclasses import replace
 
 from fusegen.ir.buffers import Buffer
-from fusegen.ir.combiners import PRIMITIVE
+from fusegen.ir.combiners import PRIMITIVE, State
 from fusegen.ir.expr import FALSE, TRUE, Expr, as_index, rewrite, substitute, walk
 from fusegen.ir.index import Axis, index_of, volume
 from fusegen.ir.program import Call, Loop, Operation, Program
@@ -32,7 +32,9 @@ def _unrolled(reduction: Expr, loop: Loop) -> Expr | None:
     if type(count) is not int or count > MAX_UNROLLED or count * len(loop.nodes) > MAX_NODES:
         return None
     points = itertools.product(*(map(index_of, range(axis.extent)) for axis in loop.inner))
-    states = [[substitute(reduction.args[0], dict(zip(loop.inner, point, strict=True)))] for point in points]
+    states: list[State] = [
+        [substitute(reduction.args[0], dict(zip(loop.inner, point, strict=True)))] for point in points
+    ]
     return functools.reduce(PRIMITIVE[reduction.data].merge, states)[0]
 
 

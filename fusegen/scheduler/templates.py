@@ -24,7 +24,9 @@ class Pattern(NamedTuple):
 def _mapped(nest: Nest, number: Callable[[Any], Any], buffer: Callable[[Buffer], Any]) -> Nest:
     """The nest with each number and buffer replaced, in an order that depends only on its structure."""
     rows, cols = (axis if axis.extent == 1 else Axis(axis.id, number(axis.extent)) for axis in (nest.rows, nest.cols))
-    spans = {name: span and number(span) for name, span in (("row_span", nest.row_span), ("col_span", nest.col_span))}
+    spans: dict[str, Any] = {
+        name: span and number(span) for name, span in (("row_span", nest.row_span), ("col_span", nest.col_span))
+    }
     axes = {rows.id: rows, cols.id: cols}
     done: dict[Expr, Expr] = {}
 

@@ -17,8 +17,10 @@ from fusegen.ir.buffers import Buffer, View
 from fusegen.ir.sizes import Size, canon, if_at_most, is_size
 from fusegen.scheduler.plans import Launch, Part
 
-_RESERVED = ("tl", "fg", "libdevice", "triton", "kernel", "range", "float", "program", "y", "member", "table", "owners")
-_RESERVED += ("ROWS", "COLS", "STAGES", "WIDE", "INDEX", "WARPS", "ALIGNED", "abs", "max", "min", "sum", "pow")
+_RESERVED = """
+    tl fg libdevice triton kernel range float abs max min sum pow program member table owners
+    ROWS COLS STAGES WIDE INDEX WARPS ALIGNED
+""".split()
 _IMPORTS = {
     "triton": "import triton",
     "tl": "import triton.language as tl",

@@ -1,0 +1,67 @@
+"""Removes repeated work and needless copies from a graph that is ready to be lowered."""
+
+import operator
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import fx
+
+aten = torch.ops.aten
+
+
+def is_view(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return is_view(node.args[0])
+    return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
+
+
+def _exposed(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes whose identity matters, and not only their value: what is returned, and what is overwritten."""
+    exposed = set(graph.output_node().all_input_nodes)
+    for node in reversed(graph.nodes):
+        if node.op == "call_function" and (isinstance(node.target, torch._ops.HigherOrderOperator) or node.is_impure()):
+            exposed.update(node.all_input_nodes)
+        elif node in exposed and (is_view(node) or node.target is operator.getitem):
+            exposed.add(node.args[0])
+    return exposed
+
+
+def _key(arg: Any) -> Hashable:
+    if isinstance(arg, list | tuple):
+        return tuple(map(_key, arg))
+    return arg if isinstance(arg, fx.Node) else repr(arg)  # which tells 1 from True, and 0.0 from -0.0
+
+
+def _is_pure(node: fx.Node) -> bool:
+    is_aten = isinstance(node.target, torch._ops.OpOverload) and node.target.namespace in ("aten", "prims", "fusegen")
+    is_plain = is_aten and torch.Tag.nondeterministic_seeded not in node.target.tags and not node.is_impure()
+    return (is_plain or node.target is operator.getitem) and not node.meta.get("unbacked_bindings")
+
+
+def _copied(node: fx.Node, exposed: set[fx.Node]) -> fx.Node | None:
+    """The source of a clone that has the same layout and can stand in for it."""
+    if node.target is not aten.clone.default:
+        return None
+    source = owner = node.args[0]
+    while is_view(owner):
+        owner = owner.args[0]
+    layouts = [str((n.meta["val"].stride(), n.meta["val"].storage_offset())) for n in (node, source)]
+    return source if layouts[0] == layouts[1] and owner not in exposed else None
+
+
+def remove_repeats(graph: fx.Graph, merges: bool) -> None:
+    """Drop clones that change nothing. If it `merges`, also let equal nodes share the first one's result."""
+    exposed = _exposed(graph)
+    seen: dict[Hashable, fx.Node] = {}
+    for node in list(graph.nodes):
+        if not _is_pure(node):
+            if node.op == "call_function" and node.is_impure():
+                seen.clear()
+        elif node not in exposed:
+            twin = _copied(node, exposed)
+            if twin is None and merges:
+                twin = seen.setdefault((node.target, _key(node.args), _key([*node.kwargs.items()])), node)
+            if twin is not None and twin is not node:
+                node.replace_all_uses_with(twin)
+                graph.erase_node(node)

@@ -1,0 +1,71 @@
+"""Rewrites of the traced graph. Those meant for GPUs are pointed at the CPU where there is none."""
+
+import functools
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import fusegen
+from fusegen.capture import passes
+from tests.gpu_code import plan
+
+
+def for_device(name, device):
+    return mock.patch.object(passes, name, functools.partial(getattr(passes, name), device_type=device))
+
+
+def gradients(result, leaves):
+    return result, torch.autograd.grad(result.float().square().sum(), leaves)
+
+
+def assert_near(got, want):
+    """In bfloat16 another order of summation moves single elements, so whole tensors are compared."""
+    for a, b in zip((got[0], *got[1]), (want[0], *want[1])):
+        assert (a.shape, a.stride()) == (b.shape, b.stride())
+        assert (a.float() - b.float()).norm() <= 2e-2 * b.float().norm()
+
+
+@pytest.mark.parametrize("sizes", [(16, 24, 21), (13, 19, 21)])
+def test_misaligned_matmuls_are_padded(sizes, device):
+    layer = nn.Linear(*sizes[1:]).to(device, torch.bfloat16)
+    x = torch.randn(sizes[:2], device=device, dtype=torch.bfloat16, requires_grad=True)
+    with for_device("pad_matmuls", device), mock.patch("fusegen.capture.padding.OPERATIONS_PER_BYTE", 0):
+        report = fusegen.explain(layer)(x)
+    assert any("constant_pad_nd" in kernel.ops for kernel in report.kernels)
+    assert_near(*(gradients(y, [x, *layer.parameters()]) for y in (report.result, layer(x))))
+
+
+def test_convolutions_run_in_channels_last_without_copies_between_them(device):
+    convs = nn.ModuleList(nn.Conv2d(8, 8, 3, padding=1) for _ in range(3)).to(device, torch.bfloat16)
+    x = torch.randn(2, 8, 6, 6, device=device, dtype=torch.bfloat16, requires_grad=True)
+
+    def fn(x):
+        for conv in convs:
+            x = x + conv(x).tanh()
+        return x
+
+    with for_device("convolve_channels_last", device):
+        report = fusegen.explain(fn)(x)
+    assert_near(*(gradients(y, [x, *convs.parameters()]) for y in (report.result, fn(x))))
+    forward = [kernel for kernel in report.kernels if kernel.graph == "forward" and "tanh" in kernel.ops]
+    assert sum(kernel.launches for kernel in forward) == 3
+
+
+def test_equal_work_is_done_once_and_idle_copies_go():
+    def fn(x, w):
+        return (x @ w).clone() @ w + (x @ w).sin()
+
+    planned = plan(fn, torch.empty(8, 8), torch.empty(8, 8))
+    calls = [step.name for step in planned.graphs[0].schedule.steps if hasattr(step, "name")]
+    assert (calls, len(planned.launches)) == (["aten.mm.default"] * 2, 1)
+
+
+def test_kernels_use_the_users_names(device):
+    def fn(logits, weight):
+        probabilities = logits.softmax(-1)
+        return probabilities @ weight
+
+    (kernel,) = fusegen.explain(fn)(torch.randn(4, 8, device=device), torch.randn(8, 8, device=device)).kernels
+    assert "(logits_ptr, probabilities_out_ptr)" in kernel.source
