@@ -55,6 +55,7 @@ _MATH_NAMES = [
     "lgamma",
 ]
 _MATH = {**{name: getattr(torch, name) for name in _MATH_NAMES}, "rint": torch.round}
+_MATH["fmod"] = lambda a, b: torch.from_numpy(np.asarray(np.fmod(a.numpy(), b.numpy())))  # torch's can overflow
 _PORTABLE = {name: getattr(device, name).otherwise for name in ("quick_exp2", "quick_reciprocal")}
 _builder = interpreter.interpreter_builder
 _plain_cast = interpreter.InterpreterBuilder.cast_impl
