@@ -158,6 +158,13 @@ def _running(combiner: str) -> Callable[..., Value]:
     return rule
 
 
+@lowers(aten.logcumsumexp.default, aten._logcumsumexp)
+def logcumsumexp(builder: Builder, x: Value, dim: int) -> Value:
+    # Eager's CPU kernel accumulates in float64, and the gradient magnifies any last bit in which we differ from it.
+    x = x.to(torch.float64) if builder.device.type == "cpu" else x.widen()
+    return builder.scan("log_sum", [x], x.dim(dim))[0]
+
+
 def _running_extreme(combiner: str) -> Callable[..., Any]:
     def rule(builder: Builder, x: Value, dim: int) -> Any:
         return builder.scan(combiner, [accumulable(x), positions(x, x.dims(dim))], x.dim(dim))
@@ -167,6 +174,5 @@ def _running_extreme(combiner: str) -> Callable[..., Any]:
 
 lowers(aten.cumsum.default)(_running("sum"))
 lowers(aten.cumprod.default)(_running("prod"))
-lowers(aten.logcumsumexp.default, aten._logcumsumexp)(_running("log_sum"))
 lowers(aten.cummax.default)(_running_extreme("last_argmax"))
 lowers(aten.cummin.default)(_running_extreme("last_argmin"))

@@ -61,10 +61,13 @@ def _is_as_accurate(got, want, exact, one_by_one):
     if not isinstance(exact, torch.Tensor) or exact.shape != want.shape or want.dtype not in _DOUBLE:
         return False
     rtol, atol = default_tolerances(want)
+    is_exact = got.to_dense() == exact.to_dense().to(got.dtype)  # also where float64 overflows the type
     got, want, exact = (t.detach().to_dense().to(_DOUBLE[want.dtype]) for t in (got, want, exact))
     allowed = (want - exact).abs().nan_to_num(0, 0, 0)
     allowed = allowed if one_by_one else allowed.max()
-    return bool((torch.isclose(got, want, rtol, atol, equal_nan=True) | ((got - exact).abs() <= allowed)).all())
+    return bool(
+        (is_exact | torch.isclose(got, want, rtol, atol, equal_nan=True) | ((got - exact).abs() <= allowed)).all()
+    )
 
 
 def _compare(name, got, want, exact, rule, one_by_one):
