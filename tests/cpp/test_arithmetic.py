@@ -47,6 +47,14 @@ def test_integers_wrap_as_in_eager(dtype):
     assert_matches_eager(fn, lambda: (edges[:, None], edges), exact=True)
 
 
+def test_large_and_small_integers_convert_to_floats_and_back():
+    def fn(x, n):
+        return x.long(), x.double().long(), n.float(), n.double()
+
+    x = torch.cat([torch.randn(16) * 1e4, torch.tensor([2.0**31, -(2.0**31), 3e9, 1.5]), torch.randn(16) * 1e15])
+    assert_matches_eager(fn, lambda: (x, x.long() + 1), exact=True)
+
+
 def test_division_by_zero_raises():
     compiled = torch.compile(lambda a, b: a // b, backend="fusegen")
     a = torch.tensor([7, -(2**63), 9])

@@ -6,7 +6,7 @@
 #include "formats.h"
 #include "threads.h"
 
-#if defined(FG_AVX2) && !defined(__SANITIZE_ADDRESS__)  // which does not see this instruction
+#if defined(FG_AVX2) && !defined(__SANITIZE_ADDRESS__)  // which does not see these instructions
 #define FG_MASKED_LOAD
 #endif
 
@@ -99,12 +99,22 @@ template <class T> Lanes<T> load(const T* address, First lanes) {
     return load(few, all);
 }
 
-template <class T, class Which> Lanes<T> load(const T* address, Index stride, Which lanes) {
-    return load_each(address, Stride{stride}, lanes);
+template <class T, class I, class Which> Lanes<T> gather(const T* base, const Vec<I>& offsets, Which lanes) {
+#ifdef FG_MASKED_LOAD
+    if constexpr (sizeof(T) == 4 && sizeof(I) == 4) {
+        Native<T> x{};
+        Native<int32_t> mask = Mask(lanes).part[0];
+        asm("vpgatherdd %1, (%2,%3,4), %0" : "+&x"(x), "+&x"(mask) : "r"(base), "x"(offsets.part[0]) : "memory");
+        return Vec<T>::of(x);
+    }
+#endif
+    return load_each(base, Listed<I>{offsets}, lanes);
 }
 
-template <class T, class I, class Which> Lanes<T> gather(const T* base, const Vec<I>& offsets, Which lanes) {
-    return load_each(base, Listed<I>{offsets}, lanes);
+template <class T, class Which> Lanes<T> load(const T* address, Index stride, Which lanes) {
+    bool is_near = -(1 << 26) < stride && stride < 1 << 26;
+    if (!is_same<Which, All> && is_near) return gather(address, ramp<int32_t>(0, stride), lanes);
+    return load_each(address, Stride{stride}, lanes);
 }
 
 template <class T> void store_one(T* address, const Lanes<T>& x, int lane = 0) {

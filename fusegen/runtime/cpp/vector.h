@@ -133,8 +133,25 @@ template <class To, class V> Native<To> doubled_in_size(V x) {
     return __builtin_convertvector(x, Native<To>);
 }
 
+inline bool any(const Mask& mask) {
+#ifdef FG_AVX2
+    return __builtin_ia32_movmskps256((Native<float>)mask.part[0]);
+#else
+    int32_t bits = 0;
+    FG_UNROLL for (int lane = 0; lane < LANES; lane++) bits |= mask[lane];
+    return bits;
+#endif
+}
+
 // As C converts each value.
 template <class To, class From> Vec<To> cast(const Vec<From>& x) {
+#ifdef FG_AVX2  // which converts between floats and 64-bit integers only lane by lane, though most are small
+    if constexpr (is_float<From> && is_same<To, int64_t>) {
+        if (Int small = cast<int32_t>(x); !any(small == INT32_MIN)) return cast<To>(small);
+    } else if constexpr (is_same<From, int64_t> && is_float<To>) {
+        if (Int small = cast<int32_t>(x); !any(cast<From>(small) != x)) return cast<To>(small);
+    }
+#endif
     if constexpr (is_float<From> && is_same<To, uint32_t>) {
         return cast<To>(cast<int64_t>(x));  // negative values wrap
     } else if constexpr (sizeof(To) == sizeof(From)) {
@@ -156,16 +173,6 @@ template <class T> Vec<T> where(const Mask& mask, const Vec<T>& yes, const Vec<T
         Long wide = cast<int64_t>(mask);
         FG_PARTS(T, wide.part[p] < 0 ? yes.part[p] : no.part[p]);
     }
-}
-
-inline bool any(const Mask& mask) {
-#ifdef FG_AVX2
-    return __builtin_ia32_movmskps256((Native<float>)mask.part[0]);
-#else
-    int32_t bits = 0;
-    FG_UNROLL for (int lane = 0; lane < LANES; lane++) bits |= mask[lane];
-    return bits;
-#endif
 }
 
 // Which lanes of a vector lie inside the tensor: All, the First few, or those of a Mask.
