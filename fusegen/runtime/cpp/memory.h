@@ -227,7 +227,8 @@ template <class T, int ROWS, int COLS> struct Tile {
         for (Index col = 0; col < whole_cols; col += SIDE) {
             for (Index row = 0; row < whole_rows; row += SIDE) {
                 if (row % (4 * SIDE) == 0) {  // the hardware does not foresee such short runs
-                    FG_UNROLL for (int i = 0; i < SIDE; i++) __builtin_prefetch(corner + (col + AHEAD + i) * stride + row);
+                    const T* later = corner + (col + AHEAD) * stride + row;
+                    FG_UNROLL for (int i = 0; i < SIDE; i++) __builtin_prefetch(later + i * stride);
                 }
                 transpose_square((const Raw<T>*)corner + col * stride + row, stride, (Raw<T>*)at(row, col), PITCH);
             }

@@ -147,7 +147,7 @@ inline bool any(const Mask& mask) {
 template <class To, class From> Vec<To> cast(const Vec<From>& x) {
 #ifdef FG_AVX2  // which converts between floats and 64-bit integers only lane by lane, though most are small
     if constexpr (is_float<From> && is_same<To, int64_t>) {
-        if (Int small = cast<int32_t>(x); !any(small == INT32_MIN)) return cast<To>(small);
+        if (!any(~((x < 2e9f) & (-2e9f < x)))) return cast<To>(cast<int32_t>(x));
     } else if constexpr (is_same<From, int64_t> && is_float<To>) {
         if (Int small = cast<int32_t>(x); !any(cast<From>(small) != x)) return cast<To>(small);
     }
