@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 import torch._functorch.config
 from torch import fx
-from torch._dynamo.utils import flatten_graph_inputs
+from torch._dynamo.utils import counters, flatten_graph_inputs
 from torch._functorch import partitioners
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler, aot_module_simplified
 
@@ -32,7 +32,13 @@ def _bare_mutations(module: fx.GraphModule, input_count: int) -> tuple[int, ...]
     """The inputs whose versions a call must advance, if the graph needs nothing else done before or after it."""
     context = torch._guards.TracingContext.try_get()
     facts = context and context.fw_metadata
-    if not facts or torch._C._is_any_autocast_enabled() or facts.grad_enabled_mutation is not None or facts.tokens:
+    if (
+        not facts
+        or context.fakify_first_call
+        or torch._C._is_any_autocast_enabled()
+        or facts.grad_enabled_mutation is not None
+        or facts.tokens
+    ):
         return None
     if (
         facts.num_mutated_inp_runtime_indices
@@ -121,6 +127,7 @@ def run_aot_autograd(
         is_bare = len(results) == 1 and results[0].bare_mutations is not None and not is_nested
         return _unwrapped(results[0], attributes) if is_bare else wrapped
 
+    counters["aot_autograd"]["total"] += 1  # by which DDP's graph splitter knows that the first call is a fake one
     is_nested = any(isinstance(example, list | tuple | dict) for example in example_inputs)
     return flatten_graph_inputs(graph, example_inputs, run) if is_nested else run(graph, example_inputs)
 

@@ -1,6 +1,8 @@
 """Facts about FX nodes: their results' layouts, and where they came from."""
 
+import functools
 import itertools
+import math
 import operator
 import re
 from typing import Any
@@ -8,9 +10,10 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
+from torch.utils._sympy.functions import FloorDiv
 
 from fusegen.ir.program import Origin
-from fusegen.ir.sizes import Hints, canon
+from fusegen.ir.sizes import Hints, Size, canon, exact_quotient
 from fusegen.lowering.registry import aten
 from fusegen.lowering.values import Spec
 
@@ -20,11 +23,29 @@ _FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n(?: {4}(.*))?')
 _TORCH_FOLDER = torch.__file__.removesuffix("__init__.py")
 
 
+def _multiples(shape_env: Any) -> dict[sympy.Symbol, sympy.Expr]:
+    """Each size that is guarded to be a multiple of a number, as that product. Reshapes then need no division."""
+    factors: dict[sympy.Symbol, int] = {}
+    for size, divisor in (remainder.args for remainder in getattr(shape_env, "divisible", ())):
+        if size.is_Symbol and size.is_positive and divisor.is_Integer and re.fullmatch(r"s\d+", size.name):
+            factors[size] = math.lcm(factors.get(size, 1), int(divisor))
+    return {s: k * sympy.Symbol(f"{s}_over_{k}", integer=True, positive=True) for s, k in factors.items()}
+
+
+@functools.lru_cache(maxsize=4096)
+def _without_exact_divisions(expr: sympy.Basic) -> sympy.Basic:
+    def divided(size: Size, divisor: Size) -> sympy.Expr:
+        exact = exact_quotient(canon(size), canon(divisor))
+        return FloorDiv(size, divisor) if exact is None else sympy.sympify(exact)
+
+    return expr.replace(FloorDiv, divided)
+
+
 def to_sympy(value: Any) -> Any:
     """A symbolic number as a sympy expression, or as a Python number if it is fixed. Anything else stays."""
     if not isinstance(value, SYMBOLIC):
         return value
-    expr = value.node.expr
+    expr = _without_exact_divisions(value.node.expr.xreplace(_multiples(value.node.shape_env)))
     if expr.is_Number or isinstance(expr, sympy.logic.boolalg.BooleanAtom):
         return value.node.pytype(expr)
     return canon(expr) if isinstance(value, torch.SymInt) else expr
@@ -68,7 +89,8 @@ def hints_of(graph: fx.Graph) -> Hints:
         is_strided = isinstance(example, torch.Tensor) and example.layout is torch.strided
         for size in (*example.shape, *example.stride()) if is_strided else (example,):
             if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and size.node.hint is not None:
-                values[size.node.expr] = int(size.node.hint)
+                factor, symbol = to_sympy(size).as_coeff_Mul()
+                values[symbol] = int(size.node.hint) // int(factor)
     return Hints(values)
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import linecache
 import os
+import re
 import types
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -18,10 +19,12 @@ _loading: dict[str, tuple[Mapping[str, str], Mapping[str, Any]]] = {}  # by fold
 
 def _run(path: str, source: str) -> types.ModuleType:
     # Triton reads a kernel's source through linecache, and so do tracebacks. With no mtime the entry is kept.
-    linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
+    # Triton also writes the name into the assembly, unescaped.
+    name = re.sub(r"[^\w/. -]", "_", path, flags=re.ASCII)
+    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
     module = types.ModuleType(f"fusegen_generated_{os.path.basename(path).partition('.')[0]}")
     module.__file__ = path
-    exec(compile(source, path, "exec"), module.__dict__)
+    exec(compile(source, name, "exec"), module.__dict__)
     return module
 
 

@@ -98,6 +98,8 @@ def _check_pays(group: Group, target: Target, hints: Hints, max_arguments: int, 
     )
     if group.sums_rows and not (shape.along and shape.cols <= held_limit(shape, target)):
         raise Refused("a row and its share of the column sums do not fit in registers")
+    if len(group.inner) > 1 and any(type(axis.extent) is not int for axis in group.inner) and shape.cols > target.tile:
+        raise Refused("each element would need a division by a size that is known only at the call")
     if is_first_round and not is_held_or_short(shape, target):
         raise _Deferred  # a second pass over long rows may rather join a column reduction, which reads them anyway
     if not fits_one_program(shape, target):

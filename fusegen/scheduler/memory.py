@@ -67,18 +67,14 @@ def _layout(buffer: Buffer) -> object:
     return buffer.shape, buffer.strides, buffer.dtype, buffer.device
 
 
-def _keeping_small_buffers(steps: list[Step], program: Program, shared: set[Buffer]) -> Iterator[Step]:
+def _keeping_small_buffers(steps: list[Step], program: Program, own: set[Buffer]) -> Iterator[Step]:
     dead: dict[object, list[Buffer]] = {}
     handed_on: dict[Buffer, Buffer] = {}
     recycled = {step.reuses for step in steps if isinstance(step, Allocate)}
     for step in steps:
         if isinstance(step, Free):
             for buffer in step.buffers:
-                if (
-                    buffer not in shared
-                    and buffer not in recycled
-                    and buffer_bytes(buffer, program.hints) <= KEPT_BYTES
-                ):
+                if buffer in own and buffer not in recycled and buffer_bytes(buffer, program.hints) <= KEPT_BYTES:
                     dead.setdefault(_layout(buffer), []).append(buffer)
         elif isinstance(step, Allocate) and not step.reuses and dead.get(_layout(step.buffer)):
             handed_on[step.buffer] = dead[_layout(step.buffer)].pop()
@@ -134,4 +130,6 @@ def plan_memory(program: Program, works: Sequence[Work]) -> tuple[Step, ...]:
         if freed := tuple(buffer for buffer in dying if buffer not in program.constant_buffers):
             steps.append(Free(freed))
     allocate([view.buffer for view in views_in(program.outputs)], {})
-    return tuple(_keeping_small_buffers(steps, program, seen | program.given))
+    # A result that no kernel reads may not be what tracing said: attention's random state is often on the CPU.
+    trusted = {b.storage for work in works if not isinstance(work, Call) for b in (*work.reads, *work.writes)}
+    return tuple(_keeping_small_buffers(steps, program, trusted - seen - program.given))

@@ -1,5 +1,7 @@
 """Picks a nest's blocks and warps."""
 
+from typing import Any
+
 from fusegen.ir.combiners import COMBINERS, PRIMITIVE
 from fusegen.ir.expr import Expr, combine, value_of
 from fusegen.ir.index import Index, index_of, magnitude
@@ -35,7 +37,12 @@ def _peel(nest: Nest, hints: Hints, target: Target) -> Peel | None:
     sizes = (nest.cols.extent, start.const, *(step for _, step in start.terms))
     if all(hints(size) % width == 0 for size in sizes) or nest.cols in start.axes or start.values:
         return None
-    is_large = hints(nest.cols.extent) >= 8 * width and access_bytes(largest, hints) >= 16 * target.tile
+    # In a short row the edges cost as much as the rest, which only narrow elements that are also stored repay.
+    is_stored_narrow = width > 4 and any(store.indices == largest.indices for store in nest.stores)
+    is_large = (
+        hints(nest.cols.extent) >= (8 if is_stored_narrow else 128) * width
+        and access_bytes(largest, hints) >= 16 * target.tile
+    )
     return Peel(start, width) if is_large and width > 1 else None
 
 
@@ -63,7 +70,7 @@ def _pointwise_tile(nest: Nest, hints: Hints, target: Target) -> int:
     if gathers >= 4:
         return target.tile // 4
     has_overhead = instructions(node for node in nest.nodes if nest.cols not in node.axes) > COSTLY
-    is_light = sum(load.dtype.itemsize for load in loads) <= 2 + 2 * has_overhead
+    is_light = has_overhead and sum(load.dtype.itemsize for load in loads) <= 4
     return target.tile if is_light and max(store.dtype.itemsize for store in nest.stores) <= 2 else target.tile // 2
 
 
@@ -128,6 +135,10 @@ def _is_whole_vectors(count: int, shape: RowShape, target: Target) -> bool:
     return count * min(shape.itemsizes) % target.vector_bytes == 0
 
 
+def _only_primitives(nest: Nest) -> bool:
+    return all(node.data in PRIMITIVE for node in nest.nodes if node.op == "reduce")
+
+
 def _sharing_rows(nest: Nest, shape: RowShape, hints: Hints, target: Target) -> int:
     """Rows to take together because they share much of what they load, as in a matrix times a vector."""
     is_shared = _column_bytes(nest, hints) >= shape.cols * sum(shape.itemsizes) and shape.passes == 1
@@ -143,12 +154,13 @@ def _uniform_block(nest: Nest, target: Target) -> int | None:
 def _held_along(nest: Nest, shape: RowShape, col_block: Size, hints: Hints, target: Target) -> tuple[Size, Size, int]:
     """Rows to a tile, tiles to load at once, and elements to a thread."""
     tile, per_thread = target.tile, max(target.held_per_thread // power_below(len(shape.itemsizes)), 8)
-    if not _is_whole_vectors(shape.cols, shape, target):
+    if not _is_whole_vectors(shape.cols, shape, target) and shape.cols <= 64:
         # Without vectors, each of a thread's elements is in another row, and costs a reduction of its own.
-        tile, per_thread = (
-            (tile // 2, per_thread // 2) if shape.cols > 64 else (tile // 2, 8 // len(shape.itemsizes) or 1)
-        )
-        tile *= 2 if shape.column_sums else 1
+        folds = max(len(shape.itemsizes), 2 if shape.passes > 1 and not _only_primitives(nest) else 1)
+        tile, per_thread = tile if shape.column_sums else tile // 2, max(8 // folds, 1)
+    elif not _is_whole_vectors(shape.cols, shape, target):
+        tile = tile if shape.column_sums else tile // 2
+        per_thread //= 2 if shape.column_sums or _peel(nest, hints, target) else 1
     elif shape.column_sums:
         return *_with_column_sums(nest, col_block, hints, target), target.held_per_thread // (
             1 + (len(shape.itemsizes) > 2)
@@ -183,14 +195,14 @@ def held(nest: Nest, hints: Hints, target: Target) -> Part:
 
 
 def held_in_segments(nest: Nest, hints: Hints, target: Target) -> Part | None:
-    """A row held as several blocks: one a little too long for a power of two, or one with a divided axis."""
+    """A row with a divided axis, held as several blocks that each lie within one part of it."""
     shape, block = row_shape(nest, hints), _uniform_block(nest, target)
     limit = held_limit(shape, target)
     if type(nest.cols.extent) is not int or not shape.along or shape.passes == 1 or nest.col_span or nest.row_span:
         return None
-    if nest.has("scan") or _peel(nest, hints, target) or not (block or limit) < shape.cols <= 1.25 * limit:
+    if nest.has("scan") or _peel(nest, hints, target) or block is None or not block < shape.cols <= limit:
         return None
-    block = min(block or limit, max(limit // 8, 2))
+    block = min(block, max(limit // 8, 2))
     warps = _warps(block, 8, target)
     segments = -(-shape.cols // block)
     return (
@@ -216,6 +228,11 @@ def _looped_along(nest: Nest, shape: RowShape, hints: Hints, target: Target) -> 
     element_bytes = sum(shape.itemsizes)
     if nest.has("scan"):
         return 1, target.looped_tile, target.per_thread
+    has_moments = any(node.op == "reduce" and node.data == "moments" for node in nest.nodes)  # kept by each lane
+    if shape.passes == 1 and (
+        has_moments or (_only_primitives(nest) and _sharing_rows(nest, shape, hints, target) == 1)
+    ):
+        return 1, target.looped_tile, target.per_thread
     if shape.passes == 1:  # folding a block costs the threads a meeting, so each takes many elements between two
         per_thread = clamp(power_below(8 * target.vector_bytes / element_bytes), 8, 2 * target.held_per_thread)
         rows = _sharing_rows(nest, shape, hints, target)
@@ -228,6 +245,8 @@ def _looped_along(nest: Nest, shape: RowShape, hints: Hints, target: Target) -> 
         nest, hints, target
     ):  # those loads are not aligned, and take a register each
         return 1, 2 * target.looped_tile, 8
+    if has_moments:
+        return 1, min(_looped_tile(shape, 1, target), 2 * target.looped_tile), 8
     return (
         1,
         _looped_tile(shape, 1, target),
@@ -235,37 +254,47 @@ def _looped_along(nest: Nest, shape: RowShape, hints: Hints, target: Target) -> 
     )
 
 
-def _looped_across(nest: Nest, shape: RowShape, target: Target) -> tuple[int, int, int]:
+def _looped_across(nest: Nest, shape: RowShape, target: Target) -> Part:
     """Each lane has a state of its own, so a small tile that is loaded several turns ahead takes fewest registers."""
     rows = wide_row_block(shape, target)
     rows = _spread_rows(shape, target, rows) if nest.col_span is None else rows
+    tile, per_thread, stages, unroll = target.looped_tile // 4, 8, 1, target.unroll
+    has_vectors = _is_whole_vectors(shape.run, shape, target)
     if nest.has("scan"):
-        return rows, target.looped_tile // rows, target.per_thread
-    is_light = _is_whole_vectors(shape.run, shape, target) and not any(
-        n.op == "reduce" and "arg" in n.data for n in nest.nodes
-    )
-    if is_light and nest.col_span is not None and instructions(nest.nodes) <= 2 * COSTLY:
-        return rows, target.looped_tile // 4 // rows, 16
-    return rows, target.looped_tile // 8 // rows, 4
+        tile, per_thread, unroll = target.looped_tile, target.per_thread, 1
+    elif any(node.op == "reduce" and "arg" in node.data for node in nest.nodes):
+        tile, per_thread = tile // (1 + has_vectors), 4
+    elif has_vectors and instructions(nest.nodes) > 2 * COSTLY:
+        tile, per_thread = tile // 2, 4
+    elif (
+        has_vectors
+        and nest.col_span is not None
+        and (len(shape.itemsizes) > 1 or not _only_primitives(nest) or type(nest.col_span) is not int)
+    ):
+        per_thread, stages, unroll = 16, target.stages, 1
+    return _looped_part(nest, shape, rows, tile // rows, per_thread, target, stages=stages, unroll=unroll)
+
+
+def _looped_part(
+    nest: Nest, shape: RowShape, rows: int, cols: int, per_thread: int, target: Target, **more: Any
+) -> Part:
+    cols = max(min(cols, next_power_of_2(shape.cols)), 2)
+    if nest.col_span is not None:
+        factor = known_factor(nest.col_span)
+        cols = min(cols, factor & -factor)
+    elif shape.rows < target.processors * rows:
+        per_thread = min(per_thread, 8)
+    return Part(nest, rows, cols, _warps(rows * cols, per_thread, target), looped=True, **more)
 
 
 def looped(nest: Nest, hints: Hints, target: Target) -> Part:
     shape = row_shape(nest, hints)
-    if shape.along:
-        row_block, col_block, per_thread = _looped_along(nest, shape, hints, target)
-    else:
-        row_block, col_block, per_thread = _looped_across(nest, shape, target)
-    col_block = max(min(col_block, next_power_of_2(shape.cols)), 2)
-    if (uniform := _uniform_block(nest, target)) and uniform < col_block:
-        col_block, per_thread = uniform, 4
-    if nest.col_span is not None:
-        factor = known_factor(nest.col_span)
-        col_block = min(col_block, factor & -factor)
-    elif shape.rows < target.processors * row_block:
-        per_thread = min(per_thread, 8)
-    warps = _warps(row_block * col_block, per_thread, target)
-    unroll = target.unroll if (per_thread <= 8 or not shape.along) and not nest.has("scan") and not nest.row_span else 1
-    return Part(nest, row_block, col_block, warps, looped=True, peel=_peel(nest, hints, target), unroll=unroll)
+    if not shape.along:
+        return _looped_across(nest, shape, target)
+    (rows, cols, per_thread), unroll = _looped_along(nest, shape, hints, target), 1
+    if (uniform := _uniform_block(nest, target)) and uniform < cols and not nest.has("scan"):
+        cols, per_thread, unroll = uniform, 4, 2
+    return _looped_part(nest, shape, rows, cols, per_thread, target, peel=_peel(nest, hints, target), unroll=unroll)
 
 
 def is_held(nest: Nest, hints: Hints, target: Target) -> bool:

@@ -45,6 +45,8 @@ CASES = {
         8,
     ),
     "group norm": (lambda x, w: F.silu(F.group_norm(x, 8, w, w)), lambda: (empty(32, 96, 64, 64), empty(96)), 2),
+    "variance": (lambda x: x.var(-1), lambda: (empty(2048, 65536),), 1),
+    "long layer norm": (lambda x: F.layer_norm(x, x.shape[1:]), lambda: (empty(512, 100_000),), 2),
     "fp8": (lambda x: (x / x.abs().amax(-1, True)).to(torch.float8_e5m2), lambda: (empty(4096, 2048),), 1.5),
     "scan": (lambda x: x.cumsum(-1), lambda: (empty(1024, 8192),), 2),
     "odd table": (
