@@ -21,7 +21,7 @@ _ALSO = [
     "_log_softmax_backward_data", "_softmax_backward_data", "addcdiv", "addcmul", "addr", "aminmax", "dot", "elu",
     "elu_backward", "gelu_backward", "hardtanh_backward", "leaky_relu_backward", "linspace", "logspace",
     "native_dropout_backward", "nll_loss2d_backward", "nll_loss2d_forward", "round", "special_log_ndtr", "vdot",
-    "as_strided_copy", "narrow_copy", "permute_copy", "unbind_copy", "view_copy", "batch_norm_backward", "dist",
+    "as_strided_copy", "narrow_copy", "permute_copy", "unbind_copy", "batch_norm_backward", "dist",
     "rrelu_with_noise_backward", "tril_indices", "triu_indices", "upsample_trilinear3d",
 ]  # fmt: skip
 # Taking these apart would be slower than calling them, or would change the result.

@@ -74,6 +74,9 @@ def reshape(builder: Builder, x: Value, *_: Any) -> Value:
     return reshaped(x, builder.out.shape)
 
 
+lowers(aten.view_copy.default)(reshape)  # unlike a view, it takes any strides
+
+
 @lowers(aten.view.dtype, view=True)
 def reinterpret(builder: Builder, x: Value, dtype: torch.dtype) -> Value:
     if dtype.itemsize != x.dtype.itemsize or torch.bool in (dtype, x.dtype):
