@@ -75,8 +75,9 @@ def resources(binary):
     return tuple(int(re.search(rf"{field}:(\d+)", usage)[1]) for field in ("REG", "STACK"))
 
 
-def memory_accesses(binary):
-    """(16-byte, narrower) global loads and stores in the PTX."""
+def memory_accesses(binary, width=16):
+    """(at least `width` bytes, narrower) global loads and stores in the PTX."""
     accesses = re.findall(r"\b(?:ld|st)\.global\S*|cp\.async\S+ \[[^;]*0x10", binary.asm["ptx"])
-    wide = sum(bool(re.search(r"\.(v4\.b32|v2\.b64)|cp\.async", access)) for access in accesses)
+    vector = r"\.(v4\.b32|v2\.b64)|cp\.async" + r"|\.v2\.b32" * (width == 8)
+    wide = sum(bool(re.search(vector, access)) for access in accesses)
     return wide, len(accesses) - wide

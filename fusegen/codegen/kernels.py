@@ -20,11 +20,12 @@ _FAMILIAR = {"norm_stats": "norm", "normalize": "norm", "softmax_stats": "log_so
 class Printed(NamedTuple):
     """A kernel's source, and how to launch it."""
 
-    code: str  # without the header; equal code is one kernel
+    code: str  # without the header
     arguments: tuple[Any, ...]  # Buffers, Views of one number on the host, and sizes
     grid: tuple[Size, ...]
     suffix: str = ".py"
     comment_marker: str = "#"
+    essence: str = ""  # the code with its own names left out. Kernels of equal essence, or else equal code, are one.
 
 
 def short_op(origin: Origin) -> str:

@@ -219,16 +219,17 @@ class _Wrapper:
                 self.lines.add(f"{result.name} = runtime.with_strides({result.name}, {self._sizes(result.strides)})")
 
     def _kernel(self, launch: Launch, printed: Printed) -> str:
-        if printed.code not in self.kernels:
-            name = self.kernels[printed.code] = self.names.fresh(f"{name_stem(launch)}_{len(self.kernels)}")
+        key = printed.essence or printed.code
+        if key not in self.kernels:
+            name = self.kernels[key] = self.names.fresh(f"{name_stem(launch)}_{len(self.kernels)}")
             moved = sum(traffic(nest, self.program.hints) for nest in launch.nests)
             self.generated.path_of[name] = path = f"kernels/{name}{printed.suffix}"
             self.generated.files[path] = "\n".join(
                 [*header(launch, moved, printed.comment_marker), printed.code.replace(NAME, name)]
             )
             self.top.add(f"{name} = kernels.load({name!r})")
-        self.generated.kernel_of[launch] = self.kernels[printed.code]
-        return self.kernels[printed.code]
+        self.generated.kernel_of[launch] = self.kernels[key]
+        return self.kernels[key]
 
     @contextlib.contextmanager
     def _stream(self, device: torch.device) -> Iterator[str]:

@@ -66,7 +66,9 @@ def test_h100_kernels_are_lean(name):
     binaries = planned.binaries()
     assert all(resources(binary)[1] == 0 for binary in binaries.values()), "registers spill"
     for kernel, binary in binaries.items():
-        assert memory_accesses(binary)[0] > 0, f"{kernel} has no 16-byte access"
+        # A long group takes 1,024 threads of four elements each, so that few groups are in the cache at once.
+        width = 8 if name == "group norm" else 16
+        assert memory_accesses(binary, width)[0] > 0, f"{kernel} has no {width}-byte access"
 
 
 @pytest.mark.quick

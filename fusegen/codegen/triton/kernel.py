@@ -177,6 +177,16 @@ def _from_table(launch: Launch, out: Lines) -> _Function:
     return _Function(lines.lines, parameters, body.checks_bounds)
 
 
+def _essence(code: str) -> str:
+    own = {*re.findall(r"^ +(\w+) = ", code, re.MULTILINE), *re.findall(r"\b\w+_ptr\w*", code)}
+    numbers: dict[str, int] = {}
+    return re.sub(
+        r'(?<![.\w"*])\w+\b(?![=(])',
+        lambda m: f"${numbers.setdefault(m[0], len(numbers))}" if m[0] in own else m[0],
+        code,
+    )
+
+
 def print_kernel(launch: Launch) -> Printed:
     out, first = Lines(), launch.parts[0]
     grid: tuple[Size, ...] = ()
@@ -204,4 +214,4 @@ def print_kernel(launch: Launch) -> Printed:
     code = str(out)
     imports = [line for name, line in _IMPORTS.items() if re.search(rf"(?<!\w){name}[.(]", code)]
     arguments = tuple(thing[-1] if isinstance(thing, _Constant | Draw) else thing for thing in things)
-    return Printed("\n".join([*imports, "", "", code]), arguments, grid)
+    return Printed("\n".join([*imports, "", "", code]), arguments, grid, essence=_essence(code))
