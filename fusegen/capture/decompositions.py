@@ -156,6 +156,11 @@ def channel_shuffle(x: Tensor, groups: int) -> Tensor:
 _OURS[aten.channel_shuffle.default] = channel_shuffle  # the stock one forgets the layout
 
 
+def _contiguous_on_gpus(rule: Callable[..., Tensor], x: Tensor, *args: Any) -> Tensor:
+    """Only on the CPU does eager keep channels-last through these ops."""
+    return rule(x, *args) if x.device.type == "cpu" else rule(x, *args).contiguous()
+
+
 @functools.cache
 def decompositions(ops: OpSupport, eager_random: bool) -> dict[Any, Callable[..., Any]]:
     def named(names: Sequence[str]) -> list[Any]:
@@ -166,4 +171,6 @@ def decompositions(ops: OpSupport, eager_random: bool) -> dict[Any, Callable[...
     table = {
         op: rule for op, rule in stock.items() if op not in whole and torch.Tag.nondeterministic_seeded not in op.tags
     }
+    for op in (aten.pixel_shuffle.default, aten.channel_shuffle.default):
+        table[op] = functools.partial(_contiguous_on_gpus, stock[op])
     return table | _OURS | POOLING | ({} if eager_random else RANDOM)

@@ -99,6 +99,9 @@ def _new_symbols(node: fx.Node) -> Iterator[tuple[Path, sympy.Symbol]]:
         ).shape_env
         if (renamed := shape_env.unbacked_renamings.get(symbol)) is not None:
             yield path, renamed
+        own = to_sympy(example_of(node))
+        if not path and isinstance(own, sympy.Symbol) and own not in (symbol, renamed):
+            yield path, own
 
 
 def _written_arguments(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[View]:

@@ -41,7 +41,9 @@ def _warn_once(folder: Path, problem: str) -> None:
 def _is_private(folder: Path) -> bool:
     """Entries hold code, so only a folder that nobody else can write to is used."""
     facts = folder.stat()
-    if hasattr(os, "geteuid") and (facts.st_uid not in (os.geteuid(), 0) or facts.st_mode & stat.S_IWOTH):
+    if hasattr(os, "geteuid") and (
+        facts.st_uid not in (os.geteuid(), 0) or facts.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    ):
         _warn_once(root(), "other users can write to it")
         return False
     return True

@@ -40,6 +40,23 @@ def _overwritable(nest: Nest, dying: set[Buffer]) -> Iterator[tuple[Buffer, Buff
                 yield new, old
 
 
+def _reuses(launch: Launch, dying: set[Buffer], writers: Counter[Buffer]) -> dict[Buffer, Buffer]:
+    """The pieces of one loop may share a pair, if they are all in this launch and nothing else in it reads the old."""
+    reuses: dict[Buffer, Buffer] = {}
+    pairs = {nest: list(_overwritable(nest, dying)) for nest in launch.nests} if dying and not launch.table else {}
+    for new, old in (pair for found in pairs.values() for pair in found):
+        is_whole = sum(new in nest.writes for nest in pairs) == writers[new]
+        readers = (nest for nest in pairs if any(buffer.storage is old for buffer in nest.reads))
+        if (
+            is_whole
+            and new not in reuses
+            and old not in reuses.values()
+            and all((new, old) in pairs[n] for n in readers)
+        ):
+            reuses[new] = old
+    return reuses
+
+
 def _may_race(part: Part) -> bool:
     """A store that is computed from the element it replaces waits for that load, if only one thread makes the load."""
     nest, elements = part.nest, part.row_block * part.col_block
@@ -114,17 +131,13 @@ def plan_memory(program: Program, works: Sequence[Work]) -> tuple[Step, ...]:
             live.update(touched)
             steps.append(work)
         else:
-            reuses: dict[Buffer, Buffer] = {}
-            nests = (work.beyond if isinstance(work, Choice) else work).nests
             # Finding out whether a saved tensor is free takes longer than allocating a small one.
             free = {
                 b
                 for b in dying
                 if b in recyclable and (b not in program.saved or buffer_bytes(b, program.hints) > 16 * KEPT_BYTES)
             }
-            for new, old in _overwritable(nests[0], free) if len(nests) == 1 else ():
-                if new not in reuses and old not in reuses.values() and writers[new] == 1:
-                    reuses[new] = old
+            reuses = _reuses(work.beyond if isinstance(work, Choice) else work, free, writers)
             allocate(work.writes, reuses)
             steps.append(_in_place(work, bool(reuses)))
         if freed := tuple(buffer for buffer in dying if buffer not in program.constant_buffers):

@@ -95,7 +95,7 @@ def _compare_strides(name, got, want):
 
 
 def _random_state(device):
-    return torch.cuda.get_rng_state() if device == "cuda" else torch.get_rng_state()
+    return torch.cat([torch.get_rng_state(), *([torch.cuda.get_rng_state()] if device == "cuda" else [])])
 
 
 class _Examination:
