@@ -68,6 +68,12 @@ def _alone(nest: Nest, hints: Hints, target: Target) -> Launch | Choice:
     return Choice(nest.cols.extent, limit, replace(launch, parts=(held(nest, hints, target),)), launch)
 
 
+def _stores_then_folds(nest: Nest) -> bool:
+    """Such bodies must not lie side by side. LLVM merges their last folds, and ptxas 12.8 then enters that shared
+    code straight from a masked store's branch, so that a warp shuffles while it is diverged."""
+    return nest.combines and any(nest.cols in store.axes for store in nest.stores)
+
+
 def _kind(part: Part) -> Hashable:
     """Parts of one kind can share a kernel."""
     nest = part.nest
@@ -104,7 +110,8 @@ def pack(nests: Sequence[Nest], options: Options, hints: Hints, target: Target) 
     kinds: dict[Hashable, list[Part]] = {}
     company = _elements(rest, hints)
     for nest in rest:
-        if nest.combines and type(nest.cols.extent) is not int and len(rest) < TABLE_MEMBERS:
+        is_dynamic = nest.combines and type(nest.cols.extent) is not int and len(rest) < TABLE_MEMBERS
+        if is_dynamic or (target.language == "triton" and _stores_then_folds(nest)):
             launches.append(_alone(nest, hints, target))
         else:
             part = tile(nest, hints, target, company)

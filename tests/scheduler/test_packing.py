@@ -101,3 +101,9 @@ def test_tables_on_several_streams_and_in_a_captured_graph():
         compiled(xs, [torch.zeros_like(x) for x in xs])
         graph.replay()
     assert all(x.eq(63).all() for x in xs)
+
+
+def test_reductions_that_also_store_their_rows_are_not_packed_side_by_side():
+    planned = plan(update, *ragged("cpu"), foreach_tables=False)
+    packed = [part.nest for launch in planned.launches if len(launch.parts) > 1 for part in launch.parts]
+    assert not any(nest.combines and nest.cols in store.axes for nest in packed for store in nest.stores)
