@@ -22,7 +22,7 @@ def _version() -> str:
 
 
 def _doctor(_: argparse.Namespace) -> int:
-    from fusegen.debug.doctor import examine
+    from fusegen.doctor import examine
 
     print(f"fusegen {_version()} on Python {sys.version.split()[0]}")
     return 0 if examine() else 1
