@@ -272,6 +272,8 @@ def _looped_across(nest: Nest, shape: RowShape, target: Target) -> Part:
         and (len(shape.itemsizes) > 1 or not _only_primitives(nest) or type(nest.col_span) is not int)
     ):
         per_thread, stages, unroll = 16, target.stages, 1
+    elif len(shape.itemsizes) > 2 and not _only_primitives(nest):
+        unroll = max(unroll // 2, 1)  # many loads in flight beside a compound state would spill
     return _looped_part(nest, shape, rows, tile // rows, per_thread, target, stages=stages, unroll=unroll)
 
 
