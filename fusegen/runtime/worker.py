@@ -8,10 +8,13 @@ import os
 import pickle
 import select
 import sys
+import threading
 import types
 from typing import Any, NamedTuple
 
 IDLE_SECONDS = 120
+# Triton's front end calls `ast.parse`, which in Python 3.11 raises SystemError when two threads are inside it.
+_FRONT_END = threading.Lock()
 
 
 class Card(NamedTuple):
@@ -65,9 +68,10 @@ def run_stages(function: Any, variant: Variant, card: Card) -> Compiled:
     options = backend.parse_options(settings)
     ir.load_dialects(context)
     backend.load_dialects(context)
-    module = source.make_ir(
-        target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
-    )
+    with _FRONT_END:
+        module = source.make_ir(
+            target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
+        )
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options, source.language)
     compiled = Compiled({}, {"target": target, "hash": "", **options.__dict__})
@@ -76,6 +80,14 @@ def run_stages(function: Any, variant: Variant, card: Card) -> Compiled:
         if isinstance(module, str | bytes):
             compiled.asm[name] = module
     return compiled
+
+
+def _unlock_after_fork() -> None:
+    global _FRONT_END
+    _FRONT_END = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_unlock_after_fork)
 
 
 def _stand_in(name: str, **contents: Any) -> None:

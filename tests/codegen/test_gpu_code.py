@@ -1,5 +1,7 @@
 """What an H100 and an MI300 would get: passes over memory, vector width and spills. No GPU is needed."""
 
+import time
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -77,6 +79,24 @@ def test_kernels_compile_for_an_mi300(name):
     fn, make_args, _ = CASES[name]
     binaries = plan(fn, *make_args(), target="gfx942").binaries()
     assert binaries and all("s_endpgm" in binary.asm["amdgcn"] for binary in binaries.values())
+
+
+def test_builds_take_turns_in_tritons_front_end(monkeypatch):
+    from triton.compiler import ASTSource
+
+    make_ir, inside, seen = ASTSource.make_ir, [], []
+
+    def watched(source, *args):
+        inside.append(source)
+        time.sleep(0.2)
+        seen.append(len(inside))
+        inside.remove(source)
+        return make_ir(source, *args)
+
+    planned = plan(lambda x: x.softmax(-1), empty(64, 64, grad=True))
+    monkeypatch.setattr(ASTSource, "make_ir", watched)
+    planned.binaries()
+    assert seen == [1, 1]
 
 
 def test_dynamic_sizes_keep_their_vectors():
