@@ -88,20 +88,18 @@ def _path_step(key: Any) -> Any:
     return key.idx if hasattr(key, "idx") else key.key
 
 
-def _new_symbols(node: fx.Node) -> Iterator[tuple[Path, sympy.Symbol]]:
+def new_symbols(node: fx.Node) -> Iterator[tuple[Path, sympy.Symbol]]:
     """The sizes and numbers that only running this node reveals."""
-    for symbol, keys in (node.meta.get("unbacked_bindings") or {}).items():
-        path = tuple(map(_path_step, keys))
-        yield path, symbol
-        # Tracing a graph twice renames its symbols, and the examples may carry either name.
-        shape_env = torch._guards.detect_fake_mode(
-            [example_of(node)] + [*map(example_of, node.all_input_nodes)]
-        ).shape_env
-        if (renamed := shape_env.unbacked_renamings.get(symbol)) is not None:
-            yield path, renamed
-        own = to_sympy(example_of(node))
-        if not path and isinstance(own, sympy.Symbol) and own not in (symbol, renamed):
-            yield path, own
+    paths = {s: tuple(map(_path_step, keys)) for s, keys in (node.meta.get("unbacked_bindings") or {}).items()}
+    if paths:  # tracing a graph twice renames its symbols, and the examples may carry either name
+        examples = [*map(example_of, (node, *node.all_input_nodes))]
+        renamings = torch._guards.detect_fake_mode(examples).shape_env.unbacked_renamings
+        paths |= {renamings[symbol]: path for symbol, path in paths.items() if symbol in renamings}
+    # Some of PyTorch's decompositions read a number from a tensor without recording that they did.
+    reads_number = () in paths.values() or node.target is aten._local_scalar_dense.default
+    if reads_number and isinstance(number := to_sympy(example_of(node)), sympy.Symbol):
+        paths[number] = ()
+    return ((path, symbol) for symbol, path in paths.items())
 
 
 def _written_arguments(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[View]:
@@ -116,7 +114,7 @@ def emit_call(builder: Builder, node: fx.Node, callee: Callee, keep: Callable[[A
     target, args, kwargs = callee[:3]
     if op_name(target) == "flex_attention":
         warnings.warn(_FLEX_WARNING, stacklevel=2)
-    results: list[tuple[Path, Any]] = list(_new_symbols(node))
+    results: list[tuple[Path, Any]] = list(new_symbols(node))
     defines_sizes = bool(results)
     is_op = isinstance(target, torch._ops.OpOverload)
     mutates = dict.fromkeys((*callee.overwrites, *(view.buffer for view in _written_arguments(node, args, kwargs))))

@@ -15,7 +15,7 @@ from fusegen.ir.buffers import Buffer, View
 from fusegen.ir.program import Constant, Input, Path, Program
 from fusegen.ir.sizes import Size, canon
 from fusegen.lowering.builder import Builder, Window, label_of
-from fusegen.lowering.calls import Callee, emit_call
+from fusegen.lowering.calls import Callee, emit_call, new_symbols
 from fusegen.lowering.control import CONTROL_FLOW, Body, compilable_bodies
 from fusegen.lowering.lifetimes import Lifetimes, overwritten_arguments
 from fusegen.lowering.mutating import can_call_in_place, in_place_callee
@@ -153,7 +153,7 @@ class _GraphLowering:
             if node.args[0] in self.owners:
                 self.owners[node] = self.owners[node.args[0]]
             return self.results[node.args[0]][node.args[1]]
-        if isinstance(example, (*SYMBOLIC, bool, int, float)) and not node.meta.get("unbacked_bindings"):
+        if isinstance(example, (*SYMBOLIC, bool, int, float)) and not any(new_symbols(node)):
             return to_sympy(example)
         if node.target is aten._assert_tensor_metadata.default:  # Dynamo's guards hold these already
             return None

@@ -96,6 +96,16 @@ def repeated(x):
     return x.repeat_interleave((x[:, 0] > 0) * 2, dim=0) + 1
 
 
+def test_positions_that_a_decomposition_reads_from_a_tensor(device):
+    def fn(x, positions):
+        return torch.tensor_split(x, positions, 1)
+
+    compiled, x = torch.compile(fn, backend="fusegen", dynamic=True), torch.randn(5, 6, device=device)
+    with torch._dynamo.config.patch(CAPTURE):
+        for positions in torch.tensor([[1, 2, 4], [0, 3, 3]]):
+            torch.testing.assert_close(compiled(x, positions), fn(x, positions))
+
+
 DATA_DEPENDENT = [nonzero, masked, item_as_number, item_as_size, item_as_bound, item_as_truth]
 DATA_DEPENDENT += [split_by_counts, unique, repeated]
 
