@@ -26,6 +26,12 @@ _ALSO = [
 ]  # fmt: skip
 # Taking these apart would be slower than calling them, or would change the result.
 _KEPT_WHOLE = ["embedding_dense_backward", "_scaled_dot_product_fused_attention_overrideable"]
+# Eager keeps channels-last through these at these ranks, and only on the CPU. Tracing predicts otherwise.
+_CHANNELS_LAST_ON_CPU = {
+    **dict.fromkeys((aten.pixel_shuffle.default, aten.reflection_pad2d.default, aten.replication_pad2d.default), (4,)),
+    **dict.fromkeys((aten.reflection_pad3d.default, aten.replication_pad3d.default), (5,)),
+    aten.channel_shuffle.default: (4, 5),
+}
 
 _OURS: dict[Any, Callable[..., Any]] = {}
 
@@ -146,19 +152,12 @@ def batch_norm_no_update(x: Tensor, *args: Any) -> Any:
     return *batch_norm_inference(x, *args), _no_reserve(x)
 
 
-def channel_shuffle(x: Tensor, groups: int) -> Tensor:
-    if x.numel() == 0:
-        return NotImplemented
-    shuffled = x.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2)
-    return shuffled.clone(memory_format=suggest_memory_format(x))
-
-
-_OURS[aten.channel_shuffle.default] = channel_shuffle  # the stock one forgets the layout
-
-
-def _contiguous_on_gpus(rule: Callable[..., Tensor], x: Tensor, *args: Any) -> Tensor:
-    """Only on the CPU does eager keep channels-last through these ops."""
-    return rule(x, *args) if x.device.type == "cpu" else rule(x, *args).contiguous()
+def _in_eagers_layout(op: Any, rule: Callable[..., Tensor] | None, ranks: Sequence[int], x: Tensor, *args: Any) -> Any:
+    if x.is_contiguous():
+        return rule(x, *args) if rule else NotImplemented
+    is_kept = x.device.type == "cpu" and x.dim() in ranks
+    layout = suggest_memory_format(x) if is_kept else torch.contiguous_format
+    return (rule or op)(x.contiguous(), *args).contiguous(memory_format=layout)
 
 
 @functools.cache
@@ -171,6 +170,7 @@ def decompositions(ops: OpSupport, eager_random: bool) -> dict[Any, Callable[...
     table = {
         op: rule for op, rule in stock.items() if op not in whole and torch.Tag.nondeterministic_seeded not in op.tags
     }
-    for op in (aten.pixel_shuffle.default, aten.channel_shuffle.default):
-        table[op] = functools.partial(_contiguous_on_gpus, stock[op])
-    return table | _OURS | POOLING | ({} if eager_random else RANDOM)
+    table |= _OURS | POOLING | ({} if eager_random else RANDOM)
+    for op, ranks in _CHANNELS_LAST_ON_CPU.items():
+        table[op] = functools.partial(_in_eagers_layout, op, table.get(op), ranks)
+    return table
