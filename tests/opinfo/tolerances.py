@@ -18,6 +18,11 @@ LOOSENED: dict[str | tuple[str, str], Loosened] = {
     **dict.fromkeys(
         ("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"), _UNINITIALISED
     ),
+    ("nn.functional.linear_cross_entropy", "bf16"): Loosened(
+        "on the CPU, eager's log-softmax is a bf16 step from the nearest value, and the gradient's cancellation keeps that step",
+        rtol=1.6e-2,
+        atol=2**-7,
+    ),
     "unique": Loosened("with `dim`, PyTorch's tracing reports other strides than its kernel gives", strides=False),
 }
 
