@@ -98,6 +98,7 @@ def run_aot_autograd(
     # Tensors that Dynamo keeps on the module, such as an optimizer's state, come before the arguments.
     named = *graph.named_parameters(remove_duplicate=False), *graph.named_buffers(remove_duplicate=False)
     attributes = [tensor for _, tensor in named]
+    input_count = len(attributes) + len(example_inputs)  # the compilers outlive this call, and must not hold its tensors
 
     def compile_as(role: str, module: fx.GraphModule, _: Sequence[Any]) -> Compiled:
         if role == "backward":
@@ -106,7 +107,7 @@ def run_aot_autograd(
         with blame("loading the generated code"):
             results.append(Compiled(compiled, role))
         if role == "inference":
-            results[-1].bare_mutations = _bare_mutations(module, len(attributes) + len(example_inputs))
+            results[-1].bare_mutations = _bare_mutations(module, input_count)
         return results[-1]
 
     roles = {"fw_compiler": "forward", "bw_compiler": "backward", "inference_compiler": "inference"}

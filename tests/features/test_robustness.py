@@ -105,6 +105,21 @@ def test_calls_leak_nothing(device):
     assert objects_after - objects_before < calls / 2
 
 
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_compiling_keeps_no_tensor_alive(trains, mode, device):
+    """After a graph break the inputs are activations, which can be as large as the logits."""
+    w = torch.randn(16, 16, device=device, requires_grad=trains)
+    for _ in ("compiled", "found in the cache"):
+        torch._dynamo.reset()
+        compiled, x = torch.compile(block, backend="fusegen", mode=mode), torch.randn(8, 16, device=device)
+        reference = weakref.ref(x)
+        compiled(x, w).sum().backward() if trains else compiled(x, w)
+        del x
+        gc.collect()
+        assert reference() is None
+
+
 def test_a_call_keeps_no_tensor_alive(device):
     compiled = torch.compile(block, backend="fusegen")
     w = torch.randn(16, 16, device=device)
