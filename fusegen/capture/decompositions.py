@@ -26,12 +26,11 @@ _ALSO = [
 ]  # fmt: skip
 # Taking these apart would be slower than calling them, or would change the result.
 _KEPT_WHOLE = ["embedding_dense_backward", "_scaled_dot_product_fused_attention_overrideable"]
-# Eager keeps channels-last through these at these ranks, and only on the CPU. Tracing predicts otherwise.
-_CHANNELS_LAST_ON_CPU = {
-    **dict.fromkeys((aten.pixel_shuffle.default, aten.reflection_pad2d.default, aten.replication_pad2d.default), (4,)),
-    **dict.fromkeys((aten.reflection_pad3d.default, aten.replication_pad3d.default), (5,)),
-    aten.channel_shuffle.default: (4, 5),
-}
+# Eager keeps channels-last through these on the CPU, and only there. Tracing predicts otherwise.
+_CHANNELS_LAST_ON_CPU = [
+    "pixel_shuffle", "pixel_unshuffle", "channel_shuffle", "reflection_pad2d", "reflection_pad3d", "replication_pad2d",
+    "replication_pad3d",
+]  # fmt: skip
 
 _OURS: dict[Any, Callable[..., Any]] = {}
 
@@ -152,11 +151,10 @@ def batch_norm_no_update(x: Tensor, *args: Any) -> Any:
     return *batch_norm_inference(x, *args), _no_reserve(x)
 
 
-def _in_eagers_layout(op: Any, rule: Callable[..., Tensor] | None, ranks: Sequence[int], x: Tensor, *args: Any) -> Any:
+def _in_eagers_layout(op: Any, rule: Callable[..., Tensor] | None, x: Tensor, *args: Any) -> Any:
     if x.is_contiguous():
         return rule(x, *args) if rule else NotImplemented
-    is_kept = x.device.type == "cpu" and x.dim() in ranks
-    layout = suggest_memory_format(x) if is_kept else torch.contiguous_format
+    layout = suggest_memory_format(x) if x.device.type == "cpu" else torch.contiguous_format
     return (rule or op)(x.contiguous(), *args).contiguous(memory_format=layout)
 
 
@@ -171,6 +169,6 @@ def decompositions(ops: OpSupport, eager_random: bool) -> dict[Any, Callable[...
         op: rule for op, rule in stock.items() if op not in whole and torch.Tag.nondeterministic_seeded not in op.tags
     }
     table |= _OURS | POOLING | ({} if eager_random else RANDOM)
-    for op, ranks in _CHANNELS_LAST_ON_CPU.items():
-        table[op] = functools.partial(_in_eagers_layout, op, table.get(op), ranks)
+    for op in (packet.default for packet in named(_CHANNELS_LAST_ON_CPU)):
+        table[op] = functools.partial(_in_eagers_layout, op, table.get(op))
     return table

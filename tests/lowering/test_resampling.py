@@ -30,11 +30,10 @@ def test_padding(mode, shape, pad, dynamic, device):
 @pytest.mark.parametrize("rank", [4, 5])
 def test_channels_last_survives_where_it_does_in_eager(rank, dynamic, device):
     def fn(x):
-        pad = (1, 1) * (rank - 2)
-        shuffled = [F.channel_shuffle(x, 2), *([F.pixel_shuffle(x, 2)] if rank == 4 else [])]
-        return F.pad(x, pad, "reflect"), F.pad(x, pad, "replicate"), *shuffled
+        padded = [F.pad(x, (1, 1) * dims, mode) for mode in ("reflect", "replicate") for dims in {rank - 2, 3}]
+        return *padded, F.channel_shuffle(x, 2), *([F.pixel_shuffle(x, 2), F.pixel_unshuffle(x, 2)] if rank == 4 else [])
 
-    assert_generated(fn, torch.randn(*(2, 3, 5, 6)[: rank - 1], 8, device=device).movedim(-1, 1), dynamic=dynamic)
+    assert_generated(fn, torch.randn(*(2, 4, 6, 3)[: rank - 1], 8, device=device).movedim(-1, 1), dynamic=dynamic)
 
 
 def test_replicating_a_single_element(device):
