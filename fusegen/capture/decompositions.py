@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._prims_common import suggest_memory_format
 
+from fusegen.capture.mispredicted import corrections
 from fusegen.capture.ops import own
 from fusegen.capture.pooling import POOLING
 from fusegen.capture.random import RANDOM
@@ -26,11 +27,6 @@ _ALSO = [
 ]  # fmt: skip
 # Taking these apart would be slower than calling them, or would change the result.
 _KEPT_WHOLE = ["embedding_dense_backward", "_scaled_dot_product_fused_attention_overrideable"]
-# Eager keeps channels-last through these on the CPU, and only there. Tracing predicts otherwise.
-_CHANNELS_LAST_ON_CPU = [
-    "pixel_shuffle", "pixel_unshuffle", "channel_shuffle", "reflection_pad2d", "reflection_pad3d", "replication_pad2d",
-    "replication_pad3d",
-]  # fmt: skip
 
 _OURS: dict[Any, Callable[..., Any]] = {}
 
@@ -151,13 +147,6 @@ def batch_norm_no_update(x: Tensor, *args: Any) -> Any:
     return *batch_norm_inference(x, *args), _no_reserve(x)
 
 
-def _in_eagers_layout(op: Any, rule: Callable[..., Tensor] | None, x: Tensor, *args: Any) -> Any:
-    if x.is_contiguous():
-        return rule(x, *args) if rule else NotImplemented
-    layout = suggest_memory_format(x) if x.device.type == "cpu" else torch.contiguous_format
-    return (rule or op)(x.contiguous(), *args).contiguous(memory_format=layout)
-
-
 @functools.cache
 def decompositions(ops: OpSupport, eager_random: bool) -> dict[Any, Callable[..., Any]]:
     def named(names: Sequence[str]) -> list[Any]:
@@ -169,6 +158,4 @@ def decompositions(ops: OpSupport, eager_random: bool) -> dict[Any, Callable[...
         op: rule for op, rule in stock.items() if op not in whole and torch.Tag.nondeterministic_seeded not in op.tags
     }
     table |= _OURS | POOLING | ({} if eager_random else RANDOM)
-    for op in (packet.default for packet in named(_CHANNELS_LAST_ON_CPU)):
-        table[op] = functools.partial(_in_eagers_layout, op, table.get(op))
-    return table
+    return table | corrections(table)

@@ -26,16 +26,6 @@ def test_padding(mode, shape, pad, dynamic, device):
     assert not uses_atomics(report)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("rank", [4, 5])
-def test_channels_last_survives_where_it_does_in_eager(rank, dynamic, device):
-    def fn(x):
-        padded = [F.pad(x, (1, 1) * dims, mode) for mode in ("reflect", "replicate") for dims in {rank - 2, 3}]
-        return *padded, F.channel_shuffle(x, 2), *([F.pixel_shuffle(x, 2), F.pixel_unshuffle(x, 2)] if rank == 4 else [])
-
-    assert_generated(fn, torch.randn(*(2, 4, 6, 3)[: rank - 1], 8, device=device).movedim(-1, 1), dynamic=dynamic)
-
-
 def test_replicating_a_single_element(device):
     x = torch.randn(2, 3, 1, device=device, requires_grad=True)
     assert_generated(lambda x: F.pad(x, (2, 3), "replicate"), x, exact=True)

@@ -1,0 +1,73 @@
+"""Ops whose results tracing describes otherwise than eager makes them. Our kernels would follow the description."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+
+aten = torch.ops.aten
+Rule = Callable[..., Any]
+
+
+def _contiguous(result: Tensor, *_: Any) -> Tensor:
+    return result.contiguous()
+
+
+def _channels_last_on_cpu(result: Tensor, x: Tensor, *_: Any) -> Tensor:
+    layout = suggest_memory_format(x) if x.device.type == "cpu" else torch.contiguous_format
+    return result.contiguous(memory_format=layout)
+
+
+def _elementwise(result: Tensor, a: Tensor, b: Any) -> Tensor:
+    """Tracing takes these apart into steps, each of which chooses a layout by itself."""
+    return aten.copy(torch.empty_like(a == b, dtype=result.dtype), result)
+
+
+def _scaled_by_power(result: Tensor, x: Tensor, power: Tensor) -> Tensor:
+    return _elementwise(result, x, power.contiguous())
+
+
+# Each takes the result and the op's arguments, and returns the result in eager's layout.
+_LAYOUTS: dict[Rule, Sequence[Any]] = {
+    _contiguous: (aten.normal.Tensor_Tensor, aten.normal.float_Tensor, aten.pow.Scalar),
+    _channels_last_on_cpu: (
+        *(aten.pixel_shuffle.default, aten.pixel_unshuffle.default, aten.channel_shuffle.default),
+        *(aten.reflection_pad2d.default, aten.reflection_pad3d.default),
+        *(aten.replication_pad2d.default, aten.replication_pad3d.default),
+    ),
+    _elementwise: (
+        *(aten.copysign.Tensor, aten.div.Tensor_mode, aten.floor_divide.default, aten.heaviside.default),
+        *(aten.logaddexp.default, aten.logaddexp2.default),
+        *(aten.logical_and.default, aten.logical_or.default, aten.logical_xor.default),
+    ),
+    _scaled_by_power: (aten.ldexp.Tensor,),
+}
+
+
+def _laid_out(op: Any, rule: Rule | None, layout: Rule, *args: Any, **kwargs: Any) -> Any:
+    """Contiguous arguments leave no doubt. The copies on either side fuse with the op."""
+    if all(arg.is_contiguous() for arg in args if isinstance(arg, Tensor)):
+        return rule(*args, **kwargs) if rule else NotImplemented
+    return layout(op(*(arg.contiguous() if isinstance(arg, Tensor) else arg for arg in args), **kwargs), *args)
+
+
+def _power(x: Tensor, exponent: Any) -> Any:
+    """Eager's power of two bools is a bool."""
+    if x.dtype is not torch.bool or not isinstance(exponent, bool):
+        return NotImplemented
+    return x.clone() if exponent else torch.ones_like(x)
+
+
+def _powers(tensors: Sequence[Tensor], exponent: Any) -> Any:
+    return [aten.pow.Tensor_Scalar(x, exponent) for x in tensors] if isinstance(exponent, bool) else NotImplemented
+
+
+def corrections(table: Mapping[Any, Rule]) -> dict[Any, Rule]:
+    """Decompositions to use in place of those in the table."""
+    layouts = {
+        op: functools.partial(_laid_out, op, table.get(op), layout) for layout, ops in _LAYOUTS.items() for op in ops
+    }
+    return layouts | {aten.pow.Tensor_Scalar: _power, aten._foreach_pow.Scalar: _powers}

@@ -1,0 +1,45 @@
+"""Results have eager's layout and type, also where tracing predicts others."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.compare import significant_strides
+from tests.lowering.checks import assert_generated
+
+BINARY = [torch.copysign, torch.floor_divide, torch.heaviside, torch.logaddexp, torch.logaddexp2, torch.ldexp]
+BINARY += [torch.logical_and, torch.logical_or, torch.logical_xor, lambda a, b: a.div(b, rounding_mode="floor")]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("rank", [4, 5])
+def test_channels_last_survives_where_it_does_in_eager(rank, dynamic, device):
+    def fn(x):
+        padded = [F.pad(x, (1, 1) * dims, mode) for mode in ("reflect", "replicate") for dims in {rank - 2, 3}]
+        pixels = [F.pixel_shuffle(x, 2), F.pixel_unshuffle(x, 2)] if rank == 4 else []
+        return *padded, *pixels, F.channel_shuffle(x, 2)
+
+    assert_generated(fn, torch.randn(*(2, 4, 6, 3)[: rank - 1], 8, device=device).movedim(-1, 1), dynamic=dynamic)
+
+
+@pytest.mark.parametrize(
+    "layouts", [(((10, 5), (1, 10)), ((), ())), (((10, 1, 5), (5, 5, 1)), ((1, 10, 5), (50, 1, 10)))], ids=str
+)
+def test_binary_ops_that_tracing_takes_apart(layouts, device):
+    a, b = (torch.randn(50, device=device).as_strided(*layout) for layout in layouts)
+    assert_generated(lambda a, b: [op(a, b) for op in BINARY], a, b)
+
+
+def test_results_that_are_always_contiguous(device):
+    def fn(x):
+        return torch.pow(2.0, x), torch.normal(x, x), torch.normal(0.0, x)
+
+    x = torch.rand(3, 4, 2, device=device).transpose(1, 2)
+    got, want = ([significant_strides(t) for t in call(x)] for call in (torch.compile(fn, backend="fusegen"), fn))
+    assert got == want
+
+
+@pytest.mark.parametrize("exponent", [False, True])
+def test_a_power_of_bools_is_a_bool(exponent, device):
+    x = torch.tensor([[True, False]], device=device)
+    assert_generated(lambda x: (x.pow(exponent), *torch._foreach_pow([x, x.long()], exponent)), x)
