@@ -55,6 +55,16 @@ def indexing():
     return fn, (randn(9, 21), torch.randint(9, (12,)), torch.randint(21, (9, 10)))
 
 
+def partial_vectors():
+    """Masks, tails and short runs, for each size of element."""
+
+    def fn(tensors, positions):
+        return [(F.pad(x, (3, 18)), F.pad(x, (5, 20), "replicate"), x[:, positions]) for x in tensors]
+
+    types = (torch.uint8, torch.int8, torch.float16, torch.float32, torch.int64)
+    return fn, ([torch.randint(99, (3, 53)).to(dtype) for dtype in types], torch.randint(53, (70,)).sort().values)
+
+
 def lists():
     def fn(xs, ys):
         return torch._foreach_add(xs, ys, alpha=2), torch._foreach_mul(xs, [n / 4 for n in range(9, 18)])
@@ -62,7 +72,7 @@ def lists():
     return fn, tuple([randn(n * n + 2) for n in range(9, 18)] for _ in range(2))
 
 
-PROGRAMS = (pointwise, reductions, scans, column_sums, indexing, lists)
+PROGRAMS = (pointwise, reductions, scans, column_sums, indexing, partial_vectors, lists)
 
 
 def check(program, dynamic=False, **options):

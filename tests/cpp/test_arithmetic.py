@@ -11,8 +11,8 @@ from fusegen.runtime.cpp import toolchain
 from tests.compare import assert_matches_eager
 
 
-@pytest.fixture(params=["", "-DFG_VECTOR_BYTES=16"], ids=["native", "portable"])
-def either_code(request, monkeypatch):
+@pytest.fixture(params=["", "-DFG_VECTOR_BYTES=32", "-DFG_VECTOR_BYTES=16"], ids=["native", "8 lanes", "portable"])
+def any_width(request, monkeypatch):
     monkeypatch.setenv("CXX", f"{toolchain.compiler()[0]} {request.param}")
 
 
@@ -24,7 +24,7 @@ def assert_identical(got, want):
         assert torch.equal(ours, theirs)
 
 
-@pytest.mark.usefixtures("either_code")
+@pytest.mark.usefixtures("any_width")
 def test_every_narrow_float_converts_as_in_eager():
     def fn(x, narrow):
         return [x.to(dtype) for dtype in NARROW_FLOATS] + [t.float() for t in narrow]
@@ -70,7 +70,7 @@ def test_padding_divides_by_nothing():
     assert_matches_eager(fn, lambda: (torch.tensor([7, 8, 9]), torch.tensor([0, 2, 3, 4, 0])), exact=True)
 
 
-@pytest.mark.usefixtures("either_code")
+@pytest.mark.usefixtures("any_width")
 def test_inlined_functions_are_accurate():
     def fn(x):
         return x.tanh(), x.erf(), x.sigmoid()
@@ -95,7 +95,7 @@ def test_library_functions_match_eager():
     assert_matches_eager(lambda x, y: (fn(x), fn(y)), lambda: (x, x.double()))
 
 
-@pytest.mark.usefixtures("either_code")
+@pytest.mark.usefixtures("any_width")
 def test_random_bits_are_those_of_the_triton_kernels():
     pytest.importorskip("triton")
 

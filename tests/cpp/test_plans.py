@@ -49,12 +49,13 @@ def test_programs_reach_every_strategy():
     assert not [strategy for strategy in wanted if strategy not in seen]
 
 
-@pytest.mark.parametrize("compiler", ["g++ -DFG_VECTOR_BYTES=16", "g++ -DFG_VECTOR_BYTES=64", "clang++"])
-def test_other_widths_and_compilers(compiler, monkeypatch):
+@pytest.mark.parametrize("compiler", [*(f"g++ -DFG_VECTOR_BYTES={width}" for width in (16, 32, 64)), "clang++"])
+@pytest.mark.parametrize("program", [programs.scans, programs.partial_vectors])
+def test_other_widths_and_compilers(program, compiler, monkeypatch):
     if not shutil.which(compiler.split()[0]):
         pytest.skip(f"needs {compiler}")
     monkeypatch.setenv("CXX", compiler)
-    check(programs.scans)
+    check(program)
 
 
 @pytest.mark.usefixtures("three_threads")

@@ -32,25 +32,31 @@ template <class T> Vec<T> or_nan(const Vec<T>& x, const Vec<T>& source) {
 
 // These two give a where either is NaN.
 template <class T> Vec<T> larger(const Vec<T>& a, const Vec<T>& b) {
-#ifdef FG_AVX2
-    if constexpr (is_same<T, float>) return Float::of(__builtin_ia32_maxps256(b.part[0], a.part[0]));
-#endif
     FG_PARTS(T, b.part[p] > a.part[p] ? b.part[p] : a.part[p]);
 }
 
 template <class T> Vec<T> smaller(const Vec<T>& a, const Vec<T>& b) {
-#ifdef FG_AVX2
-    if constexpr (is_same<T, float>) return Float::of(__builtin_ia32_minps256(b.part[0], a.part[0]));
-#endif
     FG_PARTS(T, b.part[p] < a.part[p] ? b.part[p] : a.part[p]);
 }
+
+#ifdef FG_AVX
+inline Float larger(Float a, Float b) {
+    asm("vmaxps %1, %2, %0" : "=v"(a.part[0]) : "v"(a.part[0]), "v"(b.part[0]));
+    return a;
+}
+
+inline Float smaller(Float a, Float b) {
+    asm("vminps %1, %2, %0" : "=v"(a.part[0]) : "v"(a.part[0]), "v"(b.part[0]));
+    return a;
+}
+#endif
 
 template <class T> Vec<T> maximum(const Vec<T>& a, const Vec<T>& b) { return or_nan(larger(a, b), b); }
 template <class T> Vec<T> minimum(const Vec<T>& a, const Vec<T>& b) { return or_nan(smaller(a, b), b); }
 
 template <class T> Vec<T> abs(const Vec<T>& x) {
     if constexpr (is_float<T>) return bitcast<T>(bits_of(x) & ~bits_of(Vec<T>(-0.0)));
-    else return where(x < 0, -x, x);
+    else { FG_PARTS(T, x.part[p] < 0 ? -x.part[p] : x.part[p]); }
 }
 
 template <class T> Vec<T> copysign(const Vec<T>& x, const Vec<T>& sign) {
@@ -122,10 +128,20 @@ template <class T, class Function, class... More> Vec<T> each(Function function,
 FG_EXACT(floor) FG_EXACT(ceil) FG_EXACT(trunc) FG_EXACT(rint) FG_EXACT(sqrt) FG_EXACT(fma)
 FG_EXACT(fmod) FG_EXACT(nextafter)
 
-#ifdef FG_AVX2
-inline Float sqrt(const Float& x) { return Float::of(__builtin_ia32_sqrtps256(x.part[0])); }
+#ifdef FG_AVX
+inline Float sqrt(Float x) {
+    asm("vsqrtps %0, %0" : "+v"(x.part[0]));
+    return x;
+}
+
+// The compilers' own functions let them pick among the instruction's three forms.
 inline Float fma(const Float& a, const Float& b, const Float& c) {
+#ifdef FG_AVX512
+    constexpr int CURRENT_ROUNDING = 4;
+    return Float::of(__builtin_ia32_vfmaddps512_mask(a.part[0], b.part[0], c.part[0], -1, CURRENT_ROUNDING));
+#else
     return Float::of(__builtin_ia32_vfmaddps256(a.part[0], b.part[0], c.part[0]));
+#endif
 }
 #endif
 

@@ -3,12 +3,6 @@
 
 #include "vector.h"
 
-#ifdef __clang__  // which always picks memory if it may
-#define FG_REGISTER_OR_MEMORY "x"
-#else
-#define FG_REGISTER_OR_MEMORY "xm"
-#endif
-
 namespace fg {
 
 enum class bfloat16 : uint16_t {};
@@ -82,13 +76,15 @@ template <> inline Int narrow<bfloat16>(const Float& x) {
 // Moving between elements that lie side by side and elements in lanes of their own.
 
 template <class R> Int spread(Native<R, LANES> packed) {
-#ifdef FG_AVX2
+#ifdef FG_AVX
     Native<int32_t> result;
     if constexpr (is_same<R, uint16_t>) {
-        asm("vpmovzxwd %1, %0" : "=x"(result) : FG_REGISTER_OR_MEMORY(packed));
+        asm("vpmovzxwd %1, %0" : "=v"(result) : FG_REGISTER_OR_MEMORY(packed));
         return Int::of(result);
     } else if constexpr (is_same<R, uint8_t>) {
-        asm("vpmovzxbd %1, %0" : "=x"(result) : "x"(Native<int64_t, 2>{(int64_t)packed, 0}));
+        Native<uint8_t, 16> padded{};
+        __builtin_memcpy(&padded, &packed, sizeof packed);
+        asm("vpmovzxbd %1, %0" : "=v"(result) : "v"(padded));
         return Int::of(result);
     }
 #endif
@@ -97,7 +93,12 @@ template <class R> Int spread(Native<R, LANES> packed) {
 
 // The values must fit the type.
 template <class R> Native<R, LANES> pack(const Int& x) {
-#ifdef FG_AVX2
+#if defined(FG_AVX512)
+    Native<R, LANES> packed;
+    if constexpr (sizeof(R) == 2) asm("vpmovdw %1, %0" : "=v"(packed) : "v"(x.part[0]));
+    else asm("vpmovdb %1, %0" : "=v"(packed) : "v"(x.part[0]));
+    return packed;
+#elif defined(FG_AVX2)
     if constexpr (R(-1) > 0) {
         auto words = __builtin_ia32_packusdw128(half(x.part[0], 0, CountTo<4>()), half(x.part[0], 1, CountTo<4>()));
         if constexpr (sizeof(R) == 2) return (Native<R, LANES>)words;
@@ -107,13 +108,17 @@ template <class R> Native<R, LANES> pack(const Int& x) {
     return __builtin_convertvector(x.part[0], Native<R, LANES>);
 }
 
-#ifdef FG_AVX2
+#ifdef FG_AVX
 template <> inline Float widen<float16>(const Int& bits) {
-    return Float::of(__builtin_ia32_vcvtph2ps256((Native<int16_t, 8>)pack<uint16_t>(bits)));
+    Float x;
+    asm("vcvtph2ps %1, %0" : "=v"(x.part[0]) : "v"(pack<uint16_t>(bits)));
+    return x;
 }
 
 template <> inline Int narrow<float16>(const Float& x) {
-    return spread<uint16_t>((Native<uint16_t, 8>)__builtin_ia32_vcvtps2ph256(x.part[0], 0));
+    Native<uint16_t, LANES> packed;
+    asm("vcvtps2ph $0, %1, %0" : "=v"(packed) : "v"(x.part[0]));
+    return spread<uint16_t>(packed);
 }
 #endif
 

@@ -6,8 +6,12 @@
 #include "formats.h"
 #include "threads.h"
 
-#if defined(FG_AVX2) && !defined(__SANITIZE_ADDRESS__)  // which does not see these instructions
-#define FG_MASKED_LOAD
+#ifndef __SANITIZE_ADDRESS__  // which does not see these instructions
+#if defined(FG_AVX512)
+#define FG_MASKED_512
+#elif defined(FG_AVX2)
+#define FG_MASKED_256
+#endif
 #endif
 
 namespace fg {
@@ -73,50 +77,6 @@ template <class T> Lanes<T> load(const T* address, All) {
     return from_memory<T>(x);
 }
 
-template <class T> Lanes<T> load(const T* address, const Mask& mask) {
-#ifdef FG_MASKED_LOAD
-    if constexpr (sizeof(T) == 4) {
-        return bitcast<T>(Int::of(__builtin_ia32_maskloadd256((const Native<int32_t>*)address, mask.part[0])));
-    }
-#endif
-    return !any(~mask) ? load(address, all) : any(mask) ? load_each(address, Stride{1}, mask) : 0;
-}
-
-template <class T> void copy_few(T* target, const T* source, int count) {
-    FG_UNROLL for (int piece = LANES / 2; piece; piece /= 2) {
-        if (!(count & piece)) continue;
-        __builtin_memcpy(target, source, piece * sizeof(T));
-        target += piece, source += piece;
-    }
-}
-
-template <class T> Lanes<T> load(const T* address, First lanes) {
-#ifdef FG_MASKED_LOAD
-    if constexpr (sizeof(T) == 4) return load(address, Mask(lanes));
-#endif
-    T few[LANES] = {};
-    copy_few(few, address, lanes.count);
-    return load(few, all);
-}
-
-template <class T, class I, class Which> Lanes<T> gather(const T* base, const Vec<I>& offsets, Which lanes) {
-#ifdef FG_MASKED_LOAD
-    if constexpr (sizeof(T) == 4 && sizeof(I) == 4) {
-        Native<T> x{};
-        Native<int32_t> mask = Mask(lanes).part[0];
-        asm("vpgatherdd %1, (%2,%3,4), %0" : "+&x"(x), "+&x"(mask) : "r"(base), "x"(offsets.part[0]) : "memory");
-        return Vec<T>::of(x);
-    }
-#endif
-    return load_each(base, Listed<I>{offsets}, lanes);
-}
-
-template <class T, class Which> Lanes<T> load(const T* address, Index stride, Which lanes) {
-    bool is_near = -(1 << 26) < stride && stride < 1 << 26;
-    if (!is_same<Which, All> && is_near) return gather(address, ramp<int32_t>(0, stride), lanes);
-    return load_each(address, Stride{stride}, lanes);
-}
-
 template <class T> void store_one(T* address, const Lanes<T>& x, int lane = 0) {
     Raw<T> value = for_memory<T>(x)[lane];
     __builtin_memcpy(address, &value, sizeof value);
@@ -142,14 +102,111 @@ template <class T> void store(T* address, const Lanes<T>& x, All) {
     }
 }
 
+#ifdef FG_MASKED_512
+// An instruction for each size of element. Lanes that are masked off cannot fault.
+#define FG_MOVE(T, operands, ...) \
+    if constexpr (sizeof(T) == 1) asm("vmovdqu8 " operands : __VA_ARGS__); \
+    if constexpr (sizeof(T) == 2) asm("vmovdqu16 " operands : __VA_ARGS__); \
+    if constexpr (sizeof(T) == 4) asm("vmovdqu32 " operands : __VA_ARGS__); \
+    if constexpr (sizeof(T) == 8) asm("vmovdqu64 " operands : __VA_ARGS__)
+
+template <class V, class T> V load_part(const T* address, uint16_t bits) {
+    V part;
+    FG_MOVE(T, "%1, %0%{%2%}%{z%}", "=v"(part) : "m"(*(const char(*)[sizeof(V)])address), "Yk"(bits));
+    return part;
+}
+
+template <class V, class T> void store_part(T* address, V part, uint16_t bits) {
+    FG_MOVE(T, "%1, %0%{%2%}", "+m"(*(char(*)[sizeof(V)])address) : "v"(part), "Yk"(bits));
+}
+
+template <class T> Lanes<T> load(const T* address, const Mask& mask) {
+    uint16_t bits = lane_bits(mask);
+    if constexpr (sizeof(T) >= 4) {
+        FG_PARTS(T, load_part<Native<T>>(address + p * Vec<T>::WIDTH, bits >> p * Vec<T>::WIDTH));
+    } else {
+        return from_memory<T>(spread<Raw<T>>(load_part<Native<Raw<T>, LANES>>(address, bits)));
+    }
+}
+
+template <class T> void store(T* address, const Lanes<T>& x, const Mask& mask) {
+    uint16_t bits = lane_bits(mask);
+    if constexpr (sizeof(T) >= 4) {
+        FG_UNROLL for (int p = 0; p < x.PARTS; p++) store_part(address + p * x.WIDTH, x.part[p], bits >> p * x.WIDTH);
+    } else {
+        store_part(address, pack<Raw<T>>(for_memory<T>(x)), bits);
+    }
+}
+#else
+template <class T> Lanes<T> load(const T* address, const Mask& mask) {
+#ifdef FG_MASKED_256
+    if constexpr (sizeof(T) == 4) {
+        return bitcast<T>(Int::of(__builtin_ia32_maskloadd256((const Native<int32_t>*)address, mask.part[0])));
+    }
+#endif
+    return !any(~mask) ? load(address, all) : any(mask) ? load_each(address, Stride{1}, mask) : 0;
+}
+
 template <class T> void store(T* address, const Lanes<T>& x, const Mask& mask) {
     any(~mask) ? store_each(address, Stride{1}, x, mask) : store(address, x, all);
+}
+
+template <class T> void copy_few(T* target, const T* source, int count) {
+    FG_UNROLL for (int piece = LANES / 2; piece; piece /= 2) {
+        if (!(count & piece)) continue;
+        __builtin_memcpy(target, source, piece * sizeof(T));
+        target += piece, source += piece;
+    }
+}
+
+template <class T> Lanes<T> load(const T* address, First lanes) {
+#ifdef FG_MASKED_256
+    if constexpr (sizeof(T) == 4) return load(address, Mask(lanes));
+#endif
+    T few[LANES] = {};
+    copy_few(few, address, lanes.count);
+    return load(few, all);
 }
 
 template <class T> void store(T* address, const Lanes<T>& x, First lanes) {
     T few[LANES];
     store(few, x, all);
     copy_few(address, few, lanes.count);
+}
+#endif
+
+template <class T, class I, class Which> Lanes<T> gather(const T* base, const Vec<I>& offsets, Which lanes) {
+#if defined(FG_MASKED_512) || defined(FG_MASKED_256)
+    // Padding and upsampling read within a short run, which is quicker to load whole and then to rearrange.
+    if constexpr (sizeof(T) <= 4 && sizeof(I) == 4 && is_same<Which, All>) {
+        UInt places = bitcast<uint32_t>(offsets - offsets[0]);
+        if (uint32_t last = places[LANES - 1]; last < LANES && !any(UInt(last) < places)) {
+            const T* first = base + offsets[0];
+            Lanes<T> run = last == LANES - 1 ? load(first, all) : load(first, First{int(last) + 1});
+            asm("vpermd %0, %1, %0" : "+v"(run.part[0]) : "v"(places.part[0]));
+            return run;
+        }
+    }
+#endif
+    if constexpr (sizeof(T) == 4 && sizeof(I) == 4) {
+        Native<T> x{};
+#if defined(FG_MASKED_512)
+        uint16_t bits = lane_bits(lanes);
+        asm("vpgatherdd (%2,%3,4), %0%{%1%}" : "+&v"(x), "+&Yk"(bits) : "r"(base), "v"(offsets.part[0]) : "memory");
+        return Vec<T>::of(x);
+#elif defined(FG_MASKED_256)
+        Native<int32_t> mask = Mask(lanes).part[0];
+        asm("vpgatherdd %1, (%2,%3,4), %0" : "+&x"(x), "+&x"(mask) : "r"(base), "x"(offsets.part[0]) : "memory");
+        return Vec<T>::of(x);
+#endif
+    }
+    return load_each(base, Listed<I>{offsets}, lanes);
+}
+
+template <class T, class Which> Lanes<T> load(const T* address, Index stride, Which lanes) {
+    bool is_near = -(1 << 26) < stride && stride < 1 << 26;
+    if (!is_same<Which, All> && is_near) return gather(address, ramp<int32_t>(0, stride), lanes);
+    return load_each(address, Stride{stride}, lanes);
 }
 
 template <class T, class Which> void store(T* address, Index stride, const Lanes<T>& x, Which lanes) {

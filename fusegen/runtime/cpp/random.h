@@ -8,8 +8,9 @@ namespace fg {
 using Words = Native<uint64_t>;  // a 32-bit word in the low half of each lane; the high half may hold anything
 
 inline Words wide_product(Words a, uint32_t b) {
-#ifdef FG_AVX2
-    return (Words)__builtin_ia32_pmuludq256((Native<int32_t>)a, (Native<int32_t>)(Words{} + b));
+#ifdef FG_AVX
+    asm("vpmuludq %2, %1, %0" : "=v"(a) : "v"(a), "v"(Words{} + b));
+    return a;
 #else
     return (a & 0xFFFFFFFF) * b;
 #endif

@@ -13,9 +13,19 @@
 #endif
 #endif
 
-// Where GCC finds no good instructions by itself, they are named.
+// Where GCC finds no good instructions by itself, they are named. Its intrinsics take too long to include.
 #if FG_VECTOR_BYTES == 32 && defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #define FG_AVX2
+#define FG_AVX
+#elif FG_VECTOR_BYTES == 64 && defined(__AVX512BW__) && defined(__AVX512DQ__) && defined(__AVX512VL__)
+#define FG_AVX512
+#define FG_AVX
+#endif
+
+#ifdef __clang__  // which always picks memory if it may
+#define FG_REGISTER_OR_MEMORY "v"
+#else
+#define FG_REGISTER_OR_MEMORY "vm"
 #endif
 
 #define FG_UNROLL _Pragma("GCC unroll 16")
@@ -120,21 +130,32 @@ template <class T, class V, int... I> Native<T> joined(V low, V high, Sequence<I
 }
 
 template <class To, class V> Native<To> doubled_in_size(V x) {
-#ifdef FG_AVX2
+#ifdef FG_AVX
     Native<To> result;
-    if constexpr (is_same<To, double> && is_same<V, Native<float, 4>>) {
-        asm("vcvtps2pd %1, %0" : "=x"(result) : "x"(x));
+    if constexpr (is_same<To, double> && is_same<V, Native<float, LANES / 2>>) {
+        asm("vcvtps2pd %1, %0" : "=v"(result) : "v"(x));
         return result;
-    } else if constexpr (is_same<To, int64_t> && is_same<V, Native<int32_t, 4>>) {
-        asm("vpmovsxdq %1, %0" : "=x"(result) : "x"(x));
+    } else if constexpr (is_same<To, int64_t> && is_same<V, Native<int32_t, LANES / 2>>) {
+        asm("vpmovsxdq %1, %0" : "=v"(result) : "v"(x));
         return result;
     }
 #endif
     return __builtin_convertvector(x, Native<To>);
 }
 
+#ifdef FG_AVX512
+// A bit for each lane, as masked instructions take it.
+inline uint16_t lane_bits(const Mask& mask) {
+    uint16_t bits;
+    asm("vpmovd2m %1, %0" : "=k"(bits) : "v"(mask.part[0]));
+    return bits;
+}
+#endif
+
 inline bool any(const Mask& mask) {
-#ifdef FG_AVX2
+#if defined(FG_AVX512)
+    return lane_bits(mask);
+#elif defined(FG_AVX2)
     return __builtin_ia32_movmskps256((Native<float>)mask.part[0]);
 #else
     int32_t bits = 0;
@@ -183,7 +204,7 @@ struct All {
 constexpr All all;
 
 struct First {
-    int count;
+    int count;  // fewer than LANES
     operator Mask() const { return iota<int32_t>() < count; }
     Mask operator&(const Mask& mask) const { return Mask(*this) & mask; }
 };
