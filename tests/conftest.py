@@ -31,9 +31,14 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def fresh_dynamo():
-    """No test sees another's compiled code or random state."""
+    """No test sees another's compiled code, random state or settings.
+
+    On torch 2.11, threads that call a function compiled with `dynamic=True` can leave that set for the whole process.
+    """
     torch._dynamo.reset()
     torch.manual_seed(0)
+    with torch._dynamo.config.patch(assume_static_by_default=True):
+        yield
 
 
 @pytest.fixture

@@ -4,11 +4,12 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusegen.backend import compile_graph
 from fusegen.debug.summary import summarize
-from tests.models.zoo import ZOO, mixture_of_experts
+from tests.models.zoo import ZOO, mixture_of_experts, unet
 
 MAY_FALL_BACK = ("sort", "topk", "nonzero", "unique")
 
@@ -62,6 +63,14 @@ def test_forward_and_gradients(build, device):
     case = build(full=device == "cuda")
     got = observe_compiled(case, device, torch.float32)
     assert_as_accurate(got, observe(case, device, torch.float32), observe(case, device, torch.float64))
+
+
+@pytest.mark.gpu
+def test_full_unet_with_max_pooling(device):
+    """In float64, where no window's two largest elements are within a rounding of each other."""
+    case = unet(full=True, pool=F.max_pool2d)
+    got, want = observe_compiled(case, device, torch.float64), observe(case, device, torch.float64)
+    torch.testing.assert_close(got, want, rtol=1e-9, atol=1e-12)
 
 
 def test_grouped_experts_in_bfloat16(device):

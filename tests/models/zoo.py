@@ -141,10 +141,11 @@ def mobilenet(full):
 
 
 class UNet(nn.Module):
-    """Max pooling on the way down; bilinear upsampling and transposed convolutions in turn on the way up."""
+    """Pooling on the way down; bilinear upsampling and transposed convolutions in turn on the way up."""
 
-    def __init__(self, widths):
+    def __init__(self, widths, pool):
         super().__init__()
+        self.pool = pool
         pairs = list(itertools.pairwise(widths))
         self.down = nn.ModuleList(self.block(a, b) for a, b in [(3, widths[0]), *pairs])
         self.grow = nn.ModuleList(
@@ -161,15 +162,17 @@ class UNet(nn.Module):
     def forward(self, x):
         skips = []
         for block in self.down:
-            skips.append(block(F.max_pool2d(skips[-1], 2) if skips else x))
+            skips.append(block(self.pool(skips[-1], 2) if skips else x))
         x = skips.pop()
         for grow, block in zip(self.grow, self.up):
             x = block(torch.cat([grow(x), skips.pop()], 1))
         return self.head(x)
 
 
-def unet(full):
-    return _images(UNet((64, 128, 256, 512, 1024) if full else (4, 8, 8)), full, 8)
+def unet(full, pool=None):
+    """Among millions of windows, one float32 rounding is bound to choose another maximum, so the full one averages."""
+    pool = pool or (F.avg_pool2d if full else F.max_pool2d)
+    return _images(UNet((64, 128, 256, 512, 1024) if full else (4, 8, 8), pool), full, 8)
 
 
 ZOO = [gpt2, llama, bert, t5, whisper, mixture_of_experts, vit, swin, resnet, convnext, mobilenet, unet]

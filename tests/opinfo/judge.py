@@ -56,7 +56,7 @@ def observe(call, trial, types=None):
     return seen
 
 
-def _is_as_accurate(got, want, exact, one_by_one):
+def _is_as_accurate(got, want, exact, one_by_one, slack):
     """Whether each element is close to eager's, or no further from float64 than eager's worst, or its own, is."""
     if not isinstance(exact, torch.Tensor) or exact.shape != want.shape or want.dtype not in _DOUBLE:
         return False
@@ -64,7 +64,7 @@ def _is_as_accurate(got, want, exact, one_by_one):
     is_exact = got.to_dense() == exact.to_dense().to(got.dtype)  # also where float64 overflows the type
     got, want, exact = (t.detach().to_dense().to(_DOUBLE[want.dtype]) for t in (got, want, exact))
     allowed = (want - exact).abs().nan_to_num(0, 0, 0)
-    allowed = allowed if one_by_one else allowed.max()
+    allowed = slack * (allowed if one_by_one else allowed.max())
     return bool(
         (is_exact | torch.isclose(got, want, rtol, atol, equal_nan=True) | ((got - exact).abs() <= allowed)).all()
     )
@@ -80,7 +80,7 @@ def _compare(name, got, want, exact, rule, one_by_one):
         try:
             torch.testing.assert_close(got, want, rtol=rule.rtol, atol=rule.atol, equal_nan=True)
         except AssertionError as error:
-            assert _is_as_accurate(got, want, exact().get(name), one_by_one), f"{name}: {error}"
+            assert _is_as_accurate(got, want, exact().get(name), one_by_one, rule.slack), f"{name}: {error}"
 
 
 class StrideError(AssertionError):
@@ -104,15 +104,22 @@ class _Examination:
         op = trial.function
         self.function = lambda *args, **kwargs: op(*args, **kwargs)
         self.settings = {"fullgraph": True, "dynamic": trial.dynamic}
-        self.want = observe(self.function, trial)
+        self.want = self._observe_eager()
         after = _random_state(device)
         torch.manual_seed(0)
         self.is_random = not torch.equal(after, _random_state(device))
         self.exact = functools.cache(self._in_float64)
 
+    def _observe_eager(self, types=None):
+        seen = observe(self.function, self.trial, types)
+        if self.rule.gradients_from_cpu:
+            on_cpu = observe(lambda x, *args, **kwargs: self.function(x.cpu(), *args, **kwargs), self.trial, types)
+            seen |= {name: value for name, value in on_cpu.items() if name.startswith("gradient")}
+        return seen
+
     def _in_float64(self):
         with contextlib.suppress(Exception):
-            return observe(self.function, self.trial, _DOUBLE)
+            return self._observe_eager(_DOUBLE)
         return {}
 
     def check(self, call, rule):

@@ -59,6 +59,8 @@ def _loosened():
     for rule, keys in groups.items():
         changes = [f"rtol {rule.rtol}, atol {rule.atol}"] * (rule.rtol is not None)
         changes += ["no values"] * (not rule.values) + ["no strides"] * (not rule.strides)
+        changes += [f"{rule.slack} times eager's error"] * (rule.slack != 1)
+        changes += ["gradients against the CPU's"] * rule.gradients_from_cpu
         rows.append([", ".join(keys), ", ".join(changes), rule.reason])
     return _table(rows)
 

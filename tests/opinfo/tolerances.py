@@ -9,6 +9,8 @@ class Loosened(NamedTuple):
     atol: float | None = None
     values: bool = True  # whether they are compared at all
     strides: bool = True
+    slack: int = 1  # how many times further from float64 than eager's worst element a value may be
+    gradients_from_cpu: bool = False
 
 
 _UNINITIALISED = Loosened("the memory is uninitialised", values=False)
@@ -19,9 +21,20 @@ LOOSENED: dict[str | tuple[str, str], Loosened] = {
         ("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"), _UNINITIALISED
     ),
     ("nn.functional.linear_cross_entropy", "bf16"): Loosened(
-        "on the CPU, eager's log-softmax is a bf16 step from the nearest value, and the gradient's cancellation keeps that step",
+        "on the CPU eager's log-softmax can be one bf16 step off, which stays when the gradient's terms cancel",
         rtol=1.6e-2,
         atol=2**-7,
+    ),
+    ("grid_sampler_3d", "bf16"): Loosened(
+        "both sides run ATen's backward, whose atomic bf16 sums differ from run to run on a GPU", slack=2
+    ),
+    **dict.fromkeys(
+        ("nn.functional.avg_pool1d", "nn.functional.avg_pool2d"),
+        Loosened(
+            "eager's CUDA gradient is wrong for padded channels-last input "
+            "([PyTorch's report](https://github.com/pytorch/pytorch/issues/188344))",
+            gradients_from_cpu=True,
+        ),
     ),
     "unique": Loosened("with `dim`, PyTorch's tracing reports other strides than its kernel gives", strides=False),
 }
