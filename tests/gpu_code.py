@@ -1,14 +1,10 @@
 """Plan a function for a GPU and compile its kernels, with no GPU and without running anything."""
 
 import re
-import subprocess
-import tempfile
-from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
 import torch
-import triton
 
 from fusegen.backend import compile_graph
 from fusegen.runtime.building import Card, compile_variant, pool
@@ -65,14 +61,6 @@ def plan(fn, *args, target="sm_90", dynamic=None, **options):
     with mock.patch("fusegen.runtime.interpreter.interpret"):
         torch.compile(fn, backend=backend, dynamic=dynamic)(*args)
     return Planned(graphs, target)
-
-
-def resources(binary):
-    """(registers, bytes spilled) of a kernel built for NVIDIA."""
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "kernel.cubin")).write_bytes(binary.asm["cubin"])
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
-    return tuple(int(re.search(rf"{field}:(\d+)", usage)[1]) for field in ("REG", "STACK"))
 
 
 def memory_accesses(binary, width=16):

@@ -98,7 +98,8 @@ def run_aot_autograd(
     # Tensors that Dynamo keeps on the module, such as an optimizer's state, come before the arguments.
     named = *graph.named_parameters(remove_duplicate=False), *graph.named_buffers(remove_duplicate=False)
     attributes = [tensor for _, tensor in named]
-    input_count = len(attributes) + len(example_inputs)  # the compilers outlive this call, and must not hold its tensors
+    # The compilers outlive this call, and must not hold on to its tensors.
+    input_count = len(attributes) + len(example_inputs)
 
     def compile_as(role: str, module: fx.GraphModule, _: Sequence[Any]) -> Compiled:
         if role == "backward":

@@ -6,7 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.gpu_code import memory_accesses, plan, resources
+from fusegen.debug.assembly import resources
+from tests.gpu_code import memory_accesses, plan
 
 
 def empty(*shape, dtype=torch.bfloat16, grad=False):

@@ -1,13 +1,34 @@
+"""The manual's programs run, and the generated code that it quotes is what comes out."""
+
 import re
 import runpy
 from pathlib import Path
 
-MANUAL = Path(__file__).parents[2] / "docs/debugging.md"
+ROOT = Path(__file__).parents[2]
 
 
-def test_the_examples_run(tmp_path, capsys):
-    blocks = re.findall(r"```python\n(.*?)```", MANUAL.read_text(encoding="utf-8"), re.DOTALL)
-    (script := tmp_path / "manual.py").write_text("\n".join(blocks), encoding="utf-8")
+def blocks(page, languages):
+    return re.findall(rf"```(?:{languages})\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+def run(page, folder):
+    (script := folder / "manual.py").write_text("\n".join(blocks(page, "python")), encoding="utf-8")
     runpy.run_path(str(script))
+
+
+def test_debugging(tmp_path, capsys):
+    run("docs/debugging.md", tmp_path)
     printed = capsys.readouterr().out
     assert "must run between them" in printed and "add_relu_0, of layer_0_0 (inference), disagrees" in printed
+
+
+def test_quick_start(tmp_path, capsys):
+    run("README.md", tmp_path)
+    assert "add_relu_softmax_0" in capsys.readouterr().out
+
+
+def test_quoted_code(tmp_path):
+    run("docs/walkthrough.md", tmp_path)
+    dumped = "".join(path.read_text() for path in tmp_path.glob("dump/**/*") if path.suffix in (".py", ".txt"))
+    quotes = blocks("docs/walkthrough.md", "text|py") + blocks("README.md", "py")
+    assert len(quotes) == 5 and not [quote for quote in quotes if quote not in dumped]
