@@ -29,7 +29,8 @@ class Facts:
 
     def below(self, extent: Size, least: Size = 0) -> Size:
         """Any integer from `least` up to `extent`."""
-        coord = least + sympy.Dummy(integer=True, nonnegative=True)
+        # Numbered, so that each layer's proof finds the steps of the first one's in the caches.
+        coord = least + sympy.Symbol(f"coord{len(self.slacks)}", integer=True, nonnegative=True)
         self.slacks.append(extent - 1 - coord)
         return coord
 
