@@ -23,6 +23,7 @@ class Compiled(OutputCode):
 
     def __init__(self, compiled: Artifact | Callable[[list[Any]], Any], role: str) -> None:
         self._boxed_call, self._fx_graph_cache_key, self._fx_graph_cache_debug_lines = True, "fusegen", None
+        self._time_taken_ns = 0  # which AOTAutograd adds up after a hit
         self.artifact = compiled if isinstance(compiled, Artifact) else None
         self.role = role
         self.bare_mutations: tuple[int, ...] | None = None  # set if AOTAutograd's own wrapper has nothing else to do

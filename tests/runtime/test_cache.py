@@ -27,8 +27,10 @@ def hits(device, **options):
     torch._dynamo.reset()
     before = counters["aot_autograd"]["autograd_cache_hit"]
     x = torch.randn(4, 9, device=device, requires_grad=True)
+    bypasses = counters["aot_autograd"]["autograd_cache_bypass"]
     torch.compile(lambda x: x.sin().sum(), backend="fusegen", options=options)(x).backward()
     torch.testing.assert_close(x.grad, x.cos())
+    assert counters["aot_autograd"]["autograd_cache_bypass"] == bypasses, "AOTAutograd swallowed an error"
     return counters["aot_autograd"]["autograd_cache_hit"] > before
 
 
