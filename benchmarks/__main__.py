@@ -12,7 +12,8 @@ own. A batch of pairs compiles side by side and is checked; then each is timed a
   floor     the share of the copy bandwidth: the time of the workload's least traffic, over gpu
   launches  kernels and copies a call
   first     seconds that the first call took, compiling included; fair only with --jobs 1
-  peak      the most memory allocated while timing, inputs included
+  peak      the most memory allocated while timing, inputs included. It may miss the pools of CUDA graphs;
+            the JSON's reserved_mb has all that PyTorch holds
   error     the worst relative L2 distance from eager, over outputs, gradients and changes of state;
             past 0.1 (0.3 with dropout) the row fails, and so does the run
 

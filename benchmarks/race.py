@@ -48,8 +48,8 @@ class Trial(DeviceUser):
             return {"wall_us": wall_us(self.step)}
         torch.cuda.reset_peak_memory_stats()
         elapsed = wall_us(self.step)
-        peak_mb = torch.cuda.max_memory_allocated() / 2**20
-        return {"wall_us": elapsed, "peak_mb": peak_mb}
+        peak, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+        return {"wall_us": elapsed, "peak_mb": peak / 2**20, "reserved_mb": reserved / 2**20}
 
     def time_kernels(self):
         return kernel_profile(self.step)
