@@ -16,7 +16,8 @@ from tests.fuzz.programs import generate
 def attempt(device, seed):
     torch.set_num_threads(1)
     program = generate(seed)
-    return f"seed {seed}\n{describe(shrink(program, device), device)}\n" if failure(program, device) else None
+    found = failure(program, device)
+    return found and f"seed {seed}: {found}\n{describe(shrink(program, device), device)}\n"
 
 
 def main():
