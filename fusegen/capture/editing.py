@@ -1,7 +1,8 @@
-"""Adds nodes to a traced graph."""
+"""Reads the examples of a traced graph, and adds nodes to it."""
 
 from typing import Any
 
+import torch
 from torch import fx
 
 _INHERITED = ("stack_trace", "partitioner_tag", "recompute", "ac_graph_id", "seq_nr")
@@ -9,6 +10,11 @@ _INHERITED = ("stack_trace", "partitioner_tag", "recompute", "ac_graph_id", "seq
 
 def example(node: fx.Node) -> Any:
     return node.meta["val"]
+
+
+def extents(tensor: torch.Tensor) -> list[int | torch.SymInt]:
+    """Its shape, with a plain 1 wherever it broadcasts. A formula such as `n // 2` may be guarded to equal 1."""
+    return [1 if isinstance(n, torch.SymInt) and n.node.hint == 1 and n == 1 else n for n in tensor.shape]
 
 
 def insert(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from fusegen.capture.editing import extents
 from fusegen.ir.sizes import Size, canon, is_nonnegative
 
 Element: TypeAlias = Any
@@ -46,7 +47,7 @@ class Facts:
 
 class Formula:
     def __init__(self, tensor: Tensor, element: Callable[[Facts, Coords], Element]) -> None:
-        self.shape, self.dtype, self._element = tuple(map(plain, tensor.shape)), tensor.dtype, element
+        self.shape, self.dtype, self._element = tuple(map(plain, extents(tensor))), tensor.dtype, element
 
     def at(self, facts: Facts, coords: Sequence[Size]) -> Element:
         """The coordinates may be those of a shape that ours broadcasts to."""

@@ -12,6 +12,7 @@ import torch
 from torch import fx
 from torch.utils._sympy.functions import FloorDiv
 
+from fusegen.capture.editing import extents
 from fusegen.ir.program import Origin
 from fusegen.ir.sizes import Hints, Size, canon, exact_quotient
 from fusegen.lowering.registry import aten
@@ -56,7 +57,7 @@ def spec_of(example: Any) -> Any:
         return [spec_of(item) for item in example]
     if not isinstance(example, torch.Tensor):
         return None
-    shape = tuple(map(to_sympy, example.shape))
+    shape = tuple(map(to_sympy, extents(example)))
     if example.layout is not torch.strided:
         return Spec(shape, (), example.dtype, example.device)
     strides = tuple(map(to_sympy, example.stride()))

@@ -31,6 +31,17 @@ def dynamic_zero_and_one(device):
 
 
 @case
+def dynamic_formula_that_is_one(device):
+    """A size such as `n // 2` is 1 and broadcasts, but is indexed as if it were as long as the other."""
+
+    def fn(x):
+        pooled = F.avg_pool1d(x[None], 4)[0]
+        return pooled * x, x - x[:, ::8], pooled.expand(-1, 3) + 1
+
+    return fn, in_steps(lambda width: (whole(device, 3, width),), [4, 5, 7, 6])
+
+
+@case
 def python_scalar_changes_between_calls(device):
     """A Python float or int from an earlier call stays baked into the kernel."""
 
