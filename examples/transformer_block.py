@@ -1,6 +1,7 @@
 """Trains a transformer block under fusegen, checks it against eager, and shows the kernels. A GPU is optional."""
 
 import copy
+import importlib.util
 import logging
 import time
 import warnings
@@ -96,11 +97,13 @@ def main():
         print(f"Training on {torch.cuda.get_device_name()}")
         race(*train_and_compare(device, shape, {"debug_dir": DUMP / "triton"}))
     else:
-        device, shape, options = "cpu", (2, 16, 64), {"cpu_target": "interpreter"}
+        device, shape, options = "cpu", (2, 16, 64), {"cpu_target": "auto"}
         print("No GPU. Training on the CPU, with C++ kernels")
-        race(*train_and_compare(device, (128, 64, 64), {"cpu_target": "auto", "debug_dir": DUMP / "cpp"}))
-        print("Training a small block with the Triton kernels, under Triton's interpreter")
-        train_and_compare(device, shape, {**options, "debug_dir": DUMP / "triton"})
+        race(*train_and_compare(device, (128, 64, 64), {**options, "debug_dir": DUMP / "cpp"}))
+        if importlib.util.find_spec("triton"):  # it is installed only on Linux
+            options = {"cpu_target": "interpreter"}
+            print("Training a small block with the Triton kernels, under Triton's interpreter")
+            train_and_compare(device, shape, {**options, "debug_dir": DUMP / "triton"})
 
     report = fusegen.explain(Block(shape[-1], heads=4).to(device), options=options)(torch.randn(shape, device=device))
     print(f"\nWhat the block compiles to:\n\n{report}")
