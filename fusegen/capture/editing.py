@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 _INHERITED = ("stack_trace", "partitioner_tag", "recompute", "ac_graph_id", "seq_nr")
 
@@ -12,9 +13,13 @@ def example(node: fx.Node) -> Any:
     return node.meta["val"]
 
 
+def may_be_one(size: int | torch.SymInt) -> bool:
+    return isinstance(size, torch.SymInt) and size.node.hint == 1
+
+
 def extents(tensor: torch.Tensor) -> list[int | torch.SymInt]:
     """Its shape, with a plain 1 wherever it broadcasts. A formula such as `n // 2` may be guarded to equal 1."""
-    return [1 if isinstance(n, torch.SymInt) and n.node.hint == 1 and n == 1 else n for n in tensor.shape]
+    return [1 if may_be_one(n) and statically_known_true(n == 1) else n for n in tensor.shape]
 
 
 def insert(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:

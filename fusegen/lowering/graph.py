@@ -22,6 +22,7 @@ from fusegen.lowering.mutating import can_call_in_place, in_place_callee
 from fusegen.lowering.nodes import (
     SYMBOLIC,
     example_of,
+    guard_broadcasts,
     hints_of,
     mistyped_nodes,
     op_name,
@@ -48,6 +49,7 @@ def lower(
 
     `compile_body` is given each branch and loop body, with its name. Without it they too stay with ATen.
     """
+    guard_broadcasts(module.graph)
     return _GraphLowering(module, generates_for, compile_body).run()
 
 

@@ -10,9 +10,10 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import guard_bool
 from torch.utils._sympy.functions import FloorDiv
 
-from fusegen.capture.editing import extents
+from fusegen.capture.editing import extents, may_be_one
 from fusegen.ir.program import Origin
 from fusegen.ir.sizes import Hints, Size, canon, exact_quotient
 from fusegen.lowering.registry import aten
@@ -81,6 +82,18 @@ def mistyped_nodes(graph: fx.Graph) -> set[fx.Node]:
         if (is_count and example_of(node).dtype is not torch.int64) or not found.isdisjoint(node.all_input_nodes):
             found.add(node)
     return found
+
+
+def guard_broadcasts(graph: fx.Graph) -> None:
+    """Tracing has guarded each size that broadcasts, but perhaps in symbols that it has since replaced.
+
+    A guard can itself replace symbols, so this must come before any size is read.
+    """
+    for node in graph.nodes:
+        may_broadcast = node.target is aten.expand.default or not (node.op == "output" or shares_memory(node))
+        for example in map(example_of, node.all_input_nodes if may_broadcast else ()):
+            for size in filter(may_be_one, example.shape if isinstance(example, torch.Tensor) else ()):
+                guard_bool(size == 1)
 
 
 def hints_of(graph: fx.Graph) -> Hints:

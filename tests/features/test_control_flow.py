@@ -106,6 +106,13 @@ def test_positions_that_a_decomposition_reads_from_a_tensor(device):
             torch.testing.assert_close(compiled(x, positions), fn(x, positions))
 
 
+def test_a_piece_whose_length_happens_to_be_one_stays_a_view(device):
+    def make():
+        return torch.arange(250.0, device=device).view(5, 5, 5, 2)[..., 1], (2, 4)
+
+    assert_matches_eager(lambda x, cuts: torch.tensor_split(x, cuts), make, dynamic=True)
+
+
 DATA_DEPENDENT = [nonzero, masked, item_as_number, item_as_size, item_as_bound, item_as_truth]
 DATA_DEPENDENT += [split_by_counts, unique, repeated]
 

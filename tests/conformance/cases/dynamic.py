@@ -42,6 +42,16 @@ def dynamic_formula_that_is_one(device):
 
 
 @case
+def dynamic_one_in_replaced_symbols(device):
+    """The size that broadcasts was guarded before its symbol turned out to be another input's."""
+
+    def fn(x, y):
+        return x[:, ::8] * x + y, y[:, ::8] * y
+
+    return fn, in_steps(lambda width: (whole(device, 3, width), whole(device, 3, width, seed=1)), [4, 5, 7, 8])
+
+
+@case
 def python_scalar_changes_between_calls(device):
     """A Python float or int from an earlier call stays baked into the kernel."""
 
