@@ -55,6 +55,25 @@ def test_large_and_small_integers_convert_to_floats_and_back():
     assert_matches_eager(fn, lambda: (x, x.long() + 1), exact=True)
 
 
+@pytest.mark.usefixtures("any_width")
+def test_float_remainders_are_exact():
+    """Also just beside a multiple, and on either side of the largest quotient that takes the quick way."""
+
+    def fn(a, b):
+        return [a.fmod(b)]
+
+    powers = torch.tensor([-3, 0, 5, 23, 27, 28, 29, 60]).repeat_interleave(4096)
+    b = (torch.rand(len(powers)) + 1) * torch.tensor([1, -1e-42, 1e-20, 1e12]).repeat(len(powers) // 4)
+    multiples = (torch.rand(len(powers)).double() * 2.0**powers).ceil() * b
+    a = torch.cat(
+        [multiples.float().nextafter(torch.tensor(to)) for to in (-math.inf, math.inf)] + [-multiples.float()]
+    )
+    special = torch.tensor([0.0, -0.0, 1, -3, 3e38, math.inf, -math.inf, math.nan])
+    x, y = torch.cartesian_prod(special, special).repeat_interleave(16, 0).t()
+    a, b = torch.cat([a, x]), torch.cat([b.repeat(3), y])
+    assert_identical(torch.compile(fn, backend="fusegen")(a, b), [a.double().fmod(b.double()).float()])
+
+
 def test_division_by_zero_raises():
     compiled = torch.compile(lambda a, b: a // b, backend="fusegen")
     a = torch.tensor([7, -(2**63), 9])

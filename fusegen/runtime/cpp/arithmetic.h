@@ -145,6 +145,13 @@ inline Float fma(const Float& a, const Float& b, const Float& c) {
 }
 #endif
 
+// In float64 this is exact while the quotient has no more than 28 bits.
+inline Float fmod(const Float& a, const Float& b) {
+    if (any(~((abs(a) <= abs(b) * 0x1p28f) & (abs(b) < 0x1p99f) & (b != 0)))) return fmod<float>(a, b);
+    Double x = cast<double>(a), y = cast<double>(b);
+    return copysign(cast<float>(x - cast<double>(cast<int32_t>(x / y)) * y), a);
+}
+
 template <class T> Vec<T> rsqrt(const Vec<T>& x) { return 1 / sqrt(x); }
 
 // PyTorch carries the vector library SLEEF, and eager calls the same functions. Without it, C's are used.
