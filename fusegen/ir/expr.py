@@ -362,10 +362,14 @@ def rewrite(
     roots: Sequence[Expr],
     rule: Callable[[Expr], Expr | None] | None = None,
     axes: Mapping[Axis, Index] | None = None,
+    known: Mapping[Expr, Expr] | None = None,
 ) -> tuple[Expr, ...]:
-    """Rebuild from the leaves up: substitute `axes`, then offer each node to `rule`, which may replace it."""
-    done: dict[Expr, Expr] = {}
-    for old in walk(roots):
+    """Rebuild from the leaves up: substitute `axes`, then offer each node to `rule`, which may replace it.
+
+    The nodes in `known` are replaced as they stand, whatever becomes of the nodes beneath them.
+    """
+    done = dict(known or {})
+    for old in walk(roots, known or ()):
         indices = old.indices and tuple([index.substitute(axes or {}, done) for index in old.indices])
         new = rebuild(old, tuple([done[arg] for arg in old.args]), indices)
         done[old] = (rule and rule(new)) or new

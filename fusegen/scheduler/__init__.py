@@ -11,6 +11,7 @@ from fusegen.scheduler.dependencies import without_dead_code
 from fusegen.scheduler.fusion import fuse
 from fusegen.scheduler.inline import inline
 from fusegen.scheduler.layouts import choose_layouts
+from fusegen.scheduler.lookups import add_lookups
 from fusegen.scheduler.memory import plan_memory
 from fusegen.scheduler.nests import arrange
 from fusegen.scheduler.order import order
@@ -27,6 +28,6 @@ def schedule(program: Program, options: Options, target_of: Callable[[torch.devi
     program = choose_layouts(simplify_reductions(program, options.max_kernel_args))
     program, refusals = fuse(program, target_of, options.max_kernel_args)
     program = cut_selects(recompute(program, options.max_kernel_args), target_of)
-    program = split_reductions(arrange(program, target_of), target_of)
+    program = split_reductions(arrange(add_lookups(program, target_of), target_of), target_of)
     verify(program)
     return Schedule(program, plan_memory(program, order(program, options, target_of)), refusals)

@@ -1,13 +1,14 @@
 """Tiling for CPUs. A program is one thread's task; vectors run along the rows in style "across", else the columns."""
 
+import math
 from dataclasses import replace
 
 import torch
 
 from fusegen.ir.combiners import COMBINERS
 from fusegen.ir.expr import FALSE, TRUE, Expr, apply, combine, rebuild, rewrite, value_of, walk, where
-from fusegen.ir.index import Axis, index_of
-from fusegen.ir.sizes import Hints, next_power_of_2
+from fusegen.ir.index import Axis, Div, Index, index_of
+from fusegen.ir.sizes import Hints, ceil_quotient, next_power_of_2
 from fusegen.scheduler.plans import COL, ROW, Nest, Part
 from fusegen.scheduler.target import Target
 
@@ -108,6 +109,39 @@ def _combining(nest: Nest, hints: Hints, target: Target) -> Part:
     return Part(_in_primitives(nest), row_block, target.tile, 1, looped=not is_held, unexpanded=nest)
 
 
+def _owner(offset: Index, axis: Axis) -> int | None:
+    """A count such that the offset reveals `axis // count`. Points that differ in that never share an address."""
+    for atom, step in offset.terms:
+        count = atom.by if isinstance(atom, Div) else 1
+        if type(count) is not int or type(step) is not int or step <= 0:
+            continue
+        group = index_of(axis) // count
+        if index_of(atom) == group == offset // step % ceil_quotient(axis.extent, count):
+            return count
+    return None
+
+
+def _kept_apart(part: Part, target: Target) -> Part | None:
+    """Tiles that each own the addresses that they merge into, as where a scatter stays within rows or images."""
+    nest = part.nest
+    rows, cols = nest.rows.extent, nest.cols.extent
+    if nest.combines or nest.style == "transposed" or type(rows) is not int or type(cols) is not int:
+        return None
+    for axis in (nest.rows, nest.cols):
+        counts = [count for store in nest.merges if (count := _owner(store.indices[0], axis))]
+        if len(counts) < len(nest.merges):
+            continue
+        unit = math.lcm(*counts)
+        if axis == nest.rows:
+            return replace(part, row_block=unit * max(target.tile // (unit * cols), 1), col_block=cols)
+        unit = math.lcm(unit, LEAST_ACROSS)
+        return replace(part, row_block=rows, col_block=unit * -(-cols // (unit * target.processors)))
+    return None
+
+
 def tile(nest: Nest, hints: Hints, target: Target) -> Part:
     nest = _with_safe_divisors(_turned(nest, hints))
-    return (_combining if nest.combines else _pointwise)(nest, hints, target)
+    part = (_combining if nest.combines else _pointwise)(nest, hints, target)
+    if not nest.merges:
+        return part
+    return _kept_apart(part, target) or replace(part, meets_itself=True)

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 import sympy
 
 from fusegen.ir.buffers import Buffer
+from fusegen.ir.expr import Expr
 from fusegen.ir.index import Axis, Index
 from fusegen.ir.program import Call, Loop, Origin, Program
 from fusegen.ir.sizes import Size, canon, ceil_quotient, larger
@@ -41,6 +42,11 @@ class Nest(Loop):
     @property
     def combines(self) -> bool:
         return self.style in ("along", "across")
+
+    @property
+    def merges(self) -> list[Expr]:
+        """The stores that combine their value with what is there."""
+        return [store for store in self.stores if store.data[1]]
 
     @property
     def col_chunks(self) -> Axis:
@@ -78,6 +84,7 @@ class Part:
     stages: Size = 1  # how many turns of a loop have their loads in flight, through shared memory
     unroll: int = 1
     segments: int = 1  # a held row may take several blocks
+    meets_itself: bool = False  # several programs may merge into one address, without atomics
     unexpanded: Nest | None = None  # the nest before its compound reductions were spelled out for holding
 
     @property
@@ -135,6 +142,12 @@ class Launch:
     @property
     def nests(self) -> tuple[Nest, ...]:
         return tuple(item.nest for item in (self.table.members if self.table else self.parts))
+
+    @property
+    def needs_one_thread(self) -> bool:
+        """On a CPU, where that is faster than atomics, and repeats itself."""
+        targets = [store.buffer.storage for nest in self.nests for store in nest.merges]
+        return len(set(targets)) < len(targets) or any(part.meets_itself for part in self.parts)
 
     @property
     def origins(self) -> tuple[Origin, ...]:

@@ -29,6 +29,7 @@ class Target:
     row_bytes: int = 256  # of one tile row, where a reduction runs across memory
     stages: int = 3  # how many turns of a loop over rows have their loads in flight
     unroll: int = 4  # and of a loop that runs across memory
+    lookup_cost: int | None = None  # instructions of arithmetic on a coordinate that cost more than a load, if any do
 
 
 H100 = Target()
@@ -44,9 +45,9 @@ TARGETS = {target.name: target for target in (H100, MI300, INTERPRETER, TINY)}
 # times for each thread keeps every chunk in that cache.
 CORE = Target(
     "cpu", "cpp", processors=1, cache_bytes=2**20, vector_bytes=32, tile=16384, held=2**18, chunk=16384,
-    occupancy=16, row_bytes=4096,
+    occupancy=16, row_bytes=4096, lookup_cost=5,
 )  # fmt: skip
-TINY_CPU = replace(TINY, language="cpp")
+TINY_CPU = replace(TINY, language="cpp", lookup_cost=CORE.lookup_cost)
 
 
 def cpu_with(threads: int) -> Target:

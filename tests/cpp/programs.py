@@ -65,6 +65,16 @@ def partial_vectors():
     return fn, ([torch.randint(99, (3, 53)).to(dtype) for dtype in types], torch.randint(53, (70,)).sort().values)
 
 
+def resampling():
+    """Sources and weights that come from lookup tables."""
+
+    def fn(x, channels_last):
+        resized = [F.interpolate(x, (20, 38), mode=mode) for mode in ("nearest", "bilinear")]
+        return resized, F.interpolate(channels_last, scale_factor=1.5), F.pad(x, (3, 2, 1, 1), "reflect")
+
+    return fn, (randn(2, 3, 10, 19), randn(2, 5, 7, 24).permute(0, 3, 1, 2))
+
+
 def lists():
     def fn(xs, ys):
         return torch._foreach_add(xs, ys, alpha=2), torch._foreach_mul(xs, [n / 4 for n in range(9, 18)])
@@ -72,7 +82,7 @@ def lists():
     return fn, tuple([randn(n * n + 2) for n in range(9, 18)] for _ in range(2))
 
 
-PROGRAMS = (pointwise, reductions, scans, column_sums, indexing, partial_vectors, lists)
+PROGRAMS = (pointwise, reductions, scans, column_sums, indexing, partial_vectors, resampling, lists)
 
 
 def check(program, dynamic=False, **options):

@@ -34,7 +34,7 @@ def test_tiles_and_splits(program):
     check(program, target="tiny")
 
 
-@pytest.mark.parametrize("program", [programs.pointwise, programs.scans, programs.column_sums])
+@pytest.mark.parametrize("program", [programs.pointwise, programs.scans, programs.column_sums, programs.resampling])
 def test_dynamic_sizes(program):
     check(program, dynamic=True, target="tiny")
 
@@ -47,6 +47,15 @@ def test_programs_reach_every_strategy():
     )
     wanted = ("1D", "transposed", "held", "looped", "split reduction", "split scan", "column sums", "table")
     assert not [strategy for strategy in wanted if strategy not in seen]
+
+
+@pytest.mark.parametrize(("side", "cpu_target", "launches"), [(64, "cpp", 2), (8, "cpp", 1), (64, "interpreter", 1)])
+def test_only_large_cpu_loops_look_their_coordinates_up(side, cpu_target, launches):
+    def fn(x):
+        return torch.nn.functional.interpolate(x, scale_factor=2, mode="bilinear")
+
+    report = fusegen.explain(fn, options={"cpu_target": cpu_target})(torch.randn(2, 4, side, side))
+    assert len(report.kernels) == launches
 
 
 @pytest.mark.parametrize("compiler", [*(f"g++ -DFG_VECTOR_BYTES={width}" for width in (16, 32, 64)), "clang++"])

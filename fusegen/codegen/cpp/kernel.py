@@ -75,11 +75,6 @@ def _elements(part: Part) -> Size:
     return part.nest.rows.extent * part.nest.cols.extent
 
 
-def _meets_itself(launch: Launch) -> bool:
-    """Whether programs may merge into one address. One thread is then faster than atomics, and repeats itself."""
-    return any(store.data[1] for part in launch.parts for store in part.nest.stores)
-
-
 class _Entry:
     """The function that the runtime calls, which hands each program to its part."""
 
@@ -101,7 +96,7 @@ class _Entry:
                 if not buffer.previous and not is_nonnegative(LARGE_BYTES - 1 - buffer.span * buffer.dtype.itemsize):
                     span = size_code(buffer.span, self._argument).text
                     self.lines.add(f"fg::prefer_huge_pages({self._argument(buffer)}, {span});")
-        head = f"return fg::run(args.launch, {'fg::ONE_THREAD' if _meets_itself(launch) else elements}, "
+        head = f"return fg::run(args.launch, {'fg::ONE_THREAD' if launch.needs_one_thread else elements}, "
         with braces(self.lines, f"{head}[&](Index program)", "});"):
             self._call_member() if launch.table else self._call_part()
 

@@ -189,10 +189,18 @@ class Emitter:
 
     # Memory
 
+    def _plus(self, node: Expr, offset: Index, scope: Scope) -> Code:
+        pointer = Code(self.parameter(node.buffer.storage))
+        return pointer if offset == index_of(0) else infix(pointer, "+", self.index(offset, scope), SUM)
+
     def address(self, node: Expr, scope: Scope) -> Code:
         """Of lane 0's element."""
-        pointer, offset = Code(self.parameter(node.buffer.storage)), node.indices[0]
-        return pointer if offset == index_of(0) else infix(pointer, "+", self.index(offset, scope), SUM)
+        return self._plus(node, node.indices[0], scope)
+
+    def _places(self, node: Expr, scope: Scope) -> tuple[Code, Code]:
+        """An address for all lanes, and each one's offset from it. Accesses with equal offsets can then share work."""
+        own = Index(tuple(term for term in node.indices[0].terms if self.lanes.atom_step(term[0]) != 0))
+        return self._plus(node, node.indices[0] - own, scope), self.index_in_lanes(own, scope)
 
     def _active(self, node: Expr, scope: Scope) -> Code:
         """The lanes that lie inside the tensor, and for which the node's own mask holds."""
@@ -206,8 +214,7 @@ class Emitter:
         if node in self.staged:
             return call("fg::load", self.staged[node], ALL)
         if step is None:
-            offsets = self.index_in_lanes(node.indices[0], scope)
-            return call("fg::gather", self.parameter(node.buffer.storage), offsets, active)
+            return call("fg::gather", *self._places(node, scope), active)
         if step == 0:
             return call("fg::broadcast", self.address(node, scope), *[active] * (node.mask is not None))
         return call("fg::load", self.address(node, scope), *[self.size(step)] * (step != 1), active)
@@ -226,8 +233,7 @@ class Emitter:
         else:
             if self.lanes.axis not in node.axes:
                 active = infix(Code("First{1}"), "&", active, BITS)
-            offsets = self.index_in_lanes(node.indices[0], scope)
-            name, args = "scatter", [Code(self.parameter(node.buffer.storage)), offsets, value, active]
+            name, args = "scatter", [*self._places(node, scope), value, active]
             args += [Code(f"fg::by_{mode}")] if mode else []
         add_call(self.lines, f"fg::{name}(", [arg.text for arg in args], ");")
 

@@ -3,8 +3,7 @@
 
 #include <sys/mman.h>
 
-#include "formats.h"
-#include "threads.h"
+#include "arithmetic.h"
 
 #ifndef __SANITIZE_ADDRESS__  // which does not see these instructions
 #if defined(FG_AVX512)
@@ -178,9 +177,9 @@ template <class T> void store(T* address, const Lanes<T>& x, First lanes) {
 template <class T, class I, class Which> Lanes<T> gather(const T* base, const Vec<I>& offsets, Which lanes) {
 #if defined(FG_MASKED_512) || defined(FG_MASKED_256)
     // Padding and upsampling read within a short run, which is quicker to load whole and then to rearrange.
-    if constexpr (sizeof(T) <= 4 && sizeof(I) == 4 && is_same<Which, All>) {
-        UInt places = bitcast<uint32_t>(offsets - offsets[0]);
-        if (uint32_t last = places[LANES - 1]; last < LANES && !any(UInt(last) < places)) {
+    if constexpr (sizeof(T) <= 4 && sizeof(I) == 4 && !is_same<Which, Mask>) {
+        UInt places = where(lanes, bitcast<uint32_t>(offsets - offsets[0]), UInt(0));
+        if (uint32_t last = places[lanes.count - 1]; last < LANES && !any(UInt(last) < places)) {
             const T* first = base + offsets[0];
             Lanes<T> run = last == LANES - 1 ? load(first, all) : load(first, First{int(last) + 1});
             asm("vpermd %0, %1, %0" : "+v"(run.part[0]) : "v"(places.part[0]));
@@ -218,10 +217,16 @@ template <class T, class I, class Which> void scatter(T* base, const Vec<I>& off
 }
 
 // Merges into what is there. Lanes may meet at one address, so they go in turn.
-template <class T, class I, class Merge>
-void scatter(T* base, const Vec<I>& offsets, const Lanes<T>& x, const Mask& mask, Merge merge) {
-    for (int lane = 0; lane < LANES; lane++) {
-        if (mask[lane]) store_one(base + offsets[lane], merge(broadcast(base + offsets[lane]), Lanes<T>(x[lane])));
+template <class T, class I, class Which, class Merge>
+void scatter(T* base, Vec<I> offsets, Lanes<T> x, Which lanes, const Merge& merge) {
+    Mask mask = lanes;
+    asm("" : "+m"(offsets), "+m"(x), "+m"(mask));  // or GCC copies them to the stack anew for each lane
+    FG_UNROLL for (int lane = 0; lane < LANES; lane++) {
+        if (!is_same<Which, All> && !mask[lane]) continue;
+        T* target = base + ((I*)&offsets)[lane];
+        auto value = ((typename Format<T>::Lane*)&x)[lane];
+        if constexpr (sizeof(T) >= 4 && is_same<const Merge, decltype(by_sum)>) *target += value;
+        else store_one(target, merge(broadcast(target), Lanes<T>(value)));
     }
 }
 

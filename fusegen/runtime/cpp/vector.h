@@ -198,6 +198,7 @@ template <class T> Vec<T> where(const Mask& mask, const Vec<T>& yes, const Vec<T
 
 // Which lanes of a vector lie inside the tensor: All, the First few, or those of a Mask.
 struct All {
+    static constexpr int count = LANES;
     operator Mask() const { return -1; }
     const Mask& operator&(const Mask& mask) const { return mask; }
 };
