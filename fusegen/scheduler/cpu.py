@@ -135,7 +135,7 @@ def _kept_apart(part: Part, target: Target) -> Part | None:
         if axis == nest.rows:
             return replace(part, row_block=unit * max(target.tile // (unit * cols), 1), col_block=cols)
         unit = math.lcm(unit, LEAST_ACROSS)
-        return replace(part, row_block=rows, col_block=unit * -(-cols // (unit * target.processors)))
+        return replace(part, row_block=rows, col_block=unit * ceil_quotient(cols, unit * target.processors))
     return None
 
 

@@ -54,7 +54,7 @@ def add_lookups(program: Program, target_of: Callable[[torch.device], Target]) -
     operations: list[Operation] = []
     for number, op in enumerate(program.operations):
         if isinstance(op, Loop):
-            with blame("inlining", op.origins):
+            with blame("tiling", op.origins):
                 operations += _with_lookups(op, f"_lookup_{number}", program.hints, target_of(op.device))
         else:
             operations.append(op)
