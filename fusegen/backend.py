@@ -17,8 +17,9 @@ from fusegen.errors import blame
 from fusegen.ir.program import Call, Program
 from fusegen.ir.verify import verify
 from fusegen.runtime import cache
-from fusegen.runtime.artifact import Artifact, Replay
+from fusegen.runtime.artifact import Artifact
 from fusegen.runtime.building import workers
+from fusegen.runtime.replay import Replay, forget_recordings
 from fusegen.scheduler import schedule
 from fusegen.scheduler.replay import obstacle_to_replay
 from fusegen.targets import generates_for, machine_facts, target_of
@@ -33,10 +34,12 @@ def _replay(program: Program) -> Replay:
     if obstacle := obstacle_to_replay(program):
         return Replay(obstacle)
     written = {buffer.storage for operation in program.operations for buffer in operation.writes}
+    calls = [operation for operation in program.operations if isinstance(operation, Call)]
     return Replay(
         device=next(buffer.device.index for buffer in written | program.given if buffer.device.type == "cuda"),
-        mutated=tuple(n for n, given in enumerate(program.inputs) if given.value in written),
-        may_synchronize=any(isinstance(op, Call) and op.kind == "fallback" for op in program.operations),
+        mutated=frozenset(n for n, given in enumerate(program.inputs) if given.value in written),
+        calls_libraries=bool(calls),
+        may_synchronize=any(call.kind == "fallback" for call in calls),
     )
 
 
@@ -96,3 +99,6 @@ def compile_graph(
     is_watched = observer is not None or observe.is_wanted(chosen)
     key = None if is_watched else cache.digest(chosen, machine_facts(chosen), cache.source_digest())
     return capture.trace(graph, example_inputs, compile_one, _OPS, chosen, key)
+
+
+compile_graph.reset = forget_recordings  # type: ignore[attr-defined]  # torch.compiler.reset() calls it

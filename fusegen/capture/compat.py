@@ -1,9 +1,7 @@
 """Every use of a private PyTorch interface that may differ between releases."""
 
-import contextlib
 import functools
-import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 from unittest import mock
 
@@ -16,6 +14,7 @@ from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler, aot_m
 
 from fusegen.capture.caching import Compiled, our_cache
 from fusegen.errors import blame
+from fusegen.runtime.collector import without_garbage_collection
 
 
 def _mark_donated(backward: fx.GraphModule) -> None:
@@ -74,18 +73,6 @@ def _unwrapped(compiled: Compiled, attributes: Sequence[torch.Tensor]) -> Callab
     return forward
 
 
-@contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Tracing makes millions of objects that stay alive, and the collector would walk them again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def run_aot_autograd(
     graph: fx.GraphModule,
     example_inputs: Sequence[Any],
@@ -124,7 +111,8 @@ def run_aot_autograd(
     }
 
     def run(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        with torch._functorch.config.patch(config), our_cache(str(cache_salt), results), _without_garbage_collection():
+        # Tracing makes millions of objects that stay alive, and the collector would walk them again and again.
+        with torch._functorch.config.patch(config), our_cache(str(cache_salt), results), without_garbage_collection():
             wrapped = aot_module_simplified(graph, inputs, keep_inference_input_mutations=True, **settings)
         is_bare = len(results) == 1 and results[0].bare_mutations is not None and not is_nested
         return _unwrapped(results[0], attributes) if is_bare else wrapped

@@ -7,16 +7,7 @@ import torch
 
 from fusegen.runtime.building import card_of
 from fusegen.runtime.folder import load_wrapper
-from fusegen.runtime.replay import Replayer, warn_not_captured
-
-
-class Replay(NamedTuple):
-    """How to run under CUDA graphs, or why not to."""
-
-    obstacle: str = ""
-    device: int = 0
-    mutated: tuple[int, ...] = ()
-    may_synchronize: bool = False
+from fusegen.runtime.replay import Replay, Replayer, warn_not_captured
 
 
 class Artifact(NamedTuple):
@@ -43,4 +34,4 @@ class Artifact(NamedTuple):
         if self.replay.obstacle:
             warn_not_captured(self.replay.obstacle)
             return wrapper.call
-        return Replayer(wrapper.call, self.replay.device, self.replay.mutated, self.replay.may_synchronize)
+        return Replayer(wrapper.call, self.replay)

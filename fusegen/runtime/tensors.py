@@ -36,12 +36,8 @@ def recycle(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ..
 
 def recycle_saved(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
     """The same for a tensor saved for this backward pass, unless it may be needed again: then fresh memory."""
-    is_needed = torch._C._autograd._get_current_graph_task_keep_graph() or (
-        tensor.is_cuda and torch._C._cuda_isCurrentStreamCapturing()
-    )
-    if (
-        is_needed or torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
-    ):  # the tensor's, and the one just made
+    is_shared = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2  # the tensor's, and the one just made
+    if is_shared or torch._C._autograd._get_current_graph_task_keep_graph():
         return tensor.new_empty_strided(shape, strides)
     return recycle(tensor, shape, strides)
 

@@ -1,6 +1,7 @@
 """Outputs, gradients and updated buffers of real models are as close to float64's as eager's are."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -63,6 +64,30 @@ def test_forward_and_gradients(build, device):
     case = build(full=device == "cuda")
     got = observe_compiled(case, device, torch.float32)
     assert_as_accurate(got, observe(case, device, torch.float32), observe(case, device, torch.float64))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("build", ZOO)
+def test_replayed_training_follows_eager(build):
+    """The parameters change at each step, so a stale or overwritten tensor shows."""
+    case = build(full=False)
+    inputs = tree_map_only(torch.Tensor, lambda x: (x.double() if x.is_floating_point() else x).cuda(), case.inputs)
+
+    def train(wrap):
+        model = copy.deepcopy(case.model).cuda().double()
+        optimizer, call = torch.optim.SGD(model.parameters(), lr=1e-3), wrap(lambda inputs: case.call(model, inputs))
+        for step in range(7):
+            loss = sum(output.sin().mean() for output in tree_leaves(call(inputs)))
+            if step >= 3:  # until then, the gradients accumulate
+                optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        return loss, model.state_dict()
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "fusegen runs a graph without CUDA graphs, because (copying|its sizes or)")
+        got = train(lambda fn: torch.compile(fn, backend="fusegen", mode="reduce-overhead"))
+    torch.testing.assert_close(got, train(lambda fn: fn), rtol=1e-5, atol=1e-7)  # some layers compute in float32
 
 
 @pytest.mark.gpu

@@ -8,20 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from fusegen.runtime import tensors
+from tests.runtime.helpers import replayed, reserved
 
 gpu = pytest.mark.gpu
-
-
-def replayed(fn, **settings):
-    return torch.compile(fn, backend="fusegen", mode="reduce-overhead", **settings)
-
-
-@pytest.fixture
-def replays():
-    with mock.patch.object(
-        torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=torch.cuda.CUDAGraph.replay
-    ) as spy:
-        yield spy
 
 
 def test_a_graph_that_cannot_be_captured_says_why():
@@ -68,7 +57,7 @@ def test_changing_shapes_keep_memory_bounded():
         x = torch.randn(rows, 4096, device="cuda")
         for _ in range(3):
             torch.testing.assert_close(compiled(x), x.softmax(-1))
-        used.append(torch.cuda.memory_allocated())
+        used.append(reserved())
     assert max(used) - used[0] < 24 * 60 * 4096 * 4
 
 

@@ -1,0 +1,159 @@
+"""One CUDA graph of a wrapper. It reads its inputs at fixed addresses, and writes its outputs to a pool."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import UntypedStorage as Storage
+
+from fusegen.runtime.pool import Loan, Output, Pool, alias, surrendered
+
+Wrapper = Callable[[list[Any]], Sequence[Any]]
+address = torch.Tensor.data_ptr
+
+
+def on_gpu(arg: Any) -> bool:
+    return isinstance(arg, torch.Tensor) and arg.is_cuda
+
+
+def memory_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Its elements from the first to the last, gaps included."""
+    span = 1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided([span if tensor.numel() else 0], [1])
+
+
+def _on(storage: Storage, like: torch.Tensor) -> torch.Tensor:
+    return like.data.set_(storage, like.storage_offset(), like.shape, like.stride())
+
+
+def _identity(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+class _PassedOn(NamedTuple):
+    """An output that is an input, or a view of one."""
+
+    source: int
+    view: tuple[torch.Size, tuple[int, ...], int, torch.dtype] | None = None
+
+    def of(self, args: list[Any]) -> Any:
+        given = args[self.source]
+        if self.view is None:
+            return given
+        shape, strides, shift, dtype = self.view
+        return given.as_strided(shape, strides, given.storage_offset() + shift).view(dtype)
+
+
+class Recording:
+    """`moving` inputs are copied to a fixed place. `occupied` is emptied."""
+
+    def __init__(
+        self,
+        call: Wrapper,
+        args: list[Any],
+        moving: Collection[int],
+        outputs: defaultdict[int, Output],
+        pool: Pool,
+        occupied: dict[Loan, Storage],
+    ) -> None:
+        self.pool, self.graph, self.replays = pool, torch.cuda.CUDAGraph(), 0
+        self.fixed = [n for n in range(len(args)) if on_gpu(args[n]) and n not in moving]
+        self.addresses = [address(args[n]) for n in self.fixed]
+        by_identity = {loan.identity: loan for loan in occupied}
+        borrowed = {n: by_identity[_identity(args[n])] for n in self.fixed if _identity(args[n]) in by_identity}
+        free = surrendered(args, borrowed)
+        self.consumed = {n: loan for n, loan in borrowed.items() if loan in free}  # inputs that it may write over
+        self.spared = frozenset(occupied.keys() - free)  # it may write over all else in the pool
+        # In the pool, these would split the large blocks that the wrapper is about to ask for.
+        self.staged = {n: torch.empty_like(memory_of(args[n])) for n in moving}
+        self.results: list[Any] = []  # with None for what the next three supply
+        self.tensors: dict[int, torch.Tensor] = {}
+        self.passed_on: dict[int, _PassedOn] = {}
+        self.repeats: dict[int, int] = {}  # autograd tells by a gradient's identity whether it is shared
+        self.loans: list[Loan] = []
+        with pool.capturing(self.graph):
+            self._capture(call, args, outputs, occupied)
+            occupied.clear()
+        for loan in self.loans:
+            loan.mark_idle()
+
+    def _capture(
+        self, call: Wrapper, args: list[Any], outputs: defaultdict[int, Output], occupied: dict[Loan, Storage]
+    ) -> None:
+        beside = frozenset(loan.output for loan in occupied)
+        # A wrapper leaves an input alone if another tensor has its storage, as those in `args` now do.
+        inputs = [arg.data if on_gpu(arg) else arg for arg in args]
+        for n, place in self.staged.items():
+            inputs[n] = place.as_strided(args[n].shape, args[n].stride())
+        for n, loan in self.consumed.items():
+            inputs[n] = _on(occupied[loan], args[n])
+        for loan in set(self.consumed.values()):
+            del occupied[loan]  # it returns to the pool when the wrapper is done with it
+        given = {n: t for n, t in enumerate(inputs) if isinstance(t, torch.Tensor) and n not in self.consumed}
+        self._sort_results(call(inputs), given, outputs, beside)
+
+    def _sort_results(
+        self,
+        results: Sequence[Any],
+        given: dict[int, torch.Tensor],
+        outputs: defaultdict[int, Output],
+        beside: frozenset[Output],
+    ) -> None:
+        inputs = {id(tensor): n for n, tensor in given.items()}
+        bases = {_identity(tensor): n for n, tensor in given.items()}
+        segments = self.pool.segments()
+        firsts: dict[int, int] = {}
+        loans: dict[int, Loan] = {}
+        self.results = [None if isinstance(result, torch.Tensor) else result for result in results]
+        for n, result in enumerate(results):
+            if not isinstance(result, torch.Tensor):
+                continue
+            storage = result.untyped_storage()
+            if firsts.setdefault(id(result), n) != n:
+                self.repeats[n] = firsts[id(result)]
+            elif id(result) in inputs:
+                self.passed_on[n] = _PassedOn(inputs[id(result)])
+            elif (base := bases.get(storage._cdata)) is not None:
+                shift = result.storage_offset() - given[base].storage_offset()
+                self.passed_on[n] = _PassedOn(base, (result.shape, result.stride(), shift, result.dtype))
+            elif any(segment.holds(storage.data_ptr()) for segment in segments):
+                if storage._cdata not in loans:
+                    loans[storage._cdata] = Loan(alias(storage, self.graph), outputs[n], beside)
+                loan = loans[storage._cdata]
+                self.tensors[n] = loan.tensors[n] = _on(loan.storage, result)
+            else:  # empty, constant or on the CPU: no replay writes it
+                self.tensors[n] = result
+        self.loans = list(loans.values())
+
+    def finds_inputs(self, args: list[Any]) -> bool:
+        return [address(args[n]) for n in self.fixed] == self.addresses
+
+    def endangered(self, args: list[Any]) -> set[Loan]:
+        """What callers still hold, and a replay could write over."""
+        return self.pool.in_use(self.spared | surrendered(args, self.consumed) if self.consumed else self.spared)
+
+    def replay(self, args: list[Any], mutated: Collection[int]) -> list[Any]:
+        if self.staged:
+            torch._foreach_copy_(list(self.staged.values()), [memory_of(args[n]) for n in self.staged])
+        self.graph.replay()
+        self.replays += 1
+        for n in self.staged:
+            if n in mutated:
+                args[n].data.copy_(self.staged[n].as_strided(args[n].shape, args[n].stride()))
+        results = list(self.results)
+        for n, tensor in self.tensors.items():
+            results[n] = tensor.data
+        self.pool.lent.update(self.loans)
+        if kept := [loan for loan in self.loans if loan.output.is_kept]:
+            copies = [torch.empty_like(loan.words) for loan in kept]
+            torch._foreach_copy_(copies, [loan.words for loan in kept])
+            for loan, copy in zip(kept, copies, strict=True):
+                for n, tensor in loan.tensors.items():
+                    results[n] = _on(copy.untyped_storage(), tensor)
+        for n, passed_on in self.passed_on.items():
+            results[n] = passed_on.of(args)
+        for n, first in self.repeats.items():
+            results[n] = results[first]
+        args.clear()
+        return results
