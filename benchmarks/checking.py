@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.timing import ON_GPU, synchronize
+from benchmarks.timing import synchronize
 
 # These catch a benchmark of the wrong computation. Finer checks are the tests' job.
 LARGEST_ERROR = 0.1
@@ -49,16 +49,15 @@ def make_step(work, fn):
 
 
 def first_calls(work, step):
-    """Call a new step once, or three times if it updates state or the third may be replayed from a CUDA graph."""
+    """Call a new step once, or three times if it updates state."""
     initial = [t.detach().clone() for t in work.state]
     synchronize()
     start = time.perf_counter()
     outputs = step()
     synchronize()
     first_s = time.perf_counter() - start
-    for _ in range(2 if work.state or ON_GPU else 0):
-        del outputs  # a replay treats outputs that are still held differently
-        outputs = step()
+    for _ in range(2 if work.state else 0):
+        step()
     changes = [t.detach() - old for t, old in zip(work.state, initial)]
     seen = [t for t in tree_leaves((outputs, changes)) if t is not None]
     return Outcome(first_s, [t.float().norm() for t in seen] if work.random else seen)

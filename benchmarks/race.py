@@ -31,7 +31,7 @@ class Trial(DeviceUser):
 
     def compile_and_check(self):
         build = WORKLOADS[self.name].build
-        work = build_seeded(build, self.setup)
+        work = self.work = build_seeded(build, self.setup)
         if self.backend in UNCOMPILED:
             fn = work.native if self.backend == "native" else work.fn
         else:
@@ -53,6 +53,14 @@ class Trial(DeviceUser):
 
     def time_kernels(self):
         return kernel_profile(self.step)
+
+    def check_again(self):
+        """A first call is never replayed from a CUDA graph. This comes last, as it changes what the allocator holds."""
+        may_replay = ":" in self.backend or (self.backend == "fusegen" and self.settings.options)
+        if may_replay and not self.work.state:  # one with state has been checked over three calls
+            outcome = first_calls(self.work, self.step)
+            check_against_eager(outcome, WORKLOADS[self.name].build, self.setup)
+            torch.cuda.empty_cache()
 
 
 def run_batch(context, trials, patience_s):
@@ -76,4 +84,5 @@ def run_batch(context, trials, patience_s):
         if ON_GPU:
             call_together(workers, "start_profiler", TIMING_PATIENCE_S)
             one_at_a_time("time_kernels")
+        one_at_a_time("check_again")
     return rows

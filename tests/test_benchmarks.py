@@ -9,7 +9,9 @@ import torch
 
 from benchmarks import __main__ as race
 from benchmarks import report
+from benchmarks.backends import CompileSettings
 from benchmarks.checking import WrongResult, build_seeded, check_against_eager, first_calls, make_step
+from benchmarks.race import Trial
 from benchmarks.results import Results, ResultsError
 from benchmarks.sweep import __main__ as sweep
 from benchmarks.sweep.points import WIDTHS, Point, make_points
@@ -61,6 +63,16 @@ def test_wrong_results_are_refused(name, spoil):
     work = build_seeded(build, SMALL)
     with pytest.raises(WrongResult):
         check_against_eager(first_calls(work, make_step(work, spoil(work.fn))), build, SMALL)
+
+
+def test_a_mode_is_checked_again_after_its_first_call():
+    trial = Trial("bias_gelu", "fusegen:reduce-overhead", SMALL, CompileSettings(), cache=None)
+    trial.work = build_seeded(WORKLOADS["bias_gelu"].build, SMALL)
+    trial.step = step = make_step(trial.work, trial.work.fn)
+    trial.check_again()
+    trial.step = lambda: step() * 1.5
+    with pytest.raises(WrongResult):
+        trial.check_again()
 
 
 def test_means_are_geometric_and_count_failures():
