@@ -56,6 +56,8 @@ class Table:
             if table.addresses == addresses and table.numbers == numbers:
                 return table
         side = torch.cuda.Stream()
+        if side == torch.cuda.current_stream():  # PyTorch hands out the same few streams in turn
+            side = torch.cuda.Stream()
         with cuda.outside_capture(), torch.cuda.stream(side):
             self._captured.append(self._upload(side.cuda_stream, addresses, numbers, pinned=False))
             side.synchronize()
