@@ -1,9 +1,7 @@
 """The memory that CUDA graphs share: little is taken, and none that a caller holds is written."""
 
-import copy
 import itertools
 import random
-import threading
 from unittest import mock
 
 import pytest
@@ -12,6 +10,14 @@ import torch
 from fusegen.runtime.pool import LARGEST_SMALL, UNIT, Loan, Output, Segment, lies_in_a_pool, surrendered
 from fusegen.runtime.recording import Recording
 from tests.runtime.helpers import replayed, reserved
+from tests.runtime.programs import (
+    STEPS,
+    exact_functions,
+    shuffled_calls,
+    shuffled_calls_in_threads,
+    small_integers,
+    two_graphs,
+)
 
 gpu = pytest.mark.gpu
 pytestmark = pytest.mark.filterwarnings("error:fusegen runs a graph without")
@@ -46,52 +52,14 @@ def test_a_loan_is_surrendered_only_if_nothing_else_reaches_it(hold):
     assert loan.holders() == 0
 
 
-def two_graphs():
-    """Layers with a graph break among them, whose activations outweigh all else."""
-    torch.manual_seed(0)
-    model = torch.nn.ModuleList(torch.nn.Linear(256, 256) for _ in range(12)).cuda()
-
-    def half(layers, x):
-        for layer in layers:
-            x = layer(x).sin()
-        return x
-
-    def loss_of(x):
-        x = half(model[:6], x)
-        torch._dynamo.graph_break()
-        return half(model[6:], x).square().mean()
-
-    return model, loss_of
-
-
-def zeroing_first(model, loss_of, x):
-    model.zero_grad()
-    (loss := loss_of(x)).backward()
-    return loss
-
-
-def zeroing_after_the_forward_pass(model, loss_of, x):
-    loss = loss_of(x)
-    model.zero_grad()
-    loss.backward()
-    return loss
-
-
-def accumulating(model, loss_of, x):
-    model.zero_grad()
-    loss_of(x).backward()
-    (loss := loss_of(x)).backward()
-    return loss
-
-
 @gpu
-@pytest.mark.parametrize("step", [zeroing_first, zeroing_after_the_forward_pass, accumulating])
+@pytest.mark.parametrize("step", STEPS)
 def test_training_takes_about_the_memory_of_the_default_mode(step, captures):
     x = torch.randn(2**16, 256, device="cuda")
 
     def train(mode):
         torch._dynamo.reset()
-        model, loss_of = two_graphs()
+        model, loss_of = two_graphs("cuda")
         compiled, before = torch.compile(loss_of, backend="fusegen", mode=mode), reserved()
         torch.cuda.reset_peak_memory_stats()
         for number in range(10):
@@ -134,7 +102,7 @@ def test_a_reset_returns_the_memory_once_no_result_lies_in_it():
 
 @gpu
 def test_gradients_that_are_dropped_at_once_are_lent():
-    model, loss_of = two_graphs()
+    model, loss_of = two_graphs("cuda")
     compiled, x = replayed(loss_of), torch.randn(8, 256, device="cuda")
     for _ in range(300):
         torch.autograd.grad(compiled(x), list(model.parameters()))
@@ -143,7 +111,7 @@ def test_gradients_that_are_dropped_at_once_are_lent():
 
 @gpu
 def test_a_backward_pass_spares_saved_tensors_that_are_needed_again(replays):
-    model, loss_of = two_graphs()
+    model, loss_of = two_graphs("cuda")
     compiled, x = replayed(loss_of), torch.randn(2**15, 256, device="cuda")
     want = torch.autograd.grad(torch.compile(lambda x: loss_of(x), backend="fusegen")(x), list(model.parameters()))
     for passes in (1, 1, 1, 3, 1, 2):
@@ -204,40 +172,10 @@ def allocator(request):
     torch._C._accelerator_setAllocatorSettings(request.param[1])
 
 
-def shuffled_calls(seed, weight, functions, steps):
-    """Calls and backward passes in a habitual order with lapses, while results are held for a while and checked."""
-    rng, held, pending = random.Random(seed), [], []
-    inputs = [torch.randint(-2, 3, (rows, 64), device="cuda").double() for rows in (8, 3000, 50_000)]
-    habit = [(rng.choice(functions), rng.choice(inputs)) for _ in range(4)]
-    for step in range(steps):
-        (plain, compiled), x = habit[step % 4] if rng.random() < 0.9 else (rng.choice(functions), rng.choice(inputs))
-        x = x.roll(step, 0)
-        got, want = compiled(x, weight), plain(x, weight)
-        held.append((step + rng.choice([0] * 20 + [1, 2, 9]), got.detach(), want.detach()))
-        if got.requires_grad:
-            pending.append((step + rng.choice([0] * 20 + [1, 2]), got, want))
-        for _, got, want in (entry for entry in pending if entry[0] == step):
-            grads = (torch.autograd.grad(y, weight, torch.ones_like(y))[0] for y in (got, want))
-            held.append((step + rng.choice([0] * 20 + [1, 5]), *grads))
-        assert all(torch.equal(got, want) for _, got, want in held), f"step {step}"
-        held, pending = ([entry for entry in entries if entry[0] > step] for entries in (held, pending))
-        del got, want
-
-
-def exact_functions():
-    """On small integers in float64, any order of summing gives the same bits."""
-    functions = [
-        lambda x, w: ((x @ w).relu() @ w).square(),
-        lambda x, w: ((x @ w.detach()) * x @ w.detach().T)[:, :7] + 1,
-        lambda x, w: ((x @ w) * (x @ w.T)).sum(1),
-    ]
-    return [(fn, replayed(fn, dynamic=True)) for fn in functions]
-
-
 @gpu
 @pytest.mark.filterwarnings("ignore:fusegen runs a graph without")
 def test_no_order_of_calls_writes_over_what_is_held(allocator, replays):
-    weight = torch.randint(-1, 2, (64, 64), device="cuda").double().requires_grad_()
+    weight = small_integers(64, 1, "cuda").requires_grad_()
     for seed in range(3):
         torch._dynamo.reset()
         shuffled_calls(seed, weight, exact_functions(), steps=120)
@@ -247,21 +185,5 @@ def test_no_order_of_calls_writes_over_what_is_held(allocator, replays):
 @gpu
 @pytest.mark.filterwarnings("ignore:fusegen runs a graph without")
 def test_threads_share_a_pool(replays):
-    weight, failures = torch.randint(-1, 2, (64, 64), device="cuda").double().requires_grad_(), []
-    functions = exact_functions()
-    shuffled_calls(0, weight, functions, steps=40)
-
-    def work(seed, stream):
-        try:
-            with torch.cuda.stream(stream):
-                shuffled_calls(seed, copy.deepcopy(weight), functions, steps=60)
-        except Exception as error:
-            failures.append(error)
-
-    streams = [None, None, torch.cuda.Stream()]
-    threads = [threading.Thread(target=work, args=pair) for pair in enumerate(streams)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert not failures and replays.call_count > 80
+    shuffled_calls_in_threads(small_integers(64, 1, "cuda").requires_grad_(), [None, None, torch.cuda.Stream()])
+    assert replays.call_count > 80
