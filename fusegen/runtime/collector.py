@@ -8,7 +8,8 @@ from collections.abc import Iterator
 @contextlib.contextmanager
 def without_garbage_collection() -> Iterator[None]:
     was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled:  # otherwise another thread may be about to enable it again
+        gc.disable()
     try:
         yield
     finally:

@@ -173,7 +173,6 @@ def allocator(request):
 
 
 @gpu
-@pytest.mark.filterwarnings("ignore:fusegen runs a graph without")
 def test_no_order_of_calls_writes_over_what_is_held(allocator, replays):
     weight = small_integers(64, 1, "cuda").requires_grad_()
     for seed in range(3):
@@ -183,7 +182,6 @@ def test_no_order_of_calls_writes_over_what_is_held(allocator, replays):
 
 
 @gpu
-@pytest.mark.filterwarnings("ignore:fusegen runs a graph without")
 def test_threads_share_a_pool(replays):
     shuffled_calls_in_threads(small_integers(64, 1, "cuda").requires_grad_(), [None, None, torch.cuda.Stream()])
     assert replays.call_count > 80
