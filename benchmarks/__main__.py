@@ -15,7 +15,7 @@ own. A batch of pairs compiles side by side and is checked; then each is timed a
   peak      the most memory allocated while timing, inputs included. It may miss the pools of CUDA graphs;
             the JSON's reserved_mb has all that PyTorch holds
   error     the worst relative L2 distance from eager, over outputs, gradients and changes of state;
-            past 0.1 (0.3 with dropout) the row fails, and so does the run
+            past 0.1 (0.3 with dropout, or the workload's own) the row fails, and so does the run
 
 Without a GPU the workloads run on the CPU, and by default they are the pointwise and reduction ones, an eighth as tall.
 

@@ -72,6 +72,6 @@ def check_against_eager(outcome, build, setup):
         for got, want in zip(outcome.tensors, eager.tensors, strict=True)
     ]
     error = torch.stack(errors).max().item()
-    if not error < (LARGEST_ERROR_WITH_DROPOUT if work.random else LARGEST_ERROR):
+    if not error < (work.tolerance or (LARGEST_ERROR_WITH_DROPOUT if work.random else LARGEST_ERROR)):
         raise WrongResult(f"{error:.2g} from eager")
     return error

@@ -46,6 +46,7 @@ class Workload:
     native: Callable | None = None  # PyTorch's own fused kernel for the job
     random: bool = False  # it uses dropout, so only the results' norms can be compared
     before: Callable = lambda: None  # runs uncompiled ahead of each call
+    tolerance: float = 0  # set only where dropout or routing makes eager's own result that loose
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from typing import Any
 from torch import fx
 
 from fusegen import capture, lowering, scheduler, tuning
+from fusegen.capture.attention.matching import AttentionSupport
+from fusegen.capture.boundary.global_state import allows_tf32
 from fusegen.codegen import entry_of, generate
 from fusegen.config import Options, resolve
 from fusegen.debug import observe
@@ -18,7 +20,7 @@ from fusegen.runtime.cuda_graphs.replay import forget_recordings
 from fusegen.runtime.triton.building import workers
 from fusegen.scheduler.launches.cuda_graphs import plan_replay
 from fusegen.scheduler.plans import Context, Schedule
-from fusegen.targets import generates_for, machine_facts, target_of
+from fusegen.targets import attention_readiness, generates_for, machine_facts, target_of
 from fusegen.torch_internals import warn_of_unchecked_version
 
 Observer = Callable[[Stages], None]
@@ -34,10 +36,12 @@ class Compiler:
     options: Options
     observer: Observer | None = None
     earlier: list[PassRun] = dataclasses.field(default_factory=list)  # the passes on Dynamo's and the joint graph
+    # Read now, while Dynamo's guard for it holds. A backward graph is compiled later.
+    allows_tf32: bool = dataclasses.field(default_factory=allows_tf32)
 
     def improve(self, graph: fx.GraphModule, role: str, name: str) -> None:
         with observe.leaving_evidence(stages := Stages(name, role, graph, self.earlier), self.options):
-            _run_graph_passes(stages)
+            _run_graph_passes(stages, self.options)
 
     def compile(self, graph: fx.GraphModule, role: str, name: str, is_body: bool = False) -> Any:
         """An Artifact, or a function of the list of inputs. The body of a branch or loop skips the graph passes."""
@@ -51,15 +55,15 @@ class Compiler:
         options = self.options
 
         def compile_body(body: fx.GraphModule, name: str) -> Callable[[list[Any]], Any]:
-            inner = Compiler(dataclasses.replace(options, cuda_graphs=False), self.observer)
+            inner = dataclasses.replace(self, options=dataclasses.replace(options, cuda_graphs=False), earlier=[])
             compiled = inner.compile(body, stages.role, f"{stages.name}_{name}", is_body=True)
             return compiled.load() if isinstance(compiled, Artifact) else compiled
 
         if not is_body:
-            _run_graph_passes(stages)
+            _run_graph_passes(stages, options)
         with stages.running("the lowering"):
             stages.program = lowering.lower(
-                stages.graph, functools.partial(generates_for, options=options), compile_body
+                stages.graph, functools.partial(generates_for, options=options), compile_body, self.allows_tf32
             )
         stages.schedule = Schedule(stages.program)
         context = Context(options, functools.partial(target_of, options=options))
@@ -74,11 +78,12 @@ class Compiler:
         return Artifact(stages.generated.files, program.constants, stages.generated.expected, replay, entry=entry)
 
 
-def _run_graph_passes(stages: Stages) -> None:
-    for run, roles in capture.GRAPH_PASSES:
+def _run_graph_passes(stages: Stages, options: Options) -> None:
+    support = AttentionSupport(functools.partial(attention_readiness, options=options), not options.eager_random)
+    for run, roles, needs_support in capture.GRAPH_PASSES:
         if stages.role in roles:
             with stages.running(run.__name__):
-                run(stages.graph.graph)
+                run(stages.graph.graph, *[support] * needs_support)
 
 
 def compile_graph(

@@ -14,6 +14,8 @@ class Options:
     target: str = "auto"  # the GPU to plan Triton kernels for
     max_kernel_args: int = 250
     foreach_tables: bool = True  # launch members that share a body from one table
+    products: str = "auto"  # whether matrix products are generated, or left to the library
+    attention: str = "auto"  # and attention
     eager_random: bool = False  # draw the very numbers that eager would, in ATen
     cuda_graphs: bool = False  # replay each graph's launches as one CUDA graph
     autotune: bool = False  # time other tilings on the card
@@ -21,7 +23,11 @@ class Options:
     check: bool = False  # compare each kernel with its ops run in eager
 
 
-_CHOICES = {"cpu_target": ("auto", "cpp", "interpreter", "aten"), "target": ("auto", "sm_90", "gfx942", "tiny")}
+_CHOICES = {
+    "cpu_target": ("auto", "cpp", "interpreter", "aten"),
+    "target": ("auto", "sm_90", "gfx942", "tiny"),
+    **dict.fromkeys(("products", "attention"), ("auto", "library", "generated")),
+}
 _RANGES = {"max_kernel_args": range(4, 4001)}
 _SWITCHES = dict.fromkeys(("1", "true", "on", "yes"), True) | dict.fromkeys(("0", "false", "off", "no"), False)
 _FROM_INDUCTOR = {

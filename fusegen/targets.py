@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from fusegen.capture.attention.matching import Readiness
 from fusegen.config import Options
 from fusegen.runtime.cpp import toolchain
 from fusegen.runtime.triton.building import card_of
@@ -26,6 +27,8 @@ def _card(index: int) -> Gpu:
         cache_bytes=facts.L2_cache_size,
         cycles_per_microsecond=clock or like.cycles_per_microsecond,
         bytes_per_microsecond=bandwidth or like.bytes_per_microsecond,
+        has_descriptors=like.has_descriptors and facts.major >= 9,
+        has_product_rates=like.has_product_rates and facts.major == 9,
         warp_size=facts.warp_size,
         max_threads=facts.max_threads_per_multi_processor,
         registers=getattr(facts, "regs_per_multiprocessor", like.registers),
@@ -64,6 +67,15 @@ def target_of(device: torch.device, options: Options) -> Target:
     if options.target != "auto":
         return TARGETS[options.target]
     return _card(device.index) if device.type == "cuda" else INTERPRETER
+
+
+def attention_readiness(device: torch.device, options: Options) -> Readiness:
+    target = target_of(device, options) if generates_for(device, torch.float32, options) else None
+    if not isinstance(target, Gpu) or options.attention == "library":
+        return Readiness.NEVER
+    if options.attention == "generated":
+        return Readiness.ALWAYS
+    return Readiness.IF_FASTER if target.has_product_rates else Readiness.IF_NEEDED
 
 
 def machine_facts(options: Options) -> list[object]:

@@ -49,7 +49,7 @@ class Planned(NamedTuple):
         return {name: build.result() for name, build in builds.items()}
 
 
-def plan(fn, *args, target="sm_90", dynamic=None, **options):
+def plan(fn, *args, target="sm_90", dynamic=None, backward=False, **options):
     """The arguments may be uninitialised: no kernel runs."""
     graphs = []
 
@@ -59,7 +59,9 @@ def plan(fn, *args, target="sm_90", dynamic=None, **options):
         )
 
     with mock.patch("fusegen.runtime.triton.interpreter.interpret"):
-        torch.compile(fn, backend=backend, dynamic=dynamic)(*args)
+        result = torch.compile(fn, backend=backend, dynamic=dynamic)(*args)
+        if backward:
+            result.backward()
     return Planned(graphs, target)
 
 

@@ -40,7 +40,7 @@ def run_command(config, module, *flags):
     return subprocess.run(command, cwd=config.rootpath, capture_output=True, text=True, timeout=300)
 
 
-@pytest.mark.parametrize("name", [name for name, entry in WORKLOADS.items() if entry.group != "model"])
+@pytest.mark.parametrize("name", [name for name, entry in WORKLOADS.items() if not entry.imports])
 def test_workloads_repeat_themselves(name):
     build = WORKLOADS[name].build
     work = build_seeded(build, SMALL)

@@ -7,6 +7,8 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from fusegen.torch_internals.operators import detect_fake_mode
+
 _INHERITED = ("stack_trace", "partitioner_tag", "recompute", "ac_graph_id", "seq_nr")
 
 
@@ -18,6 +20,11 @@ def is_view(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return is_view(node.args[0])
     return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
+
+
+def hint(size: int | torch.SymInt) -> int:
+    """The example's value, or 0 if it depends on data."""
+    return size if isinstance(size, int) else size.node.hint or 0
 
 
 def may_be_one(size: int | torch.SymInt) -> bool:
@@ -35,6 +42,6 @@ def insert(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
         node = before.graph.call_function(target, args, kwargs)
     node.meta.update({key: before.meta[key] for key in _INHERITED if key in before.meta})
     examples, keywords = fx.map_arg((args, kwargs), example)
-    with example(node.all_input_nodes[0]).fake_mode:
+    with detect_fake_mode([*map(example, (*node.all_input_nodes, *before.all_input_nodes))]):
         node.meta["val"] = target(*examples, **keywords)
     return node

@@ -30,6 +30,16 @@ def define(schema: str, fake: Callable[..., Any], tags: Sequence[Any] = ()) -> C
     return register
 
 
+def composite(schema: str) -> Callable[[Callable[..., Any]], None]:
+    """An op that tracing takes apart. Unlike a plain function, it lets AOTAutograd cache a graph that calls it."""
+
+    def register(definition: Callable[..., Any]) -> None:
+        _library.define(f"{definition.__name__}{schema}")
+        _library.impl(definition.__name__, definition, "CompositeImplicitAutograd")
+
+    return register
+
+
 def _statistics(count: int) -> Callable[..., tuple[Tensor, ...]]:
     def fake(x: Tensor, dims: int | Sequence[int], *_: Any) -> tuple[Tensor, ...]:
         reduced = {dim % max(x.dim(), 1) for dim in ([dims] if isinstance(dims, int) else dims)}

@@ -3,6 +3,7 @@
 Whatever lies between the saved tensors and the backward pass is recomputed inside its kernels.
 """
 
+import math
 import operator
 
 import networkx
@@ -10,9 +11,10 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from fusegen.capture.attention import ops as attention
 from fusegen.capture.decompositions.table import OpSupport
 from fusegen.capture.effects import effects_of
-from fusegen.capture.nodes import is_view
+from fusegen.capture.nodes import example, hint, is_view
 from fusegen.capture.own_ops import DRAWS, own
 from fusegen.ir.sizes import UNKNOWN_SIZE_HINT
 from fusegen.torch_internals.operators import OpOverload
@@ -40,9 +42,39 @@ def _is_checkpointed(node: fx.Node) -> bool:
     return node.meta.get("recompute") in (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
+def _is_cheap(node: fx.Node) -> bool:
+    op = node.target
+    return isinstance(op, OpOverload) and (torch.Tag.pointwise in op.tags or op.overloadpacket in _CHEAP or op in DRAWS)
+
+
+def _scores(graph: fx.Graph) -> set[fx.Node]:
+    """What attention's kernels work out for themselves: all that is as large as a matrix of scores on the way to its
+    softmax, and the copies of grouped heads."""
+    found: set[fx.Node] = set()
+    for call in graph.find_nodes(op="call_function", target=own.attend.default):
+        least = math.prod(map(hint, example(call.args[0]).shape[-2:]))
+        pending, operands = [arg for arg in call.args[:2] if arg], [call.args[2]]
+        while pending:
+            node = pending.pop()
+            if node.target is own.scores.default:
+                found.add(node)
+                operands += node.args
+                continue
+            is_large = isinstance(example(node), torch.Tensor) and hint(example(node).numel()) >= least
+            is_inlined = is_view(node) or _is_cheap(node) or node.target is aten.index.Tensor
+            if is_large and is_inlined and node not in found:
+                found.add(node)
+                pending += node.all_input_nodes
+        for node in operands:
+            while is_view(node):
+                node = node.args[0]
+            found.update([node] * (node.target is aten.clone.default))
+    return found
+
+
 class _Costs:
     def __init__(self, graph: fx.Graph, forward: set[fx.Node], ops: OpSupport) -> None:
-        self.forward, self.ops = forward, ops
+        self.forward, self.ops, self.scores = forward, ops, _scores(graph)
         writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
         self.overwritten = {
             node.args[0] for node in writes if node.meta.get("partitioner_tag") != "must_be_in_backward"
@@ -56,6 +88,8 @@ class _Costs:
     def fuses(self, node: fx.Node) -> bool:
         if node.target is operator.getitem:
             return self.fuses(node.args[0])
+        if node.target in attention.KERNELS:
+            return False
         return node.target in self.ops.lowered or isinstance(
             node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool
         )
@@ -85,16 +119,15 @@ class _Costs:
     def may_recompute(self, node: fx.Node) -> bool:
         if node.op == "placeholder" or node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE:
             return False
+        if node in self.scores:
+            return True
         if node.meta.get("unbacked_bindings") and node in self.forward and not is_view(node):
             return isinstance(node.meta["val"], torch.SymFloat)
         if node not in self.forward or node.op == "get_attr" or node.target is operator.getitem or is_view(node):
             return True
         if not isinstance(node.target, OpOverload) or not isinstance(node.meta.get("val"), torch.Tensor):
             return self.fuses(node) and node.target not in self.ops.lowered  # arithmetic on sizes
-        is_cheap = (
-            torch.Tag.pointwise in node.target.tags or node.target.overloadpacket in _CHEAP or node.target in DRAWS
-        )
-        if not (is_cheap and self.fuses(node)):
+        if not (_is_cheap(node) and self.fuses(node)):
             return False
         # A value that a library call reads would be stored a second time. A sum that runs through many layers
         # would be replayed from its start.

@@ -4,6 +4,7 @@ import contextlib
 import keyword
 import re
 import textwrap
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -42,6 +43,12 @@ class Lines:
         self.depth += 1
         yield
         self.depth -= 1
+
+    def drop_unused(self, pattern: str) -> None:
+        """Drops the assignments that match the pattern, if nothing reads their names."""
+        mentions = Counter(re.findall(r"\w+", str(self)))
+        found = ((line, re.match(rf" *(\w+) = .*{pattern}", line)) for line in self.lines)
+        self.lines[:] = [line for line, match in found if not match or mentions[match[1]] > 1]
 
     def __str__(self) -> str:
         return "\n".join(self.lines) + "\n"

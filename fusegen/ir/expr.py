@@ -12,10 +12,21 @@
 | random            | seed, draw        | the counter        |                |
 | reduce, scan      | an element's state| the axes combined  | the combiner   |
 | pick              | a reduce or scan  |                    | which part     |
+| dot               | left, right, start and stop? | the axis that it binds | the precision |
+| mix               | a weight, a value, ranges? | the axis that it binds | the precision |
+| attend            | a logit, a value, a factor, ranges? | likewise | likewise      |
+| peak, total       | a logit, ranges?  | likewise           |                |
+| sweep             | a term, ranges?   | likewise           |                |
+| segment           | an end, a position| the axis that it binds |            |
 | store             | value, mask?      | offset, axes if it combines | buffer, mode |
 | cast, bitcast, and the rows of `OPS` | operands |       |                |
 
-A load whose mask is false touches no memory, and its value is unspecified.
+A load whose mask is false touches no memory, and its value is unspecified. A bound axis belongs to no loop, so to the
+loop around it a dot is a pointwise value.
+
+The *walks* are attention's, and may have dots inside. A mix is the sum of weight * value. Attend is a mix whose weights
+are factor * exp(logit - peak); total is the sum of those exponentials, and sweep a plain sum. The ranges are the first
+position that a row needs, the one after its last, and whether it needs all of those between.
 """
 
 from __future__ import annotations
@@ -35,6 +46,9 @@ from fusegen.ir.index import Axis, Index, index_of
 from fusegen.ir.ops import OPS
 from fusegen.ir.sizes import Size
 
+INNER, SEGMENT, WALKED = 1000, 1001, 1002  # the ids of the axes that dots, segments and walks bind
+WALKS = ("mix", "attend", "peak", "total", "sweep")
+_BINDING = frozenset(("reduce", "dot", "segment", *WALKS))
 _NO_AXES: frozenset[Axis] = frozenset()
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
 
@@ -97,7 +111,7 @@ class Expr:
 
     @property
     def combined_axes(self) -> frozenset[Axis]:
-        """Of a reduce or a scan."""
+        """Of a reduce, a scan, a dot, a segment or a walk."""
         return _NO_AXES.union(*(index.axes for index in self.indices))
 
 
@@ -122,7 +136,7 @@ def node(
             axes = axes | part.axes if axes else part.axes
     for index in indices:
         new.inputs += index.values
-    new.axes = axes - new.combined_axes if op == "reduce" else axes
+    new.axes = axes - new.combined_axes if op in _BINDING else axes
     return _interned.setdefault(key, new)
 
 
@@ -212,6 +226,20 @@ def pick(whole: Expr, position: int) -> Expr:
     return node("pick", whole.args[position].dtype, (whole,), data=position)
 
 
+def dot_product(left: Expr, right: Expr, inner: Axis, precision: str, bounds: tuple[Expr, ...] = ()) -> Expr:
+    """The sum of left * right over `inner`, or over the part of it from a start to a stop, in float32 or int32.
+
+    The precision is "exact", "tf32" to round float32 operands to that, or "fast" to let fp8 sums lose bits.
+    """
+    dtype = torch.float32 if left.dtype.is_floating_point else torch.int32
+    return node("dot", dtype, (left, right, *bounds), (index_of(inner),), precision)
+
+
+def segment_of(position: Index, end: Expr, segments: Axis) -> Expr:
+    """The first of the segments whose end lies beyond the position, or else the last."""
+    return node("segment", torch.int64, (end, value_of(position)), (index_of(segments),))
+
+
 def store(
     buffer: Buffer,
     offset: Index,
@@ -274,6 +302,15 @@ def where(condition: Expr, yes: Operand, no: Operand) -> Expr:
     if yes.dtype is torch.bool:
         return (condition & yes) | (~condition & no)
     return node("where", yes.dtype, (condition, yes, no))
+
+
+def padded_load(select: Expr) -> tuple[Expr, Expr] | None:
+    """Of a select between a float's load and +0.0: the load, and where it is taken."""
+    for taken in (1, 2) if select.op == "where" else ():
+        value, other = select.args[taken], select.args[3 - taken]
+        if value.op == "load" and value.indices[0].terms and other.op == "const" and str(other.data) == "0.0":
+            return value, select.args[0] if taken == 1 else ~select.args[0]
+    return None
 
 
 def _operands(operands: Sequence[Operand]) -> tuple[Expr, ...]:

@@ -30,13 +30,16 @@ OPS: dict[str, Op] = {
     # For use inside compound ops. A target may trade the last bits for speed.
     "quick_div": Op(3),
     "quick_exp": Op(3),
+    "quick_exp2": Op(1),  # gives 0 for a subnormal
     "sigmoid": Op(4),
 }
 
 _STRUCTURAL_COSTS = {"const": 0, "scalar": 0, "var": 0, "pick": 0, "read": 2, "load": 2, "checked": 4, "random": 20}
 _STRUCTURAL_COSTS["broadcast_div"] = 6  # a division whose divisor's reciprocal serves many elements
 # Of an op's instructions, those that a GPU runs on its special function units.
-_SPECIAL = dict.fromkeys("div sqrt rsqrt exp exp2 expm1 erf erfc pow quick_div quick_exp int_div int_rem".split(), 1)
+_SPECIAL = dict.fromkeys(
+    "div sqrt rsqrt exp exp2 expm1 erf erfc pow quick_div quick_exp quick_exp2 int_div int_rem".split(), 1
+)
 _SPECIAL |= {"sigmoid": 2, "tanh": 2}
 
 

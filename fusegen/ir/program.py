@@ -12,7 +12,7 @@ import torch
 
 from fusegen.ir.buffers import Buffer, View
 from fusegen.ir.effects import NO_EFFECTS, Effects
-from fusegen.ir.expr import Expr, rewrite, walk
+from fusegen.ir.expr import WALKS, Expr, rewrite, walk
 from fusegen.ir.index import Axis, Index
 from fusegen.ir.sizes import Hints, Size
 
@@ -62,12 +62,25 @@ class Loop:
         return [node for node in self.nodes if node.op in ("read", "load")]
 
     @cached_property
+    def walks(self) -> list[Expr]:
+        return [node for node in self.nodes if node.op in WALKS]
+
+    @cached_property
+    def dots(self) -> list[Expr]:
+        return [node for node in self.nodes if node.op == "dot"]
+
+    @cached_property
     def reads(self) -> tuple[Buffer, ...]:
         return tuple(dict.fromkeys(node.buffer for node in self.loads))
 
     @cached_property
     def writes(self) -> tuple[Buffer, ...]:
         return tuple(dict.fromkeys(node.buffer for node in self.stores))
+
+    @property
+    def is_unrolled(self) -> bool:
+        """Whether each point stores several elements of one buffer."""
+        return len(self.stores) > len(self.writes)
 
     def has(self, op: str) -> bool:
         return any(node.op == op for node in self.nodes)
@@ -110,6 +123,7 @@ class Call:
     awaits: tuple[Buffer, ...] = ()  # the inputs of earlier calls, which read them until this one returns
     random_state: tuple[Buffer, ...] = ()
     trusted_layout: bool = False  # its results surely have the strides that tracing predicted
+    as_loop: Loop | None = None  # of a matrix product: the same as a loop, which the scheduler may take instead
 
     @cached_property
     def reads(self) -> tuple[Buffer, ...]:

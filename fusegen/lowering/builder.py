@@ -10,7 +10,7 @@ import torch
 
 from fusegen.ir.buffers import Buffer, axes_of, coords_of, dense_buffer
 from fusegen.ir.combiners import identity
-from fusegen.ir.expr import Expr, combine, node, rewrite, store
+from fusegen.ir.expr import Expr, combine, node, rewrite, store, walk
 from fusegen.ir.index import Axis, Index
 from fusegen.ir.program import Loop, Operation, Origin
 from fusegen.ir.sizes import Hints, Size, contiguous_strides
@@ -35,12 +35,13 @@ class Window(Buffer):
 
 
 class Builder:
-    def __init__(self, hints: Hints, generates_for: GeneratesFor) -> None:
-        self.hints, self.generates_for = hints, generates_for
+    def __init__(self, hints: Hints, generates_for: GeneratesFor, allows_tf32: bool) -> None:
+        self.hints, self.generates_for, self.allows_tf32 = hints, generates_for, allows_tf32
         self.operations: list[Operation] = []
         self.fences = 0
         self.successor: dict[Buffer, Buffer] = {}
-        self.computed: set[Buffer] = set()  # those that an inlinable loop fills
+        self.computed: dict[Buffer, Expr] = {}  # those that a formula fills, with their elements
+        self.scored: set[Buffer] = set()  # those of them that come from attention's scores
         self.in_flight: dict[Buffer, tuple[Buffer, ...]] = {}  # by a collective's result: the inputs that it holds
         self._taken = set(_RESERVED)
         self._suffixes: dict[str, int] = {}
@@ -111,8 +112,13 @@ class Builder:
         """Give a value a buffer. The scheduler decides whether it is ever stored."""
         buffer = self.result_buffer(spec) if spec else self.temporary(value.shape, value.dtype, label)
         self.fill(buffer, value, inlinable=True)
-        self.computed.add(buffer)
+        self.computed[buffer] = value.broadcast(buffer.shape).expr.to(buffer.dtype)
+        if self.is_scored(value.expr):
+            self.scored.add(buffer)
         return buffer
+
+    def is_scored(self, element: Expr) -> bool:
+        return bool(self.scored) and any(n.op == "read" and n.buffer in self.scored for n in walk([element]))
 
     def named(self, value: Value, label: str = "") -> Value:
         """The same value in a loop of its own, so that the scheduler may compute it once and store it."""

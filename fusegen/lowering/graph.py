@@ -9,6 +9,7 @@ import sympy
 import torch
 from torch import fx
 
+from fusegen.capture.effects import effects_of
 from fusegen.errors import blame
 from fusegen.ir import dtypes
 from fusegen.ir.buffers import Buffer, View
@@ -45,13 +46,18 @@ _LITERALS = (bool, int, float, complex, str, torch.dtype, torch.device, torch.la
 BodyCompiler = Callable[[fx.GraphModule, str], Body]
 
 
-def lower(module: fx.GraphModule, generates_for: GeneratesFor, compile_body: BodyCompiler | None = None) -> Program:
+def lower(
+    module: fx.GraphModule,
+    generates_for: GeneratesFor,
+    compile_body: BodyCompiler | None = None,
+    allows_tf32: bool = False,
+) -> Program:
     """Ops on tensors that `generates_for` refuses stay with ATen.
 
     `compile_body` is given each branch and loop body, with its name. Without it they too stay with ATen.
     """
     guard_broadcasts(module.graph)
-    return _GraphLowering(module, generates_for, compile_body).run()
+    return _GraphLowering(module, Builder(hints_of(module.graph), generates_for, allows_tf32), compile_body).run()
 
 
 def _tensors(tree: Any) -> Iterator[torch.Tensor]:
@@ -84,9 +90,8 @@ def bindings_of(inputs: Sequence[Input]) -> tuple[tuple[sympy.Symbol, str, Path,
 
 
 class _GraphLowering:
-    def __init__(self, module: fx.GraphModule, generates_for: GeneratesFor, compile_body: BodyCompiler | None) -> None:
-        self.module, self.compile_body = module, compile_body
-        self.builder = Builder(hints_of(module.graph), generates_for)
+    def __init__(self, module: fx.GraphModule, builder: Builder, compile_body: BodyCompiler | None) -> None:
+        self.module, self.builder, self.compile_body = module, builder, compile_body
         self.lifetimes = Lifetimes(module.graph)
         self.mistyped = mistyped_nodes(module.graph)
         # A node's result: a Buffer if it owns memory, a Value if it is a view, or a number, an object or a list.
@@ -166,6 +171,14 @@ class _GraphLowering:
                 pass  # any loops that the rule emitted are dead code
         if can_call_in_place(node) and node not in self.mistyped:
             return self._call_in_place(node)
+        if node.target is aten.addmm.default and (total := self._running_sum(node)):
+            args, effects = (
+                (View.whole(total), *self._for_call(node.args[1:])),
+                effects_of(node)._replace(writes=("self",)),
+            )
+            callee = Callee(aten.addmm_.default, args, self._for_call(node.kwargs), None, effects=effects)
+            emit_call(self.builder, node, callee, self._keep)
+            return self.builder.latest(total)
         target = node.target
         if self.compile_body and node not in self.mistyped and (bodies := compilable_bodies(node)):
             target = CONTROL_FLOW[op_name(target)]
@@ -174,6 +187,11 @@ class _GraphLowering:
             example = object()
         callee = Callee(target, self._for_call(node.args), self._for_call(node.kwargs), example)
         return emit_call(self.builder, node, callee, self._keep)
+
+    def _running_sum(self, node: fx.Node) -> Buffer | None:
+        """The buffer of addmm's addend, if the product can be added to it in place. ATen would copy it first."""
+        is_alike = spec_of(example_of(node.args[0]))[:4] == spec_of(example_of(node))[:4]
+        return self._spare(node.args[0], node) if is_alike and node not in self.mistyped else None
 
     def _call_in_place(self, node: fx.Node) -> Any:
         targets = {key: self._writable(source, node) for key, source in overwritten_arguments(node).items()}

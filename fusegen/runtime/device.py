@@ -274,3 +274,91 @@ def load_pointer(entry, element: tl.constexpr, aligned: tl.constexpr):
     if aligned:
         pointer = tl.multiple_of(pointer, 16)
     return pointer
+
+
+@triton.jit
+def to_tf32(x):
+    """Rounds to nearest. Tensor cores would truncate, which doubles the error and gives it a sign."""
+    rounded = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+    return tl.where(x != x, float("nan"), rounded.to(tl.float32, bitcast=True))
+
+
+@triton.jit
+def place_tile(tile, row_tiles, col_tiles):
+    """Its row and column. Tiles go down bands of eight rows, so that those that run together share their operands."""
+    first = tile // (8 * col_tiles) * 8
+    height = tl.minimum(row_tiles - first, 8)
+    within = tile % (8 * col_tiles)
+    return first + within % height, within // height
+
+
+@triton.jit
+def segment_tiles(ends, number, count, rows, block: tl.constexpr):
+    """For each segment of the rows: its start, its stop, and how many tiles there are up to there. The last takes
+    all that the others leave, and ends that are out of order or of range give empty segments."""
+    ends = tl.where(number < count - 1, tl.minimum(tl.maximum(ends, 0), rows), rows).to(tl.int32)
+    stops = tl.associative_scan(ends, 0, maximum)
+    starts = tl.max(tl.where(number[None, :] < number[:, None], stops[None, :], 0), 1)
+    return starts, stops, tl.cumsum(tl.cdiv(stops - starts, block), 0)
+
+
+@triton.jit
+def _later_segment(a, a_start, a_stop, b, b_start, b_stop):
+    return a + b, a_start + b_start, a_stop + b_stop
+
+
+@triton.jit
+def find_segment(row_tile, number, starts, stops, tiles, block: tl.constexpr):
+    """The segment of a tile of rows, the tile's first row, and the segment's stop."""
+    first = tiles - tl.cdiv(stops - starts, block)
+    is_here = (first <= row_tile) & (row_tile < tiles)
+    found = tl.where(is_here, number, 0), tl.where(is_here, starts + (row_tile - first) * block, 0)
+    return tl.reduce((found[0], found[1], tl.where(is_here, stops, 0)), 0, _later_segment)
+
+
+@triton.jit
+def place_in_bands(program, batch, tiles, band):
+    """Its item of the batch, and its tile. All the items of a band take their first tiles, then their second ones."""
+    first = program // (band * tiles) * band
+    height = tl.minimum(batch - first, band)
+    within = program % (band * tiles)
+    return first + within % height, within // height
+
+
+@triton.jit
+def _widest_and_narrowest(a_first, a_stop, a_late, a_early, b_first, b_stop, b_late, b_early):
+    return minimum(a_first, b_first), maximum(a_stop, b_stop), maximum(a_late, b_late), minimum(a_early, b_early)
+
+
+@triton.jit
+def block_ranges(first, stop, is_solid, row_ok, block: tl.constexpr):
+    """From each row's range: where the rows' blocks start, where those that are open all over start and stop, and
+    where the blocks stop."""
+    none: tl.constexpr = 2**31 - 1 - block
+    counts = row_ok & (first < stop)
+    rows = (
+        tl.where(counts, first, none),
+        tl.where(counts, stop, 0),
+        tl.where(row_ok, first, 0),
+        tl.where(row_ok, tl.where(is_solid, stop, 0), none),
+    )
+    flat = tl.ravel(rows[0]), tl.ravel(rows[1]), tl.ravel(rows[2]), tl.ravel(rows[3])
+    first, stop, late, early = tl.reduce(flat, 0, _widest_and_narrowest)
+    first_whole = tl.cdiv(late, block) * block
+    first = tl.minimum(first, stop)  # a pipeline looks ahead of a loop's start, and must not overflow
+    return first // block * block, first_whole, tl.maximum(early // block * block, first_whole), stop
+
+
+@triton.jit
+def softmax_step(logits, peak, total, scale=None):
+    """A block's weights, the factor for the earlier sums, and the rows' new peak and total. `scale` is positive."""
+    log2_e: tl.constexpr = 1.4426950408889634
+    largest = max(logits, 1, keep_dims=True)
+    new_peak = maximum(peak, largest if scale is None else largest * scale)
+    shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
+    if scale is None:
+        weights = quick_exp2((logits - shift) * log2_e)
+    else:
+        weights = quick_exp2(tl.fma(logits, scale * log2_e, shift * -log2_e))
+    rescale = quick_exp2((peak - shift) * log2_e)
+    return weights, rescale, new_peak, tl.fma(total, rescale, tl.sum(weights, 1, keep_dims=True))

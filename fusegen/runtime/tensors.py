@@ -40,6 +40,11 @@ def span_of(tensor: torch.Tensor) -> int:
     return 1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
+def aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor, or a copy of the memory that it spans, at an address that is a multiple of 16."""
+    return tensor.as_strided((span_of(tensor),), (1,)).clone() if tensor.data_ptr() % 16 else tensor
+
+
 def recycle(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
     """A new tensor on the memory of a dead one. Autograd does not see it as a view."""
     return tensor.as_strided(shape, strides).data
@@ -48,7 +53,7 @@ def recycle(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ..
 def recycle_saved(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
     """Recycles a tensor that was saved for this backward pass. If it may be needed again, allocates instead."""
     is_shared = storage_use_count(storage_id_of(tensor)) > 2  # the tensor itself, and its storage's Python object
-    if is_shared or backward_retains_graph():
+    if is_shared or tensor.data_ptr() % 16 or backward_retains_graph():  # tensor descriptors rely on aligned results
         return tensor.new_empty_strided(shape, strides)
     return recycle(tensor, shape, strides)
 

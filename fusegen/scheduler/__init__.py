@@ -6,6 +6,7 @@ Each pass takes a Schedule and the Context, and returns a new Schedule.
 from collections.abc import Callable
 
 from fusegen.ir.verify import verify
+from fusegen.scheduler.attention.nests import arrange_attention
 from fusegen.scheduler.fusion.vertical import fuse
 from fusegen.scheduler.launches.memory import plan_memory
 from fusegen.scheduler.launches.order import order_and_pack
@@ -17,7 +18,9 @@ from fusegen.scheduler.loops.recompute import recompute
 from fusegen.scheduler.loops.scatter_sums import combine_scatter_sums
 from fusegen.scheduler.loops.small_reductions import simplify_reductions
 from fusegen.scheduler.loops.split_ranges import split_ranges
+from fusegen.scheduler.loops.stencils import unroll_stencils
 from fusegen.scheduler.plans import Context, Schedule
+from fusegen.scheduler.products.choice import choose_products
 from fusegen.scheduler.tiling.nests import arrange_nests
 from fusegen.scheduler.tiling.split_reductions import split_reductions
 
@@ -30,14 +33,17 @@ def verify_program(schedule: Schedule, _: Context) -> Schedule:
 PASSES: tuple[Callable[[Schedule, Context], Schedule], ...] = (
     verify_program,  # first, so that a fault of the lowering is not blamed on a later pass
     drop_dead_code,  # before any pass counts a value's readers
+    arrange_attention,  # needs to know which scores are stored after all; later passes leave its nests alone
     combine_scatter_sums,  # adds loops, which are then inlined and fused like the lowered ones
     inline,  # needs reads with one index for each dimension, which fusion flattens
     simplify_reductions,  # needs inlined operands to recognise a one-hot sum; it inlines again afterwards
     choose_layouts,  # needs to know which values are stored, and must precede the flattening of reads
     fuse,  # needs final layouts, because it matches loops by their offsets
     recompute,  # needs fused loops, to see what each reader loads anyway
+    unroll_stencils,  # after fusion, which needs one element at each point of a loop
     split_ranges,  # after fusion, which needs whole loops; it leaves every loop in normal form
     add_lookup_tables,  # needs the original axes, which the next pass flattens
+    choose_products,  # needs the loops as they would run beside library calls, to compare the two
     arrange_nests,  # needs normal form; from here on each loop is a Nest of rows and columns
     split_reductions,  # needs nests, and adds the loops that merge partial results
     verify_program,  # the program does not change after this

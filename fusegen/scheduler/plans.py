@@ -14,13 +14,15 @@ from fusegen.config import Options
 from fusegen.errors import blame
 from fusegen.ir.buffers import Buffer
 from fusegen.ir.expr import Expr
-from fusegen.ir.index import Axis, Index, index_of
+from fusegen.ir.index import Axis, Index, index_of, volume
 from fusegen.ir.program import Call, Loop, Operation, Origin, Program
 from fusegen.ir.sizes import Size, canon, ceil_quotient, divides, larger
 from fusegen.scheduler.target import Target
 
 ROW, COL = 1, 0  # the ids of a nest's two axes
 ROW_GROUP, COL_CHUNK = -2, -1  # and of the axes that count programs, which index partial results
+BATCH = -3  # and of the axis on which both operands of a product depend
+NO_BATCH = Axis(BATCH, 1)
 VECTOR_BYTES = 16  # of a GPU's widest access
 
 
@@ -48,6 +50,7 @@ class Nest(Loop):
     exact_chunks: bool = False  # a scan goes on from the partial states, so each must cover just its own columns
     candidates: tuple[Candidate, ...] = ()  # those that decided its span, if it has one
     vector_limit: int | None = None  # the most neighbouring columns that one GPU thread takes
+    batch: Axis = NO_BATCH  # of a nest with dots. Their left operands have the rows, and their right the columns
 
     @property
     def combines(self) -> bool:
@@ -71,7 +74,17 @@ class Nest(Loop):
 
     @property
     def axes(self) -> tuple[Axis, ...]:
-        return self.rows, self.cols, self.row_groups, self.col_chunks
+        return self.rows, self.cols, self.row_groups, self.col_chunks, self.batch
+
+    @property
+    def multiplies(self) -> bool:
+        """Such a nest is tiled when it is made, and has a launch to itself."""
+        return bool(self.dots or self.walks)
+
+    @property
+    def segment(self) -> Expr | None:
+        """What picks the right operand for each row of a grouped product. No tile spans two segments."""
+        return next((node for node in self.nodes if node.op == "segment"), None)
 
 
 class Peel(NamedTuple):
@@ -100,7 +113,27 @@ class Looped:
     unroll: int = 1
 
 
-Kind: TypeAlias = Pointwise | Held | Looped
+@dataclass(frozen=True)
+class Walked:
+    """A program takes a block of rows through attention's scores. The tile is a block of those."""
+
+
+Kind: TypeAlias = Pointwise | Held | Looped | Walked
+
+
+class Multiply(NamedTuple):
+    """How a nest's dots run. Its programs are persistent: each takes tile after tile."""
+
+    inner_block: int
+    resident: int  # programs on each processor, as the cost model expects
+    is_flat: bool = False  # the next tile's loads start during this one's epilogue
+    copies_loads: bool = False  # through tensor descriptors, where the layout allows
+    copies_stores: bool = False
+
+    def __str__(self) -> str:
+        copied = " and ".join(["loads"] * self.copies_loads + ["stores"] * self.copies_stores)
+        facts = [f"steps of {self.inner_block}", f"{self.resident} on each processor", *["flattened"] * self.is_flat]
+        return ", ".join(facts + [f"descriptors for {copied}"] * bool(copied))
 
 
 class Tiling(NamedTuple):
@@ -112,12 +145,14 @@ class Tiling(NamedTuple):
     warps: int
     stages: int = 1
     is_peeled: bool = False
-    span: int | None = None  # each program's share of the columns, or of the rows if the nest has column sums
+    # Each program's share of the columns; of the rows if the nest has column sums; or of a dot's inner axis.
+    span: int | None = None
+    multiply: Multiply | None = None
 
     def __str__(self) -> str:
         facts = [f"{name} {value}" for name, value in vars(self.kind).items() if value != 1]
         facts += [f"{self.stages} stages"] * (self.stages != 1) + ["peeled"] * self.is_peeled
-        facts += [f"span {self.span}"] * bool(self.span)
+        facts += [f"span {self.span}"] * bool(self.span) + [str(self.multiply)] * bool(self.multiply)
         tile = f"{type(self.kind).__name__.lower()} {self.row_block} x {self.col_block}"
         return ", ".join([tile, f"{self.warps} warps", *facts])
 
@@ -141,6 +176,7 @@ class Part:
     has_collisions: bool = False  # on a CPU: several programs may scatter to one address
     unexpanded: Nest | None = None  # the nest before its compound reductions were spelled out for holding
     candidates: tuple[Candidate, ...] = field(default=(), compare=False)  # the cost model's best, this one first
+    multiply: Multiply | None = None
 
     @property
     def row_programs(self) -> Size:
@@ -150,6 +186,8 @@ class Part:
     def col_programs(self) -> Size:
         if self.nest.combines:
             return self.nest.col_chunks.extent
+        if isinstance(self.kind, Walked) and self.nest.walks[0].op != "sweep":
+            return 1
         cols = self.nest.cols.extent
         if self.peel and type(cols) is int and type(self.col_block) is int:  # the first tile also takes the edges
             cols = max(cols - cols % self.peel.width, 1)
@@ -172,14 +210,20 @@ class Part:
 
     @property
     def programs(self) -> Size:
-        return canon(self.row_programs * self.col_programs)
+        """Of a product: the most that would have work. Its launch starts only as many as the card holds at once."""
+        ragged = volume(segment.combined_axes) - 1 if self.multiply and (segment := self.nest.segment) else 0
+        return canon((self.row_programs + ragged) * self.col_programs * self.nest.batch.extent)
 
     @property
     def strategy(self) -> str:
         nest = self.nest
+        kind = "split" if nest.col_span else type(self.kind).__name__.lower()
+        if isinstance(self.kind, Walked):
+            return "attention"
+        if self.multiply:
+            return "product" + f" with a {kind} reduction" * nest.combines
         if isinstance(self.kind, Pointwise):
             return nest.layout.value
-        kind = "split" if nest.col_span else type(self.kind).__name__.lower()
         return f"{kind} {'scan' if nest.has('scan') else 'reduction'}" + " with column sums" * bool(nest.row_span)
 
 
@@ -288,14 +332,15 @@ class Schedule:
     program: Program
     steps: tuple[Step, ...] = ()  # empty until the operations have been ordered
     refusals: tuple[Refusal, ...] = ()
+    verdicts: tuple[tuple[Origin, str], ...] = ()  # for each product, why it is generated or called
 
     def with_operations(self, operations: Iterable[Operation]) -> Schedule:
         return replace(self, program=self.program.with_operations(list(operations)))
 
     def with_each_loop(self, stage: str, rewrite: Callable[[Loop], Iterable[Operation]]) -> Schedule:
-        """Each loop replaced by those that `rewrite` gives for it."""
+        """Each loop replaced by those that `rewrite` gives for it. Nests are final."""
         operations: list[Operation] = []
         for operation in self.program.operations:
             with blame(stage, operation.origins):
-                operations += rewrite(operation) if isinstance(operation, Loop) else [operation]
+                operations += rewrite(operation) if type(operation) is Loop else [operation]
         return self.with_operations(operations)

@@ -39,7 +39,12 @@ class Gpu(Target):
     max_warps: int = 32  # in one program
     max_programs: int = 32
     max_thread_registers: int = 255
+    has_descriptors: bool = True  # a copy engine (TMA) moves tiles to and from shared memory
+    has_product_rates: bool = True  # the figures for products hold for it, so that they can be weighed against cuBLAS
     # Rates, in each cycle.
+    tensor_products: float = 1800  # multiply-adds of 16-bit operands, at the clock that the tensor cores sustain
+    tile_bytes_per_cycle: float = 50  # from the second-level cache, where several processors want the same lines
+    shared_bytes_per_cycle: float = 128
     schedulers: int = 4  # each issues one instruction of a warp
     special_lanes: int = 16  # results of exp, reciprocal and the like
     cache_bytes_per_cycle: float = 30  # from the second-level cache
@@ -71,15 +76,17 @@ H100 = Gpu("sm_90", "triton", 132, 50 * 2**20, card=Card("cuda", 90, 32))
 MI300 = Gpu(
     "gfx942", "triton", 304, 32 * 2**20, card=Card("hip", "gfx942", 64), cycles_per_microsecond=2100,
     bytes_per_microsecond=5.3e6, warp_size=64, registers=2**17, shared_bytes=2**16, max_warps=16,
+    has_descriptors=False, has_product_rates=False,
 )  # fmt: skip
 # The interpreter takes about as long for an instruction on any number of lanes, so it is described with wide warps.
 INTERPRETER = Gpu(
-    "interpreter", "triton", 1, 2**40, warp_size=256, max_threads=1024, max_warps=4, registers=2**18, shared_bytes=2**30
-)
+    "interpreter", "triton", 1, 2**40, warp_size=256, max_threads=1024, max_warps=4, registers=2**18,
+    shared_bytes=2**30, has_product_rates=False,
+)  # fmt: skip
 # Small tensors reach the multi-block, looped, split and tiled paths on this one.
 TINY = Gpu(
     "tiny", "triton", 2, 8192, bytes_per_microsecond=4e3, warp_size=2, max_threads=32, registers=512, max_warps=4,
-    max_thread_registers=64, launch_cycles=100, fetch_cycles=0,
+    max_thread_registers=64, launch_cycles=100, fetch_cycles=0, has_product_rates=False,
 )  # fmt: skip
 TINY_CPU = Cpu("tiny", "cpp", 2, 8192, tile=64, held=128, chunk=64, looped_tile=64, tasks_per_thread=4, row_bytes=256)
 TARGETS = {target.name: target for target in (H100, MI300, INTERPRETER, TINY)}

@@ -89,7 +89,7 @@ def _alternatives(launch: Launch, hints: Hints, gpu: Gpu) -> dict[str, Launch]:
     if launch.table or others or any(type(n) is not int for n in (part.row_block, part.col_block, part.warps)):
         return {}
     nest, found = part.unexpanded or part.nest, {"": launch}
-    peel = peel_of(nest, hints, gpu)
+    peel = None if nest.multiplies else peel_of(nest, hints, gpu)
     for _, tiling in part.candidates[1:]:
         other = part_of(nest, tiling, peel, part.candidates)
         if other != part and not (launch.shares_y and other.row_programs > gpu.max_grid_y):

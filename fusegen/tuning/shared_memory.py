@@ -34,7 +34,8 @@ def _smaller(part: Part) -> Part:
 
 def _overflows(launch: Launch, hints: Hints, target: Target) -> bool:
     """Triton decides what goes through shared memory, so a kernel that may overflow it is built to find out."""
-    if not isinstance(target, Gpu) or target.card is None:
+    # A product gives up pipeline stages when it is loaded, if it must, and attention is tiled by an upper bound.
+    if not isinstance(target, Gpu) or target.card is None or launch.nests[0].multiplies:
         return False
     if all(_most_shared_bytes(part, hints) <= target.shared_bytes for part in launch.parts):
         return False

@@ -209,6 +209,7 @@ def test_transformers(family, expected, dynamic, monkeypatch):
     model = getattr(transformers, f"{family}Model")(config).eval()
     compiled, calls = simplified(lambda ids: model(ids).last_hidden_state, dynamic)
     ids = torch.randint(99, (3, 7))
-    with torch.no_grad():
+    # The whole backend makes Dynamo trace again with the attention's scale as a constant. This pass alone does not.
+    with torch.no_grad(), torch._dynamo.config.patch(specialize_float=True):
         torch.testing.assert_close(compiled(ids), model(ids).last_hidden_state)
     assert {(kind(call), call.get("enable_gqa", False)) for call in calls} == {(expected, family == "Llama")}

@@ -59,7 +59,7 @@ def test_equal_work_is_done_once_and_idle_copies_go():
     def fn(x, w):
         return (x @ w).clone() @ w + (x @ w).sin()
 
-    planned = plan(fn, torch.empty(8, 8), torch.empty(8, 8))
+    planned = plan(fn, torch.empty(8, 8), torch.empty(8, 8), products="library")
     calls = [step.name for step in planned.graphs[0].schedule.steps if hasattr(step, "name")]
     assert (calls, len(planned.launches)) == (["aten.mm.default"] * 2, 1)
 

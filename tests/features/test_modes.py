@@ -144,8 +144,7 @@ def test_flex_attention(grad, device):
         torch.manual_seed(0)
         return [torch.randn(1, 2, 24, 16, device=device, requires_grad=grad) for _ in range(3)]
 
-    with pytest.warns(UserWarning, match="fusegen runs flex_attention in its unfused form"):
-        assert_matches_eager(fn, make)
+    assert_matches_eager(fn, make)
 
 
 def both_devices(on_cpu, on_gpu, scale):

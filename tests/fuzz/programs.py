@@ -1,4 +1,4 @@
-"""Random programs of views, broadcasts, reductions, mutation, aliasing, indexing and foreach ops.
+"""Random programs of views, broadcasts, reductions, products, mutation, aliasing, indexing and foreach ops.
 
 Values are small whole numbers, so sums are exact in any order and ties are common.
 """
@@ -53,7 +53,7 @@ def _tensor(seed, shape, dtype, layout, device):
     return draw(*shape)
 
 
-def _expression(rng, values):
+def _expression(rng, values, product_weight):
     names = list(values)
     a, b, c = (names[-min(len(names), 1 + int(rng.expovariate(0.35)))] for _ in range(3))
     x = values[a]
@@ -65,6 +65,7 @@ def _expression(rng, values):
     positions = f"({b}.flatten()[:{rng.choice((1, 5, 40))}].long() % {a}.shape[{d}])"
     places = f"({a}.long().abs() % {a}.shape[{d}])"
     keep = rng.random() < 0.5
+    matrix = f"{a}.new_ones({a}.shape[-1], {rng.choice(SIZES)}).tril({k}).cumsum(0).remainder(3).sub(1)"
     kinds = {
         "pointwise": [
             *(f"{a} {op} {b}" for op in "++-*"),
@@ -114,8 +115,14 @@ def _expression(rng, values):
             f"{a}.index_fill_({d}, {positions}, {k})",
             f"(torch._foreach_add_([{a}, {b}], {k}), {a})[1]",
         ],
+        "product": [
+            *(f"{a} @ {b}", f"{a} @ {b}.mT", f"{a}.mT @ {b}", f"{a}.sign() @ {a}.sign().mT", f"{a} @ {matrix}"),
+            *(f"{a}.sign() @ {matrix}", f"{a} @ {matrix} + {b} @ {matrix}", f"({a} @ {matrix}) * ({a} @ -{matrix})"),
+            *(f"F.linear({a}, {matrix}.mT, {matrix}[0])", f"torch.addmm({c}, {a}, {b}, beta={k - 1}, alpha={k})"),
+            f"torch.einsum('i...k,j...k->...ij', {a}, {b})",
+        ],
     }
-    (kind,) = rng.choices(list(kinds), (6, 5, 2, 5, 2, 1, 2))
+    (kind,) = rng.choices(list(kinds), (6, 5, 2, 5, 2, 1, 2, product_weight))
     return rng.choice(kinds[kind]), (a, b)
 
 
@@ -140,7 +147,8 @@ def generate(seed):
         for n in range(rng.randint(1, 4))
     )
     options = (("target", rng.choice(("tiny", "tiny", "auto"))), ("foreach_tables", rng.random() < 0.7))
-    dynamic = rng.random() < 0.25
+    dynamic, product_weight = rng.random() < 0.25, rng.choice((0, 0, 20))
+    options += (("products", "generated"),) * bool(product_weight)
 
     def run(lines):
         names = (*(spec[0] for spec in inputs), *(line.partition(" ")[0] for line in lines))
@@ -149,7 +157,7 @@ def generate(seed):
 
     lines, values, length = [], run([]), rng.randint(2, 12)
     for _ in range(8 * length):
-        expression, (a, b) = _expression(rng, values)
+        expression, (a, b) = _expression(rng, values, product_weight)
         # Eager itself has no one answer where a write reaches an element twice, or overlaps what it reads.
         is_shared = a != b and values[a].untyped_storage().data_ptr() == values[b].untyped_storage().data_ptr()
         if "_(" in expression and (is_shared or _overlaps(values[a]) or _overlaps(values[b])):

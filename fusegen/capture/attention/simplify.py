@@ -27,25 +27,25 @@ def simplify_attention(graph: fx.Graph) -> None:
     """Drop masks that are provably causal or let everything through, and copies of grouped heads."""
     modules = [module for module in graph.owning_module.modules() if isinstance(module, fx.GraphModule)]
     nodes = [node for module in modules for node in module.graph.nodes]
-    calls = [node for node in nodes if _is_attention(node)]
+    calls = [node for node in nodes if is_attention(node)]
     if not calls:
         return
     for call in calls:
         call.args, call.kwargs = call.args[:3], {**dict(zip(_PARAMETERS[3:], call.args[3:])), **call.kwargs}
     if any(call.kwargs.get("attn_mask") is not None for call in calls):
         _drop_masks(graph.owning_module, Masks())
-    if not any("sdp" in _name(node) for node in nodes):  # the program may choose a kernel that needs the copy
+    if not any("sdp" in name_of(node) for node in nodes):  # the program may choose a kernel that needs the copy
         for call in calls:
             _share_heads(call)
     for module in modules:
         module.recompile()
 
 
-def _is_attention(node: fx.Node) -> bool:
-    return node.op == "call_function" and node.target in _ATTENTION and all(map(_is_ordinary, _operands(node)))
+def is_attention(node: fx.Node) -> bool:
+    return node.op == "call_function" and node.target in _ATTENTION and all(map(_is_ordinary, operands_of(node)))
 
 
-def _name(node: Any) -> str:
+def name_of(node: Any) -> str:
     if not isinstance(node, fx.Node) or node.op not in ("call_function", "call_method"):
         return ""
     return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
@@ -55,14 +55,14 @@ def _is_ordinary(operand: Any) -> bool:
     return isinstance(example_of(operand), FakeTensor)
 
 
-def _operands(call: fx.Node) -> list[fx.Node]:
+def operands_of(call: fx.Node) -> list[fx.Node]:
     """The query, key and value."""
     return [*call.args[:3], *(call.kwargs.get(name) for name in _PARAMETERS[len(call.args) : 3])]
 
 
 def _drop_masks(module: fx.GraphModule, masks: Masks) -> None:
     for node in module.graph.nodes:
-        if _is_attention(node):
+        if is_attention(node):
             _drop_mask(node, masks)
         elif (region := _checkpointed_region(module, node)) is not None:
             masks.hand_over(node.args[1:], region.graph.find_nodes(op="placeholder"))
@@ -73,7 +73,7 @@ def _drop_masks(module: fx.GraphModule, masks: Masks) -> None:
 
 
 def _checkpointed_region(module: fx.GraphModule, node: fx.Node) -> fx.GraphModule | None:
-    if _name(node) != "tag_activation_checkpoint" or len(node.args[0].users) != 1:
+    if name_of(node) != "tag_activation_checkpoint" or len(node.args[0].users) != 1:
         return None
     is_shared = len(module.graph.find_nodes(op="get_attr", target=node.args[0].target)) > 1
     return None if is_shared else module.get_submodule(node.args[0].target)
@@ -90,7 +90,7 @@ def _drop_mask(call: fx.Node, masks: Masks) -> None:
     formula = None if mask is None else masks.formula(mask)
     if formula is None or call.kwargs.get("is_causal", False) is not False:
         return
-    query, key, _ = map(example_of, _operands(call))
+    query, key, _ = map(example_of, operands_of(call))
     kind = classify(formula, plain(query.shape[-2]), plain(key.shape[-2]))
     if kind == "open" or (kind == "causal" and _keeps_minus_infinity(call.kwargs.get("scale"))):
         call.kwargs = {**call.kwargs, "attn_mask": None, "is_causal": kind == "causal"}
@@ -105,16 +105,20 @@ def _before_repeating(node: fx.Node, call: fx.Node) -> fx.Node | None:
 
     It is (batch, heads, length, width), or has another dimension of size 1 after the heads.
     """
-    while _name(node) == "contiguous" and len(node.users) == 1:
+    while name_of(node) == "contiguous" and len(node.users) == 1:
         node = node.args[0]
     source = node.args[0] if node.args and len(node.users) == 1 else None
     if source is None or not isinstance(example_of(source), Tensor) or not _nothing_writes(node, call):
         return None
     batch, _, *rest = _shape(node)
-    if _name(node) == "repeat_interleave":
+    if name_of(node) == "repeat_interleave":
         given = {**dict(zip(("repeats", "dim"), node.args[1:])), **node.kwargs}
         return source if isinstance(example_of(given["repeats"]), int) and given.get("dim") in (1, -3) else None
-    if _name(node) not in _RESHAPES or _name(source) != "expand" or example_of(node).dtype != example_of(source).dtype:
+    if (
+        name_of(node) not in _RESHAPES
+        or name_of(source) != "expand"
+        or example_of(node).dtype != example_of(source).dtype
+    ):
         return None
     expanded, own = _shape(source), _shape(source.args[0])
     repeats_heads = len(expanded) == 5 and own == [batch, expanded[1], 1, *rest] and expanded[3:] == rest
@@ -122,7 +126,7 @@ def _before_repeating(node: fx.Node, call: fx.Node) -> fx.Node | None:
 
 
 def _nothing_writes(start: fx.Node, end: fx.Node) -> bool:
-    while start is not end and (_name(start) in _HARMLESS or isinstance(example_of(start), torch.SymInt)):
+    while start is not end and (name_of(start) in _HARMLESS or isinstance(example_of(start), torch.SymInt)):
         start = start.next
     return start is end
 
@@ -145,7 +149,7 @@ def _has_grouped_kernel(query: Tensor, key: Tensor, value: Tensor, is_causal: An
 
 
 def _share_heads(call: fx.Node) -> None:
-    query, *repeated = _operands(call)
+    query, *repeated = operands_of(call)
     if call.kwargs.get("attn_mask") is not None or any(len(_shape(x)) != 4 for x in (query, *repeated)):
         return
     key, value = (_before_repeating(x, call) for x in repeated)

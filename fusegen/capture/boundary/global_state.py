@@ -34,11 +34,16 @@ def settings_read_by(graph: fx.GraphModule) -> list[str]:
     ]
 
 
+def allows_tf32() -> bool:
+    """For float32 products on a GPU. Each of torch's ways to say so shows here."""
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
 def ambient_facts(graph: fx.GraphModule) -> list[Any]:
     """The global state that goes into the cache key."""
     paths = (*settings_read_by(graph), *LIBRARY_SETTINGS, "is_inference_mode_enabled", "get_default_dtype")
     autocast = [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
-    return [autocast, *((path, operator.attrgetter(path)(torch)()) for path in paths)]
+    return [autocast, allows_tf32(), *((path, operator.attrgetter(path)(torch)()) for path in paths)]
 
 
 def stream_use(graph: fx.GraphModule) -> fx.Node | None:

@@ -13,20 +13,22 @@ A graph's role says where it stands:
 from collections.abc import Callable
 from typing import NamedTuple
 
-from torch import fx
-
+from fusegen.capture.attention.matching import generate_attention
 from fusegen.capture.attention.simplify import simplify_attention
 from fusegen.capture.passes.channels_last import convolve_channels_last
+from fusegen.capture.passes.chunked_loss import chunk_losses
 from fusegen.capture.passes.convolution_bias import split_convolution_bias
 from fusegen.capture.passes.cumprod import replace_cumprod
+from fusegen.capture.passes.depthwise import replace_depthwise
 from fusegen.capture.passes.matmul_padding import pad_matmuls
 from fusegen.capture.passes.redundancy import drop_clones, drop_clones_and_repeats
 from fusegen.capture.passes.rewrites import drop_unread_statistics, mask_relu_from_norm, route_by_offsets, share_seeds
 
 
 class GraphPass(NamedTuple):
-    run: Callable[[fx.Graph], None]
+    run: Callable[..., None]
     roles: tuple[str, ...]  # of the graphs that it runs on
+    needs_support: bool = False  # it also takes an AttentionSupport
 
 
 _WHOLE = ("joint", "inference")
@@ -34,6 +36,8 @@ _WHOLE = ("joint", "inference")
 GRAPH_PASSES = (
     # Needs attention as one call. Once AOTAutograd has traced it, a mask has already ruled out the fastest kernels.
     GraphPass(simplify_attention, ("dynamo",)),
+    # After the masks that need not exist are gone, and before autograd, so that its backward pass is ours too.
+    GraphPass(generate_attention, ("dynamo",), needs_support=True),
     # Must precede autograd, whose own formula it replaces.
     GraphPass(replace_cumprod, ("dynamo",)),
     # Numbers the random draws. It must precede any merging of equal nodes, which would take two draws for one.
@@ -47,6 +51,10 @@ GRAPH_PASSES = (
     # These two need both halves, so that the forward and the backward pass can share one padded or converted copy.
     GraphPass(pad_matmuls, _WHOLE),
     GraphPass(convolve_channels_last, _WHOLE),
+    # Once convolutions have their layouts, and have lost their biases.
+    GraphPass(replace_depthwise, _WHOLE),
+    # After the padding, so that all chunks share one padded weight, and one padded gradient of it.
+    GraphPass(chunk_losses, ("joint",)),
     # Last, because the passes above add copies. The partitioner has already merged the repeats in a training graph.
     GraphPass(drop_clones_and_repeats, ("inference",)),
     GraphPass(drop_clones, ("forward", "backward")),

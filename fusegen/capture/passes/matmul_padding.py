@@ -6,7 +6,7 @@ Aligned strides alone do not help. The padding is pointwise, so it fuses into wh
 import torch
 from torch import fx
 
-from fusegen.capture.nodes import example, insert
+from fusegen.capture.nodes import example, hint, insert
 
 aten = torch.ops.aten
 
@@ -18,10 +18,6 @@ OPERATIONS_PER_BYTE = 100
 
 def _missing(size: int | torch.SymInt) -> int:
     return -size % (PADDED_TO if size > 16 * PADDED_TO else ALIGNED) if type(size) is int and size % ALIGNED else 0
-
-
-def _hint(size: int | torch.SymInt) -> int:
-    return size if isinstance(size, int) else size.node.hint or 0
 
 
 def _padded(matrix: fx.Node, rows: int, cols: int, user: fx.Node, made: dict[object, fx.Node]) -> fx.Node:
@@ -37,9 +33,9 @@ def _padded(matrix: fx.Node, rows: int, cols: int, user: fx.Node, made: dict[obj
 def _gaps(left: torch.Tensor, right: torch.Tensor) -> tuple[int, int, int]:
     """What to add to each of the three sizes: only those along which an operand or the result runs in memory."""
     (rows, inner), cols = left.shape, right.shape[1]
-    left_by_rows, right_by_rows = (_hint(matrix.stride(1)) == 1 for matrix in (left, right))
+    left_by_rows, right_by_rows = (hint(matrix.stride(1)) == 1 for matrix in (left, right))
     gaps = _missing(rows) * (not left_by_rows), _missing(inner) * (left_by_rows or not right_by_rows), _missing(cols)
-    rows, inner, cols = map(_hint, (rows, inner, cols))
+    rows, inner, cols = map(hint, (rows, inner, cols))
     areas = (
         rows * inner * bool(gaps[0] or gaps[1]),
         inner * cols * bool(gaps[1] or gaps[2]),

@@ -9,9 +9,9 @@ from fusegen.codegen.triton import spelling
 from fusegen.codegen.triton.spelling import AND, COMPARE, PRODUCT, SUM
 from fusegen.codegen.triton.values import SCALAR, Code, Dims, Emitter, Scope, all_of, function, infix
 from fusegen.ir.combiners import COMBINERS, PRIMITIVE, add_later, add_observation, identity
-from fusegen.ir.expr import Expr, as_index, pick, var, walk
+from fusegen.ir.expr import Expr, as_index, pick, value_of, var, walk, where
 from fusegen.ir.index import Axis, index_of
-from fusegen.ir.row_passes import passes_before
+from fusegen.ir.row_passes import passes_before, picked_column
 from fusegen.ir.sizes import Size, canon, ceil_quotient, divides
 from fusegen.scheduler.plans import COL, COL_CHUNK, ROW, ROW_GROUP, Held, Launch, Layout, Looped, Part, Pointwise
 
@@ -129,7 +129,7 @@ class Body:
         scope.known[COL] = col
         if first and nest.col_span is None and type(part.col_block) is int:
             scope = scope.child(block_start=(index_of(nest.cols), part.col_block, first))
-        if nest.col_span is not None:
+        if nest.col_span is not None and not self._ends_early():
             is_exact = canon(nest.col_span * nest.col_chunks.extent) == nest.cols.extent
         else:
             is_exact = divides(part.col_block, nest.cols.extent)
@@ -191,7 +191,8 @@ class Body:
         if isinstance(self.part.kind, Looped) or self.part.peel:
             cols = self.nest.cols
             users = [node for node in walk(roots, scope.known) if cols in node.axes or node in roots]
-            fixed = (source for node in users for source in node.inputs if cols not in source.axes)
+            others = set(self.nest.axes) - {cols}
+            fixed = (source for node in users for source in node.inputs if source.axes <= others)
             self.emit.hoist([node for node in dict.fromkeys(fixed) if not self._sums_rows(node)], scope)
 
     def _sums_rows(self, node: Expr) -> bool:
@@ -205,12 +206,16 @@ class Body:
                 self._add_to_column_sums(store, scope)
         # Another thread may be the one that loads what this one overwrites.
         has_barrier = plain and (self.needs_barrier or (self.in_place and _EDGE in scope.known))
-        if has_barrier or len(self.nest.merges) > 1:  # a load that stood behind an atomic would have to wait for it
+        # A load cannot move ahead of a store, and would have to wait for an atomic.
+        if has_barrier or len(self.nest.merges) > 1 or self.nest.is_unrolled:
             self.emit.values([source for store in plain for source in store.inputs], scope)
         if has_barrier:
             self.lines.add("tl.debug_barrier()")
         for store in plain:
-            self.emit.store(store, scope)
+            self._store_one(store, scope)
+
+    def _store_one(self, store: Expr, scope: Scope) -> None:
+        self.emit.store(store, scope)
 
     def _write_pointwise(self, stores: Sequence[Expr], scope: Scope) -> None:
         has_tiles = self.part.col_programs != 1
@@ -241,7 +246,7 @@ class Body:
     def _write_looped(
         self, reductions: Sequence[Expr], stores: Sequence[Expr], scope: Scope, number: int, last: int, unroll: int
     ) -> None:
-        nest, emit = self.nest, self.emit
+        nest, emit, reductions = self.nest, self.emit, self._pick(reductions, scope)
         tile = scope.child()
         tile.shape["col"] = self.col_block
         rows = _ROW if self.has_row_block else SCALAR
@@ -252,6 +257,9 @@ class Body:
         }
         span = nest.col_span or nest.cols.extent
         turns = self._count(ceil_quotient(span, self.part.col_block), span, Code(self.col_block))
+        if self._ends_early():
+            left = f"{nest.cols.extent // self.part.col_block} - {self.col_program.text} * {turns.text}"
+            turns = emit.assign("turns", function("tl.minimum", turns, Code(left)))
         turn = Code(emit.names.fresh("turn"))
         # A later pass starts where the one before it ended, whose data are the likeliest to be in the cache.
         backwards = number % 2 == 1 and not scans
@@ -261,8 +269,7 @@ class Body:
         )
         if nest.col_span is not None:
             first = infix(infix(self.col_program, "*", emit.size(nest.col_span), PRODUCT), "+", first, SUM)
-        ahead = [f"num_stages={self.stages}"] * (self.part.stages != 1)
-        ahead += [f"loop_unroll_factor={unroll}"] * (unroll != 1)
+        ahead = self._loop_options(unroll)
         with self.lines.block(f"for {turn.text} in {'tl.' * bool(ahead)}range({', '.join([turns.text, *ahead])}):"):
             inside = self._columns(scope, first, "" if last == 0 else "evict_first" if number == last else "evict_last")
             for scan in scans:
@@ -282,6 +289,15 @@ class Body:
         if edges:
             self._store(stores, edges)
 
+    def _ends_early(self) -> bool:
+        """Whether the last chunk of a split row takes fewer turns, so that none needs a mask."""
+        return False
+
+    def _loop_options(self, unroll: int) -> list[str]:
+        return [f"num_stages={self.stages}"] * (self.part.stages != 1) + [f"loop_unroll_factor={unroll}"] * (
+            unroll != 1
+        )
+
     # Reductions
 
     def _is_per_lane(self, whole: Expr) -> bool:
@@ -291,6 +307,26 @@ class Body:
         if whole.data == "moments":  # lanes can share a count only if each sees one value a turn
             return whole.args[2].is_const(1)
         return whole.data in PRIMITIVE or self.nest.layout is Layout.ACROSS
+
+    def _pick(self, reductions: Sequence[Expr], scope: Scope) -> list[Expr]:
+        """Works out those that pick one column of each row at that column alone, and gives the others."""
+        nest, emit, others = self.nest, self.emit, []
+        for reduction in reductions:
+            if (
+                (column := picked_column(reduction, nest.cols)) is None
+                or nest.col_span
+                or nest.dots
+                or nest.has("scan")
+            ):
+                others.append(reduction)
+                continue
+            there, is_inside = scope.child(), (column >= 0) & (column < value_of(nest.cols.extent).to(column.dtype))
+            there.known[COL] = emit.assign("picked_col", emit.value(where(is_inside, column, 0), scope))
+            picked = emit.value(where(is_inside, *reduction.args[0].args[1:]), there)
+            scope.known[pick(reduction, 0)] = emit.assign("picked", picked)
+        if self.in_place and len(others) < len(reductions):  # another thread is going to overwrite that column
+            self.lines.add("tl.debug_barrier()")
+        return others
 
     def _counts_columns(self, position: Expr) -> bool:
         return as_index(position.args[0] if position.op == "cast" else position) == index_of(self.nest.cols)

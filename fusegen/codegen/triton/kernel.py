@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -10,12 +10,14 @@ import torch
 
 from fusegen.codegen.kernels import NAME, Printed
 from fusegen.codegen.text import Lines, Names
+from fusegen.codegen.triton.attention import AttentionBody
 from fusegen.codegen.triton.body import Body
+from fusegen.codegen.triton.products import ProductBody
 from fusegen.codegen.triton.spelling import signature_name, type_name
 from fusegen.codegen.triton.values import Code, Draw, Emitter
 from fusegen.ir.buffers import Buffer, View
 from fusegen.ir.sizes import Size, canon, if_at_most, is_size
-from fusegen.scheduler.plans import Launch, Part
+from fusegen.scheduler.plans import Launch, Part, Walked
 
 _RESERVED = """
     tl fg libdevice triton kernel range float abs max min sum pow program member table owners
@@ -84,6 +86,7 @@ class _Function(NamedTuple):
     lines: list[str]
     parameters: _Parameters
     checks_bounds: bool
+    described: Collection[Buffer] = ()  # the inputs that it makes tensor descriptors of
 
 
 def _index_type(launch: Launch, parameters: _Parameters, lines: Lines) -> str:
@@ -107,8 +110,13 @@ def _body(part: Part, launch: Launch, is_kernel: bool) -> _Function:
     emit = Emitter(lines, parameters.names, parameters, nest.nodes, nest.device, index_type)
     program = Code(_program_id(0, index_type) if is_kernel else "program")
     y = Code(_program_id(1, index_type)) if launch.shares_y else None
-    Body(part, emit, blocks, launch).write(program, y)
-    return _Function(lines.lines, parameters, emit.checks_bounds)
+    if isinstance(part.kind, Walked):
+        AttentionBody(part, emit).write(program)
+        return _Function(lines.lines, parameters, emit.checks_bounds)
+    body = (ProductBody if part.multiply else Body)(part, emit, blocks, launch)
+    body.write(program, y)
+    described = body.described_inputs if isinstance(body, ProductBody) else ()
+    return _Function(lines.lines, parameters, emit.checks_bounds, described)
 
 
 def _define(out: Lines, name: str, parameters: Sequence[str], body: Sequence[str]) -> None:
@@ -209,6 +217,9 @@ def print_kernel(launch: Launch) -> Printed:
             ["*i64", "*i32", *signature, "constexpr"],
         )
     settings = [f'"{" ".join(signature)}"', f"warps={warps}"] + ["checks_bounds=True"] * main.checks_bounds
+    settings += [f"stages={first.stages}", "is_persistent=True"] * bool(first.multiply)
+    if described := [position for position, thing in enumerate(things) if thing in main.described]:
+        settings.append(f"described={described}")
     out.add_call("@kernel(", settings, ")")
     _define(out, NAME, declared, main.lines)
     code = str(out)

@@ -45,6 +45,7 @@ FUNCTIONS = {
     "div": "tl.div_rn",
     "sqrt": "tl.sqrt_rn",
     "quick_exp": "fg.exp",
+    "quick_exp2": "fg.quick_exp2",
     "sigmoid": "fg.sigmoid",
 }
 # On float64 Triton's plain divide and square root are exact already, and the others do not exist.

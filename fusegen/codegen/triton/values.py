@@ -14,7 +14,7 @@ from fusegen.codegen.triton import spelling
 from fusegen.codegen.triton.spelling import AND, ATOM, COMPARE, PRODUCT, SUM, UNARY, type_name
 from fusegen.ir.buffers import Buffer, View
 from fusegen.ir.dtypes import FP8, NARROW_FLOATS, short_name
-from fusegen.ir.expr import Expr, walk
+from fusegen.ir.expr import Expr, padded_load, walk
 from fusegen.ir.index import Atom, Axis, Div, Index, Loaded
 from fusegen.ir.sizes import Size, divides, split_size
 
@@ -78,6 +78,7 @@ class Scope:
     moved: dict[Axis, Index] = field(default_factory=dict)  # coordinates that stand for others
     eviction: str = ""
     is_strided: bool = False  # the columns do not follow each other
+    fills_zero: bool = False  # a load gives 0 where it is masked
     sums_exponentials: bool = False  # into a total of at least 1, which does not notice subnormal terms
     block_start: tuple[Index, int, Code] | None = None  # the columns, their block, and the block's first
 
@@ -111,6 +112,9 @@ class Emitter:
         self.lines, self.names, self.parameter = lines, names, parameter
         self.device, self.index_type = device, index_type
         self.uses = Counter(source for node in nodes for source in node.inputs)
+        # The selects that their loads can do themselves, by giving 0 where they are masked.
+        self.paddings = {node: found[0] for node in nodes if (found := padded_load(node)) and found[0].mask is found[1]}
+        self.zero_filled = set(self.paddings.values())
         self.checks_bounds = False
         self.fast_dim = 1  # of a tile: the one along which a warp's lanes should lie
         self._printers: dict[str, Callable[[Expr, Scope], Code]] = {
@@ -254,7 +258,7 @@ class Emitter:
             return Code(f"({name} != 0)") if node.dtype is torch.bool else Code(name).to(type_name(node.dtype))
         mask = self.guard(node, self.index(offset, scope).dims, scope)
         address = self.address(node.buffer, offset, mask.dims if mask else SCALAR, scope)
-        options = [f"mask={mask.text}"] if mask else []
+        options = [f"mask={mask.text}", *["other=0.0"] * (scope.fills_zero or node in self.zero_filled)] if mask else []
         if scope.eviction and address.dims == set(scope.shape) and len(node.axes) >= len(scope.moved or scope.shape):
             options.append(f'eviction_policy="{scope.eviction}"')
         code = Code(f"tl.load({', '.join([address.text, *options])})", address.dims)
@@ -319,6 +323,8 @@ class Emitter:
         return [Code(bare, binds=UNARY) if bare else code for bare, code in zip(literals, codes, strict=True)]
 
     def _apply(self, node: Expr, scope: Scope) -> Code:
+        if node in self.paddings:
+            return scope.known[self.paddings[node]]
         op, dtype = node.op, node.args[-1].dtype
         op = "quick_div" if op == "div" and dtype is torch.float64 else op
         codes = [scope.known[arg] for arg in node.args]

@@ -87,6 +87,7 @@ def _schedule_text(stages: Stages) -> str:
     kernel_of = stages.generated.kernel_of if stages.generated else {}
     lines = [line for step in stages.schedule.steps for line in _step_lines(step, kernel_of)]
     lines = lines or format_program(stages.schedule.program).splitlines()
+    lines += [f"product {origin.node} is {verdict}" for origin, verdict in stages.schedule.verdicts]
     lines += [f"not fused: {a.node} and {b.node}, because {reason}" for a, b, reason in stages.schedule.refusals]
     return "\n".join(lines) + "\n"
 

@@ -1,7 +1,6 @@
 """Emits a Call for a node: a library call, a custom op, or a fallback to ATen."""
 
 import operator
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from fusegen.ir.effects import Effects
 from fusegen.ir.program import Call, Constant, Path, views_in
 from fusegen.lowering.builder import Builder
 from fusegen.lowering.calls.control_flow import CONTROL_FLOW
+from fusegen.lowering.calls.products import with_loop
 from fusegen.lowering.nodes import SYMBOLIC, example_of, op_name, spec_of, to_sympy
 from fusegen.lowering.registry import aten, overloads
 from fusegen.torch_internals.operators import OpOverload, base_name, detect_fake_mode, named_arguments, schema_of
@@ -26,10 +26,6 @@ LIBRARY = frozenset(op for name in LIBRARY_NAMES if hasattr(aten, name) for op i
 # These cost less to call than torch.ops does, and their results are always contiguous.
 _DIRECT = {aten.mm.default: "torch.mm", aten.addmm.default: "torch.addmm", aten.bmm.default: "torch.bmm"}
 _DIRECT[own.seed.default] = "runtime.seed"
-_FLEX_WARNING = (
-    "fusegen runs flex_attention in its unfused form, which stores the whole matrix of scores. "
-    "The result is right, but scaled_dot_product_attention is much faster where it can express the same."
-)
 _SUPPORT = {*CHECKS, "_local_scalar_dense", "seed"}
 
 
@@ -62,7 +58,11 @@ def _is_users_own(target: Any) -> bool:
 def _kind(node: fx.Node, target: Any) -> str:
     if target in CONTROL_FLOW.values() or target in (aten.empty_strided.default, operator.getitem):
         return "support"
-    if target in LIBRARY or _is_users_own(node.args[1] if op_name(target) == "with_effects" else target):
+    if (
+        target in LIBRARY
+        or node.target in LIBRARY
+        or _is_users_own(node.args[1] if op_name(target) == "with_effects" else target)
+    ):
         return "library"
     does_no_work = shares_memory(node) and not schema_of(node.target).is_mutable
     is_transfer = node.target is aten._to_copy.default and example_of(node).device != example_of(node.args[0]).device
@@ -101,8 +101,6 @@ def _buffers_named(names: Sequence[str], callee: Callee) -> tuple[Buffer, ...]:
 def emit_call(builder: Builder, node: fx.Node, callee: Callee, keep: Callable[[Any], Constant]) -> Any:
     """Emit the node as a call on Views. Returns its results, nested as they are, with a Buffer for each tensor."""
     target, args, kwargs = callee[:3]
-    if op_name(target) == "flex_attention":
-        warnings.warn(_FLEX_WARNING, stacklevel=2)
     results: list[tuple[Path, Any]] = list(new_symbols(node))
     effects = callee.effects or effects_of(node)
     if results:  # tracing does not record every size that a call reveals
@@ -133,23 +131,22 @@ def emit_call(builder: Builder, node: fx.Node, callee: Callee, keep: Callable[[A
     if effects.holds_inputs or effects.aliases != "none":
         held = tuple(given if effects.holds_inputs else awaits)
         builder.in_flight.update((result, held) for _, result in results if isinstance(result, Buffer))
-    builder.operations.append(
-        Call(
-            op_name(target),
-            _function(target, keep),
-            args,
-            kwargs,
-            tuple(results),
-            _kind(node, target),
-            (builder.origin,),
-            len(builder.operations),
-            builder.fences,
-            effects,
-            mutates=tuple(versions.values()),
-            awaits=tuple(buffer for buffer in awaits if buffer not in builder.successor),
-            random_state=_buffers_named(effects.random_state, callee),
-            trusted_layout=node.target in _DIRECT or (shares_memory(node) and node.target is not operator.getitem),
-        )
+    call = Call(
+        op_name(target),
+        _function(target, keep),
+        args,
+        kwargs,
+        tuple(results),
+        _kind(node, target),
+        (builder.origin,),
+        len(builder.operations),
+        builder.fences,
+        effects,
+        mutates=tuple(versions.values()),
+        awaits=tuple(buffer for buffer in awaits if buffer not in builder.successor),
+        random_state=_buffers_named(effects.random_state, callee),
+        trusted_layout=node.target in _DIRECT or (shares_memory(node) and node.target is not operator.getitem),
     )
+    builder.operations.append(with_loop(call, target, builder))
     builder.fences += effects.is_fence
     return received

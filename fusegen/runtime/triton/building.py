@@ -84,7 +84,7 @@ class _Workers:
                 self.processes.append(subprocess.Popen(command, **pipes, start_new_session=True))
                 self.idle.put(self.processes[-1])
 
-    def build(self, request: tuple[Any, ...]) -> tuple[str, bytes, int] | None:
+    def build(self, request: tuple[Any, ...]) -> tuple[str, bytes, int, int] | None:
         """None if there is no worker, or if it failed. Building in this process then shows the error."""
         while any(process.poll() is None for process in self.processes):
             with contextlib.suppress(queue.Empty, OSError, EOFError, pickle.UnpicklingError):
@@ -119,9 +119,7 @@ def runnable(function: Any, variant: Variant, card: Card, source: str) -> Any:
     if stored := cache.read("kernels", key):
         return Binary(*marshal.loads(stored))
     request = function.fn.__code__.co_filename, source, function.__name__, tuple(variant), tuple(card)
-    if (built := workers().build(request)) is None:
-        asm, metadata = compile_variant(function, variant, card)
-        built = metadata["name"], asm["cubin"], metadata["shared"]
+    built = workers().build(request) or compile_variant(function, variant, card).binary()
     binary = Binary(*built, card.warp_size * variant.warps)
     cache.write("kernels", key, marshal.dumps(tuple(binary)))
     return binary

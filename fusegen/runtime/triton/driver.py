@@ -15,7 +15,7 @@ _MAX_DYNAMIC_SHARED_BYTES, _DEFAULT_SHARED_LIMIT = 8, 48 * 1024
 _LOCAL_BYTES = 3
 _RELAXED_CAPTURE = 2
 _CONFIG = "7I4xQQQ"  # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their number
-_SCRATCH_POINTERS = 2  # that Triton appends to every kernel's parameters; ours leave them null
+_SCRATCH_POINTERS = 2  # that Triton appends to every kernel's parameters. The second, for profiling, stays null
 _SLOTS = {"i32": "i4x", "i64": "q", "fp32": "f4x", "fp64": "d"}
 
 
@@ -23,6 +23,7 @@ class Binary(NamedTuple):
     name: str
     image: bytes
     shared_bytes: int
+    scratch_bytes: int  # of each program, in which it makes its tensor descriptors
     threads: int
 
 
@@ -64,7 +65,20 @@ def outside_capture() -> Iterator[None]:
         exchange(ctypes.byref(mode))
 
 
-def load(binary: Binary, types: Sequence[str], device_index: int) -> tuple[Callable[..., None], int]:
+def _resident_programs(function: ctypes.c_void_p, binary: Binary, device_index: int) -> int:
+    """How many the whole card holds at once."""
+    each, shared_bytes = ctypes.c_int(), ctypes.c_size_t(binary.shared_bytes)
+    _check(
+        _driver().cuOccupancyMaxActiveBlocksPerMultiprocessor(
+            ctypes.byref(each), function, binary.threads, shared_bytes
+        )
+    )
+    return max(each.value, 1) * torch.cuda.get_device_properties(device_index).multi_processor_count
+
+
+def load(
+    binary: Binary, types: Sequence[str], device_index: int, is_persistent: bool = False
+) -> tuple[Callable[..., None], int]:
     """A function of (stream, x, y, *arguments) that launches the binary, and the bytes that each thread spills.
 
     Pointers are passed as addresses.
@@ -105,4 +119,15 @@ def load(binary: Binary, types: Sequence[str], device_index: int) -> tuple[Calla
                 status = launch_kernel(memory, function, pointers, None)
             _check(status)
 
-    return launch, spilled.value
+    if not (is_persistent or binary.scratch_bytes):
+        return launch, spilled.value
+    most = _resident_programs(function, binary, device_index) if is_persistent else 2**31
+
+    def launch_product(stream: int, x: int, y: int, *arguments: float) -> None:
+        x = min(x, most)
+        if binary.scratch_bytes:
+            descriptors = torch.empty(x * y * binary.scratch_bytes, dtype=torch.uint8, device=device_index)
+            scratch.parts[0][-_SCRATCH_POINTERS] = descriptors.data_ptr()
+        launch(stream, x, y, *arguments)
+
+    return launch_product, spilled.value

@@ -109,6 +109,12 @@ def _fma(builder: Any, *operands: Any) -> Any:
     return interpreter.TensorHandle((a * b + c).astype(operands[2].data.dtype), operands[2].dtype.scalar)
 
 
+def _dot(builder: Any, left: Any, right: Any, total: Any, *_: Any) -> Any:
+    """The interpreter's own multiplies the bits of bfloat16."""
+    a, b = (_cast(builder, operand, total.dtype).data for operand in (left, right))
+    return interpreter.TensorHandle(a @ b + total.data, total.dtype.scalar)
+
+
 def _truncating_division(builder: Any, a: Any, b: Any) -> Any:
     divisor = np.where(b.data == 0, 1, b.data).astype(b.data.dtype)  # lanes beyond the tensor may hold zeros
     return interpreter.TensorHandle((a.data - np.fmod(a.data, divisor)) // divisor, a.dtype.scalar)
@@ -133,6 +139,7 @@ def _patched() -> Iterator[None]:
         (builder, "create_fp_to_fp", _cast),
         (builder, "binary_op", _binary),
         (builder, "create_fma", _fma),
+        (builder, "create_dot", _dot),
         (builder, "create_idiv", _truncating_division),
         (interpreter, "_patch_lang_tensor", _tensor_patches),
         (interpreter.ReduceOps, "generic_reduce", _reduce),

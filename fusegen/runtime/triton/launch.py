@@ -5,15 +5,17 @@ import functools
 import linecache
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from fusegen.runtime.tensors import aligned
 from fusegen.runtime.triton import driver
 from fusegen.runtime.triton.building import Card, Variant, card_of, pool, runnable
 from fusegen.torch_internals.cuda import current_device
 
 MAX_SPILLED_BYTES = 128  # for each thread; some math functions keep a small table there
+INTERPRETED_PROGRAMS = 3  # of a persistent kernel
 WARPS_WITH_ALL_REGISTERS = 8  # more warps than this get no more registers in total
 
 
@@ -24,12 +26,30 @@ def _launch_by_triton(compiled: Any, variant: Variant, stream: int, x: int, y: i
     compiled[x, y, 1](*args, stream=stream)
 
 
-class Kernel:
-    """`signature` has a word for each parameter: a Triton type, `size` for an integer as wide as the indices (64 bits
-    if the constant WIDE is set), or `constexpr`. `warps` is a number, or the name of the constant that holds it."""
+def _lacks_shared_memory(compiled: Any, device: int) -> bool:
+    facts = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return compiled.metadata.shared > facts.shared_memory_per_block
+    return compiled.shared_bytes > facts.shared_memory_per_block_optin
 
-    def __init__(self, function: Any, signature: str, warps: int | str, checks_bounds: bool) -> None:
-        self.function, self.kinds, self.warps, self.checks_bounds = function, signature.split(), warps, checks_bounds
+
+class Settings(NamedTuple):
+    """What a kernel's decorator says of it."""
+
+    # A word for each parameter: a Triton type, `constexpr`, or `size` for an integer as wide as the indices, which is
+    # 64 bits if the constant WIDE is set.
+    signature: str
+    warps: int | str = 4  # or the name of the constant that holds their number
+    checks_bounds: bool = False
+    stages: int = 1  # of the pipelines that feed its dots. It gets fewer if shared memory runs out
+    is_persistent: bool = False  # any number of programs does all of the work
+    described: Sequence[int] = ()  # the positions of the inputs whose tensor descriptors need aligned addresses
+
+
+class Kernel:
+    def __init__(self, function: Any, settings: Settings) -> None:
+        self.function, self.kinds, self.settings = function, settings.signature.split(), settings
+        self.warps, self.checks_bounds = settings.warps, settings.checks_bounds
         self.name: str = function.__name__
         # The whole file, since the kernel may call other functions in it.
         self.source = "".join(linecache.getlines(function.fn.__code__.co_filename))
@@ -50,6 +70,7 @@ class Kernel:
             ),
             named[self.warps] if isinstance(self.warps, str) else self.warps,
             self.checks_bounds,
+            self.settings.stages,
         )
 
     def build(self, variant: Variant, card: Card) -> Future[Any]:
@@ -60,10 +81,13 @@ class Kernel:
 
     def _launcher(self, variant: Variant, device: int) -> Callable[..., None]:
         compiled = self.build(variant, card_of(device)).result()
+        if variant.stages > 1 and _lacks_shared_memory(compiled, device):
+            return self._launcher(variant._replace(stages=variant.stages - 1), device)
         if torch.version.hip:
             # Triton's kernel binds itself to the GPU of its first launch, so each GPU gets a copy.
             return functools.partial(_launch_by_triton, copy.copy(compiled), variant)
-        launch, spilled = driver.load(compiled, [kind for kind in variant.types if kind != "constexpr"], device)
+        types = [kind for kind in variant.types if kind != "constexpr"]
+        launch, spilled = driver.load(compiled, types, device, self.settings.is_persistent)
         if spilled > MAX_SPILLED_BYTES and variant.warps < WARPS_WITH_ALL_REGISTERS:
             return self._launcher(variant._replace(warps=2 * variant.warps), device)
         return launch
@@ -76,6 +100,7 @@ class Kernel:
         from fusegen.runtime.triton.interpreter import interpret
 
         addresses = [0 if kind[0] == "*" else arg for kind, arg in zip(self.kinds, args, strict=True)]
+        grid = (min(grid[0], INTERPRETED_PROGRAMS),) if self.settings.is_persistent else grid
         interpret(self.function, self.variant(addresses).types, grid, args)
 
     def _make_launcher(self) -> Callable[..., None]:
@@ -92,6 +117,7 @@ class Kernel:
             if kind in ("size", "constexpr")
         ]
         source = f"""def launch(stream, grid, {everything}):
+    {"; ".join(f"a{position} = kept{position} = aligned(a{position})" for position in self.settings.described)}
     if stream is None:
         return interpret(grid, ({everything},))
     if 0 not in grid:
@@ -101,10 +127,11 @@ class Kernel:
         run(stream, grid[0], grid[1] if len(grid) > 1 else 1, {passed})
 """
         scope = {"interpret": self._interpret, "loaded": self._loaded, "load": self._load, "device": current_device}
+        scope["aligned"] = aligned
         exec(compile(source, f"<launcher of {self.name}>", "exec"), scope)
         return scope["launch"]  # type: ignore[return-value]
 
 
-def kernel(signature: str, warps: int | str = 4, checks_bounds: bool = False) -> Callable[[Any], Kernel]:
-    """Decorates a `triton.jit` function."""
-    return lambda function: Kernel(function, signature, warps, checks_bounds)
+def kernel(*given: Any, **named: Any) -> Callable[[Any], Kernel]:
+    """Decorates a `triton.jit` function. The arguments are those of `Settings`."""
+    return lambda function: Kernel(function, Settings(*given, **named))

@@ -34,11 +34,16 @@ class Variant(NamedTuple):
     aligned: tuple[int, ...]  # positions of the pointers and sizes that are multiples of 16
     warps: int
     checks_bounds: bool
+    stages: int = 1  # of the pipelines that feed dots
 
 
 class Compiled(NamedTuple):
     asm: dict[str, Any]  # each stage's result, by Triton's name for it: "ptx", "cubin", "amdgcn" and so on
     metadata: dict[str, Any]
+
+    def binary(self) -> tuple[str, bytes, int, int]:
+        """For NVIDIA: the name, the image, and each program's bytes of shared memory and of scratch memory."""
+        return self.metadata["name"], self.asm["cubin"], self.metadata["shared"], self.metadata["global_scratch_size"]
 
 
 def triton_inputs(function: Any, variant: Variant, card: Card) -> tuple[Any, Any, dict[str, Any]]:
@@ -50,7 +55,7 @@ def triton_inputs(function: Any, variant: Variant, card: Card) -> tuple[Any, Any
     source = ASTSource(function, signature, {(position,): value for position, value in variant.constants}, facts)
     options = {
         "num_warps": variant.warps,
-        "num_stages": 1,
+        "num_stages": variant.stages,
         "enable_fp_fusion": False,  # eager rounds between a multiply and an add
         "enable_reflect_ftz": False,  # and keeps subnormals
         "debug": variant.checks_bounds,
@@ -115,8 +120,7 @@ def _serve(e4m3_overflows_to_nan: bool) -> None:
         linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
         try:
             exec(compile(source, path, "exec"), scope := {"__name__": "fusegen_kernel"})
-            asm, metadata = run_stages(scope[name], Variant(*variant), Card(*card))
-            reply = metadata["name"], asm["cubin"], metadata["shared"]
+            reply = run_stages(scope[name], Variant(*variant), Card(*card)).binary()
         except Exception:
             reply = None
         pickle.dump(reply, replies)

@@ -19,7 +19,7 @@ REGISTER_DOUBT = 1.3  # ptxas may take this many times the estimated registers
 REGISTER_UNIT, RESERVED_SHARED_BYTES = 8, 1024
 
 
-def _combined(*cycles: float) -> float:
+def combined(*cycles: float) -> float:
     return sum(n**OVERLAP for n in cycles) ** (1 / OVERLAP)
 
 
@@ -39,7 +39,7 @@ def _cycles(usage: Usage, registers: float, gpu: Gpu) -> float:
     moved += RAGGED_LOAD_BYTES * usage.ragged_loads + RAGGED_STORE_BYTES * usage.ragged_stores
     memory = moved * gpu.processors * gpu.cycles_per_microsecond / gpu.bytes_per_microsecond
     instructions = usage.instructions + SPILL_INSTRUCTIONS * max(registers - limit, 0) * usage.round_trips
-    pipelines = _combined(
+    pipelines = combined(
         usage.warps * instructions / gpu.schedulers,
         threads * usage.special / gpu.special_lanes,
         usage.warps * usage.lines,
@@ -53,8 +53,8 @@ def _cycles(usage: Usage, registers: float, gpu: Gpu) -> float:
     computing += usage.barriers * gpu.barrier_cycles + usage.shuffle_steps * gpu.shuffle_cycles
     lifetime = max(loading, computing) if usage.is_pipelined else loading + computing
     full_waves, rest = divmod(usage.programs, wave)
-    last = _combined(rest / gpu.processors * memory, -(-rest // gpu.processors) * pipelines, lifetime) if rest else 0
-    return full_waves * _combined(resident * memory, resident * pipelines, lifetime) + last
+    last = combined(rest / gpu.processors * memory, -(-rest // gpu.processors) * pipelines, lifetime) if rest else 0
+    return full_waves * combined(resident * memory, resident * pipelines, lifetime) + last
 
 
 def microseconds(usage: Usage, gpu: Gpu) -> float:

@@ -11,7 +11,7 @@ from fusegen.ir.buffers import Buffer
 from fusegen.ir.expr import Expr, walk
 from fusegen.ir.index import Axis, Div, Index, Loaded, Mod, index_of
 from fusegen.ir.ops import cost_of, special_cost_of
-from fusegen.ir.row_passes import passes_before
+from fusegen.ir.row_passes import passes_before, picked_column
 from fusegen.ir.sizes import Hints
 from fusegen.scheduler.cost.counts import access_bytes, buffer_bytes
 from fusegen.scheduler.plans import Layout, Nest, Peel
@@ -65,6 +65,7 @@ class Profile(NamedTuple):
     peel_width: int = 0  # of the vectors that peeling gains, if it does
     copies: int = 1  # how many such nests share the launch
     storing_passes: int = 0  # loads cannot move ahead of stores, so unrolling these passes hides no latency
+    loads_first: bool = False  # all of its loads are in flight at once
 
     @property
     def combines(self) -> bool:
@@ -103,7 +104,7 @@ def _walk(index: Index, axis: Axis, hints: Hints) -> tuple[int, int]:
     return step + min(loaded, default=0), run
 
 
-def _alignment(node: Expr, axis: Axis, hints: Hints) -> int:
+def alignment_of(node: Expr, axis: Axis, hints: Hints) -> int:
     offset = node.indices[0]
     bounds = [n.indices[0] for n in walk([node.mask] if node.mask else []) if n.op == "negative" and axis in n.axes]
     numbers = [axis.extent]
@@ -145,7 +146,7 @@ def _accesses(nest: Nest, hints: Hints, peel: Peel | None, passes: Counter[Expr]
         atoms = {a for part in offset.parts() for a, _ in part.terms if isinstance(a, Div | Mod)} - seen
         seen |= atoms
         divisions = sum(map(_division_cost, atoms))
-        alignment = _alignment(node, axes[fastest], hints)
+        alignment = alignment_of(node, axes[fastest], hints)
         yield Access(
             node.op == "store",
             node.dtype.itemsize,
@@ -209,6 +210,7 @@ def profile_of(nest: Nest, hints: Hints, peel: Peel | None, copies: int = 1) -> 
     for node in nest.nodes:
         depths[node] = max((depths[s] for s in node.inputs), default=0) + (node.op == "load" and bool(node.axes))
     reductions = [node for node in nest.nodes if node.op == "reduce"]
+    reductions = [node for node in reductions if not picked_column(node, nest.cols)] or reductions
     return Profile(
         nest.layout,
         (max(hints(nest.rows.extent), 1), max(hints(nest.cols.extent), 1)),
@@ -224,4 +226,5 @@ def profile_of(nest: Nest, hints: Hints, peel: Peel | None, copies: int = 1) -> 
         peel.width if peel else 0,
         copies,
         sum(any(node.op == "store" for node in nodes) for nodes in passes),
+        nest.is_unrolled,
     )

@@ -238,6 +238,7 @@ class _Tally:
             usage.lines += count * 2 * lines
         elif not access.is_store:
             live = STREAMED_LIVE * (1 + self.unroll) / 2 if is_streamed else CACHED_LIVE
+            live = max(live, self.profile.loads_first)
             usage.registers += live * segments * elements * max(access.itemsize / WORD_BYTES, 1 / vector)
         if access.divisions[0] or vector == 1:  # each access has its own address
             usage.registers += CACHED_LIVE * segments * self.unroll**has_cols * elements / vector
@@ -330,6 +331,12 @@ def merge_usage(profile: Profile, tiling: Tiling, programs: float, gpu: Gpu) -> 
     loaded, warps = programs * _partial_bytes(profile, tiling) / mergers, min(4 * gpu.schedulers, gpu.max_warps)
     instructions = loaded / (WORD_BYTES * warps * gpu.warp_size) * SCALAR_ACCESS
     return Usage(mergers, warps, bytes=loaded, cache_bytes=loaded, instructions=instructions, round_trips=2)
+
+
+def combining_cost(name: str) -> tuple[int, int, int]:
+    """Of a reduction: its primitive folds, and for each element its instructions and the special ones among them."""
+    cost = _COMBINERS.get(name, _PRIMITIVE)
+    return cost.folds, cost.instructions, cost.special
 
 
 def usage_of(profile: Profile, tiling: Tiling, gpu: Gpu) -> Usage:

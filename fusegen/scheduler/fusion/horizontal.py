@@ -45,6 +45,7 @@ def _reach(nests: list[Nest]) -> Size:
     for nest in nests:
         bounds.update(dict.fromkeys(map(magnitude, used_indices(nest))))
         bounds.update(dict.fromkeys(2 * axis.extent for axis in (nest.rows, nest.cols)))  # blocks overshoot
+        bounds.update(dict.fromkeys(2 * axis.extent for n in (*nest.dots, *nest.walks) for axis in n.combined_axes))
     fixed = max((bound for bound in bounds if type(bound) is int), default=0)
     varying = [bound for bound in bounds if type(bound) is not int]
     return largest(varying + [fixed] * (fixed >= 2**30 or not varying))
@@ -80,7 +81,7 @@ def _table(nests: Sequence[Nest], patterns: Sequence[Pattern], hints: Hints, tar
 
 def _alone(nest: Nest, hints: Hints, target: Target) -> Launch | Choice:
     launch = Launch((tile(nest, hints, target),), _reach([nest]), target.language)
-    is_dynamic = nest.combines and type(nest.cols.extent) is not int and nest.col_span is None
+    is_dynamic = nest.combines and type(nest.cols.extent) is not int and nest.col_span is None and not nest.multiplies
     if not (is_dynamic and isinstance(target, Gpu) and (held := gpu.held_at_any_length(nest, hints, target))):
         return launch
     return Choice(nest.cols.extent, held[1], replace(launch, parts=(held[0],)), launch)
@@ -113,8 +114,8 @@ def _side_by_side(parts: Sequence[Part], target: Target, note: str) -> Launch:
 
 def pack(nests: Sequence[Nest], options: Options, hints: Hints, target: Target) -> list[Launch | Choice]:
     """The nests must be independent of each other, and on one device."""
-    launches: list[Launch | Choice] = []
-    rest = list(nests)
+    launches = [_alone(nest, hints, target) for nest in nests if nest.multiplies]
+    rest = nests = [nest for nest in nests if not nest.multiplies]
     if options.foreach_tables and len(nests) >= TABLE_MEMBERS:
         patterns = {nest: pattern_of(nest) for nest in nests}
         alike: dict[Hashable, list[Nest]] = {}

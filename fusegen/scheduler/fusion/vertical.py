@@ -87,7 +87,7 @@ def _check_pays(group: Group, target: Target, hints: Hints, max_arguments: int, 
 class _Graph:
     def __init__(self, operations: list[Operation]) -> None:
         self.vertices = {
-            operation: _Vertex(operation, Group.of(operation) if isinstance(operation, Loop) else None, (rank,))
+            operation: _Vertex(operation, Group.of(operation) if type(operation) is Loop else None, (rank,))
             for rank, operation in enumerate(operations)
         }
         for operation, others in predecessors(operations).items():
@@ -128,10 +128,10 @@ def fuse(schedule: Schedule, context: Context) -> Schedule:
     operations: list[Operation] = []
     for position, operation in enumerate(program.operations):
         with blame("fusion", operation.origins):
-            is_loop = isinstance(operation, Loop)
+            is_loop = type(operation) is Loop
             operations.append(replace(normalize(operation, hints) if is_loop else operation, position=position))  # type: ignore[arg-type]
     graph = _Graph(operations)
-    pairs = _candidates([op for op in operations if isinstance(op, Loop) and traffic(op, hints)], hints)
+    pairs = _candidates([op for op in operations if type(op) is Loop and traffic(op, hints)], hints)
     refused: dict[tuple[Loop, Loop], tuple[str, Group | None, Group | None]] = {}
     for number in range(ROUNDS):  # a merge can make a refused pair legal
         for pair in pairs:

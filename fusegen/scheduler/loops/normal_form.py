@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from fusegen.ir.expr import Expr, load
+from fusegen.ir.expr import WALKS, Expr, load
 from fusegen.ir.index import ZERO, Axis, Div, Index, Mod, index_of
 from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Hints, canon, exact_quotient, is_nonnegative
@@ -14,7 +14,7 @@ def used_indices(loop: Loop) -> list[Index]:
     """Every index that the loop computes, with those inside divisions. A reduction's list of axes is not one."""
     found: dict[Index, None] = {}
     for node in loop.nodes:
-        if node.indices and node.op not in ("reduce", "scan"):
+        if node.indices and node.op not in ("reduce", "scan", "dot", "segment", *WALKS):
             found.update(dict.fromkeys(node.indices[0].parts()))
     return list(found)
 
@@ -33,7 +33,7 @@ def _splits(loop: Loop, indices: Sequence[Index]) -> Iterator[tuple[Axis, Axis, 
     for index in indices:
         for atom, _ in index.terms:
             for axis, step in atom.index.terms if isinstance(atom, Div | Mod) else ():
-                if isinstance(axis, Axis) and axis not in fixed and is_nonnegative(step):
+                if isinstance(axis, Axis) and axis in loop.axes and axis not in fixed and is_nonnegative(step):
                     low = exact_quotient(atom.by, step)  # type: ignore[union-attr]
                     high = low and exact_quotient(axis.extent, low)
                     if high and low != 1 and high != 1:

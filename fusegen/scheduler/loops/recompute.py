@@ -12,7 +12,7 @@ from fusegen.scheduler.plans import Context, Schedule
 MAX_INSTRUCTIONS = 48
 
 
-def _coords(store: Expr, offset: Index, hints: Hints) -> dict[Axis, Index] | None:
+def coords_at(store: Expr, offset: Index, hints: Hints) -> dict[Axis, Index] | None:
     """The point of its loop at which a store that fills a dense buffer writes the given offset."""
     place, coords, stride = store.indices[0], {}, 1
     for axis, step in sorted(place.terms, key=lambda term: hints(term[1])):
@@ -27,7 +27,7 @@ def _recomputed(store: Expr, reader: Loop, hints: Hints) -> Loop | None:
     values: dict[Expr, Expr] = {}
     for load in reader.loads:
         if load.buffer is store.buffer:
-            coords = _coords(store, load.indices[0], hints)
+            coords = coords_at(store, load.indices[0], hints)
             if coords is None or load.mask or len(load.axes) < len(reader.axes) or values:
                 return None
             values[load] = substitute(store.args[0], coords)
@@ -42,11 +42,11 @@ def recompute(schedule: Schedule, context: Context) -> Schedule:
 
     def is_free_to_drop(buffer: Buffer) -> bool:
         is_private = not (program.is_visible(buffer) or buffer.previous or buffer in overwritten)
-        return is_private and len(writers[buffer]) == 1 and all(isinstance(r, Loop) for r in readers[buffer])
+        return is_private and len(writers[buffer]) == 1 and all(type(r) is Loop for r in readers[buffer])
 
     for operation in program.operations:
         writer = current[operation]
-        if not isinstance(writer, Loop):
+        if type(writer) is not Loop:
             continue
         for store in writer.stores:
             if not is_free_to_drop(store.buffer) or not readers[store.buffer]:

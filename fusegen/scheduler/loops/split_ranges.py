@@ -28,6 +28,8 @@ def _cuts(loop: Loop) -> dict[Axis, dict[Size, None]]:
 
 
 def _pieces(loop: Loop, hints: Hints, target: Target) -> list[Loop]:
+    if loop.is_unrolled:  # a stencil's masks cost less than more copies of it
+        return [loop]
     for axis, cuts in _cuts(loop).items():
         bounds = [0, *sorted(cuts, key=hints), axis.extent]
         lengths = [canon(stop - start) for start, stop in itertools.pairwise(bounds)]

@@ -23,7 +23,7 @@ SPLIT_TILES = 3  # the best of a split reduction, which are tried at each number
 PROGRAMS_PER_PROCESSOR = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 
 
-def _powers(least: int, most: int) -> list[int]:
+def powers(least: int, most: int) -> list[int]:
     return [1 << n for n in range(max(min(least, most), 1).bit_length() - 1, max(most, 1).bit_length())]
 
 
@@ -53,7 +53,7 @@ def narrowest_row_block(profile: Profile, gpu: Gpu) -> int:
 def held_limit(profile: Profile, gpu: Gpu) -> int:
     """The longest row, as a power of two, that leaves half of a processor's registers for working on it."""
     words = max(profile.kept_words, 1) + profile.column_sums
-    return max(_powers(1, gpu.registers // (2 * words * narrowest_row_block(profile, gpu)))[-1], 2)
+    return max(powers(1, gpu.registers // (2 * words * narrowest_row_block(profile, gpu)))[-1], 2)
 
 
 def _pointwise(profile: Profile, gpu: Gpu) -> Iterator[Tiling]:
@@ -61,9 +61,9 @@ def _pointwise(profile: Profile, gpu: Gpu) -> Iterator[Tiling]:
     rows, cols = map(next_power_of_2, profile.extents)
     scale = 2 if profile.layout is Layout.TRANSPOSED else 1
     warps = min(scale * gpu.schedulers, gpu.max_warps)
-    for per_thread in _powers(2, 16 * scale):
+    for per_thread in powers(2, 16 * scale):
         tile = warps * gpu.warp_size * per_thread
-        for col_block in _powers(max(tile // rows, _vector(profile, gpu)), min(cols, tile)):
+        for col_block in powers(max(tile // rows, _vector(profile, gpu)), min(cols, tile)):
             for is_peeled in _peelings(profile):
                 yield Tiling(Pointwise(), min(tile // col_block, rows), col_block, warps, is_peeled=is_peeled)
 
@@ -71,11 +71,9 @@ def _pointwise(profile: Profile, gpu: Gpu) -> Iterator[Tiling]:
 def _shapes(profile: Profile, col_block: int, least: int, most: int, gpu: Gpu) -> Iterator[tuple[int, int]]:
     """Row blocks and warps that give each thread from `least` to `most` elements of a tile."""
     narrowest = narrowest_row_block(profile, gpu)
-    for row_block in _powers(narrowest, next_power_of_2(profile.extents[ROWS])):
+    for row_block in powers(narrowest, next_power_of_2(profile.extents[ROWS])):
         # More warps than schedulers are needed only for a row that is too long for fewer.
-        for warps in _powers(
-            1, gpu.max_warps if row_block <= 4 * narrowest else min(2 * gpu.schedulers, gpu.max_warps)
-        ):
+        for warps in powers(1, gpu.max_warps if row_block <= 4 * narrowest else min(2 * gpu.schedulers, gpu.max_warps)):
             per_thread = row_block * col_block / (warps * gpu.warp_size)
             is_all_there_is = warps == 1 and (row_block == narrowest or row_block >= profile.extents[ROWS])
             if per_thread <= most and (per_thread >= least or is_all_there_is):
@@ -87,7 +85,7 @@ def _segmentations(profile: Profile, length: int, gpu: Gpu) -> Iterator[tuple[in
     put several short rows in a warp where vectors cannot."""
     runs, padded = [access.runs[COLS] for access in profile.accesses if access.runs[COLS] < length], float("inf")
     is_scalar = length % 2 and length < 2 * gpu.warp_size and profile.layout is Layout.ALONG
-    for block in reversed(_powers(2, max(next_power_of_2(length), 2))):
+    for block in reversed(powers(2, max(next_power_of_2(length), 2))):
         segments = -(-length // block)
         if segments > (1 if profile.scans else MAX_SEGMENTS):
             return
@@ -113,7 +111,10 @@ def _looped(profile: Profile, gpu: Gpu) -> Iterator[Tiling]:
     is_streaming = not is_along and (bool(profile.scans) or not profile.storing_passes)
     # Several long rows in one program gain nothing, unless they share a load.
     most_rows = 4 if any(access.steps[ROWS] is None for access in profile.accesses) else 1
-    for col_block in _powers(gpu.warp_size if is_along else 2, max(next_power_of_2(profile.extents[COLS]) // 2, 2)):
+    # A row that is too long to hold keeps few programs busy for long, so each needs a warp on every scheduler.
+    is_reread = is_along and profile.passes > 1 and profile.extents[COLS] > held_limit(profile, gpu)
+    least_warps = min(gpu.schedulers, gpu.max_warps) if is_reread else 1
+    for col_block in powers(gpu.warp_size if is_along else 2, max(next_power_of_2(profile.extents[COLS]) // 2, 2)):
         for (row_block, warps), is_peeled in itertools.product(
             _shapes(profile, col_block, 4, 32, gpu), _peelings(profile)
         ):
@@ -121,8 +122,10 @@ def _looped(profile: Profile, gpu: Gpu) -> Iterator[Tiling]:
                 row_block > most_rows if is_along else warps > gpu.schedulers
             ):
                 continue
+            if warps < least_warps:
+                continue
             per_thread = row_block * col_block // (warps * gpu.warp_size)
-            for unroll in _powers(8 // max(per_thread, 4), min(32 // max(per_thread, 1), 4)):
+            for unroll in powers(8 // max(per_thread, 4), min(32 // max(per_thread, 1), 4)):
                 yield Tiling(Looped(unroll), row_block, col_block, warps, 1, is_peeled)
             if per_thread >= 8 and is_streaming and _can_pipeline(profile, is_peeled):
                 yield Tiling(Looped(), row_block, col_block, warps, STAGES, is_peeled)

@@ -48,12 +48,13 @@ def _in_primitives(nest: Nest) -> Nest:
 
 
 def part_of(nest: Nest, tiling: Tiling, peel: Peel | None, candidates: Sequence[Candidate] = ()) -> Part:
-    kind, row_block, col_block, warps, stages, is_peeled, _ = tiling
+    kind, row_block, col_block, warps, stages, is_peeled, _, multiply = tiling
     return Part(
         _in_primitives(nest) if isinstance(kind, Held) else nest,
         *(row_block, col_block, warps, kind, peel if is_peeled else None, stages),
         unexpanded=nest,
         candidates=tuple(candidates),
+        multiply=multiply,
     )
 
 
@@ -83,6 +84,9 @@ def _as_it_was_split(nest: Nest, peel: Peel | None) -> Part:
 
 def tile(nest: Nest, hints: Hints, gpu: Gpu, company: int = 0) -> Part:
     """A plan that is right for every size."""
+    if nest.multiplies:
+        best = nest.candidates[0].tiling
+        return part_of(nest, best, None, [c for c in nest.candidates if c.tiling.span == best.span])
     peel, is_fixed = peel_of(nest, hints, gpu), type(nest.cols.extent) is int
     if nest.col_span is not None or (nest.row_span is not None and is_fixed):
         return _as_it_was_split(nest, peel)

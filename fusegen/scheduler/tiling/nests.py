@@ -1,9 +1,10 @@
 """Flattens each loop's axes into rows and columns, by the axes along which its accesses are contiguous."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fusegen.ir.expr import rewrite
+from fusegen.ir.expr import Expr, node, padded_load, rewrite
 from fusegen.ir.index import Axis, Index, flatten, index_of, unflatten, volume
 from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Hints
@@ -11,7 +12,7 @@ from fusegen.scheduler.cost.counts import access_bytes, traffic
 from fusegen.scheduler.cost.model import least_microseconds
 from fusegen.scheduler.loops.normal_form import normalize, unit_stride_votes
 from fusegen.scheduler.loops.separable import separated
-from fusegen.scheduler.plans import COL, ROW, Context, Layout, Nest, Schedule
+from fusegen.scheduler.plans import BATCH, COL, ROW, Context, Layout, Nest, Schedule
 from fusegen.scheduler.target import Gpu, Target
 from fusegen.scheduler.tiling.candidates import ranked
 from fusegen.scheduler.tiling.gpu import profile_on
@@ -26,15 +27,18 @@ def _last(axes: Sequence[Axis], chosen: Axis | None) -> list[Axis]:
     return sorted(axes, key=lambda axis: axis == chosen)
 
 
-def _nest(loop: Loop, row_axes: Sequence[Axis], col_axes: Sequence[Axis], layout: Layout) -> Nest:
-    rows, cols = Axis(ROW, volume(row_axes)), Axis(COL, volume(col_axes))
+def nest_of(
+    loop: Loop, row_axes: Sequence[Axis], col_axes: Sequence[Axis], layout: Layout, batch_axes: Sequence[Axis] = ()
+) -> Nest:
+    rows, cols, batch = Axis(ROW, volume(row_axes)), Axis(COL, volume(col_axes)), Axis(BATCH, volume(batch_axes))
     moved: dict[Axis, Index] = {}
-    for whole, axes in ((rows, row_axes), (cols, col_axes)):
+    for whole, axes in ((rows, row_axes), (cols, col_axes), (batch, batch_axes)):
         moved.update(zip(axes, unflatten(index_of(whole), [axis.extent for axis in axes]), strict=True))
     unchanged = all(index == index_of(axis) for axis, index in moved.items())
     stores = loop.stores if unchanged else rewrite(loop.stores, axes=moved)
     outer, inner = ((rows,), (cols,)) if loop.inner else ((rows, cols), ())
-    return Nest(outer, inner, stores, loop.origins, loop.position, loop.fences, rows=rows, cols=cols, layout=layout)
+    place = loop.origins, loop.position, loop.fences
+    return Nest(outer, inner, stores, *place, rows=rows, cols=cols, layout=layout, batch=batch)
 
 
 def _by_votes(loop: Loop, hints: Hints) -> list[tuple[Axis, int]]:
@@ -48,16 +52,16 @@ def _fastest_last(loop: Loop, hints: Hints) -> list[Axis]:
 def _usual_nest(loop: Loop, hints: Hints) -> Nest:
     """The columns of a pointwise loop are the one axis along which most bytes are contiguous."""
     if len(loop.axes) <= 1 and not loop.inner:
-        return _nest(loop, (), loop.axes, Layout.FLAT)
+        return nest_of(loop, (), loop.axes, Layout.FLAT)
     (fastest, most), *others = _by_votes(loop, hints)
     if loop.inner:
         layout = Layout.ALONG if fastest in loop.inner else Layout.ACROSS
-        return _nest(loop, _last(loop.outer, fastest), _last(loop.inner, fastest), layout)
+        return nest_of(loop, _last(loop.outer, fastest), _last(loop.inner, fastest), layout)
     (*rows, cols), (second, votes) = _last(loop.axes, fastest), others[0]
     offsets = (access.indices[0] for access in (*loop.loads, *loop.stores))
     if votes * MINORITY > most and any(fastest in at.axes and at.coefficient(second) in (1, -1) for at in offsets):
-        return _nest(loop, _last(rows, second), [cols], Layout.TRANSPOSED)
-    return _nest(loop, rows, [cols], Layout.ROWS)
+        return nest_of(loop, _last(rows, second), [cols], Layout.TRANSPOSED)
+    return nest_of(loop, rows, [cols], Layout.ROWS)
 
 
 def _is_aligned(nest: Nest, hints: Hints, target: Target) -> bool:
@@ -89,6 +93,20 @@ def _with_scalar_lanes(nest: Nest) -> list[Nest]:
     return [nest, replace(nest, vector_limit=1)] if is_strided else [nest]
 
 
+def _padded_by_masks(nest: Nest) -> Nest:
+    """A load that stays in its buffer needs no mask. With one it pads for free, unless the mask divides its vectors."""
+    along = nest.rows if nest.layout is Layout.ACROSS else nest.cols
+    uses = Counter(source for each in nest.nodes for source in each.inputs)
+
+    def masked(select: Expr) -> Expr | None:
+        if (found := padded_load(select)) is None or found[0].mask or uses[found[0]] != 1 or along in found[1].axes:
+            return None
+        load = node("load", select.dtype, found[1:], found[0].indices, found[0].data)
+        return node("where", select.dtype, tuple(load if arg is found[0] else arg for arg in select.args))
+
+    return nest.rewritten(masked) if any(map(padded_load, nest.nodes)) else nest  # type: ignore[return-value]
+
+
 def _predicted(nest: Nest, hints: Hints, gpu: Gpu) -> float:
     return ranked(profile_on(gpu, nest, hints), gpu)[0].microseconds
 
@@ -107,7 +125,7 @@ def _fastest(loop: Loop, hints: Hints, gpu: Gpu) -> Nest:
     if not (others or row_axes) or _predicted(first, hints, gpu) < MODEL_ERROR * NEAR_PEAK * least:
         return first
     for rows in dict.fromkeys(row_axes):
-        nest = _nest(loop, rows, [axis for axis in order if axis not in rows], Layout.ROWS if rows else Layout.FLAT)
+        nest = nest_of(loop, rows, [axis for axis in order if axis not in rows], Layout.ROWS if rows else Layout.FLAT)
         others += _with_scalar_lanes(_for_atomics(nest, gpu))
     return min([first, *others], key=lambda nest: _predicted(nest, hints, gpu) * (1 if nest is first else MODEL_ERROR))
 
@@ -118,13 +136,13 @@ def _for_cpu(loop: Loop, hints: Hints, cpu: Target) -> Nest:
         return usual
     order = _fastest_last(loop, hints)
     is_long = hints(usual.cols.extent) >= LONG_CPU_ROW
-    return usual if is_long and not _walks_flat(loop, order, hints) else _nest(loop, (), order, Layout.FLAT)
+    return usual if is_long and not _walks_flat(loop, order, hints) else nest_of(loop, (), order, Layout.FLAT)
 
 
 def _nests_of(loop: Loop, name: str, hints: Hints, target: Target) -> list[Nest]:
     if not isinstance(target, Gpu):
         return [_for_cpu(loop, hints, target)]
-    whole = [_fastest(loop, hints, target)]
+    whole = [_padded_by_masks(_fastest(loop, hints, target))]
     if not (loops := separated(loop, name, hints)):
         return whole
     apart = [_fastest(normalize(part, hints), hints, target) for part in loops]

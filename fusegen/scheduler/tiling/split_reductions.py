@@ -12,14 +12,27 @@ import torch
 from fusegen.errors import blame
 from fusegen.ir.buffers import Buffer, dense_buffer
 from fusegen.ir.combiners import COMBINERS, identity
-from fusegen.ir.expr import Expr, combine, is_negative, load, node, pick, rewrite, store, walk, where
-from fusegen.ir.index import Axis, Index, index_of
+from fusegen.ir.expr import (
+    Expr,
+    combine,
+    dot_product,
+    is_negative,
+    load,
+    node,
+    pick,
+    rewrite,
+    store,
+    value_of,
+    walk,
+    where,
+)
+from fusegen.ir.index import Axis, Index, flatten, index_of, unflatten
 from fusegen.ir.program import Operation, Program
 from fusegen.ir.row_passes import pass_count
 from fusegen.ir.sizes import Hints, Size, canon, ceil_quotient, larger
 from fusegen.scheduler.fusion.templates import pattern_of
 from fusegen.scheduler.loops.dependencies import in_order, predecessors
-from fusegen.scheduler.plans import COL, ROW, Context, Layout, Nest, Schedule
+from fusegen.scheduler.plans import BATCH, COL, ROW, Context, Layout, Nest, Schedule
 from fusegen.scheduler.target import Cpu, Gpu, Target
 from fusegen.scheduler.tiling import cpu_reductions
 from fusegen.scheduler.tiling.candidates import ranked, step_of
@@ -105,6 +118,34 @@ def _split_scan(nest: Nest, first: Nest, name: str) -> list[Nest]:
     ]
 
 
+def _split_inner_axis(nest: Nest, span: int, name: str) -> list[Nest]:
+    """Split-K: the chunks of a dot's inner axis become a batch of products, and a second nest adds those up."""
+    (dot,), rows, cols = nest.dots, nest.rows, nest.cols
+    (inner,), count = dot.combined_axes, canon(rows.extent * cols.extent)
+    chunks, results = Axis(BATCH, ceil_quotient(inner.extent, span)), Axis(ROW, count)
+    partials = dense_buffer(name, dot.dtype, nest.device, [canon(chunks.extent * count)], "partial")
+    bounds = tuple(value_of(index_of(chunks) * span + start) for start in (0, span))
+    partial = dot_product(dot.args[0], dot.args[1], inner, dot.data, bounds)
+    first = replace(nest, stores=(store(partials, flatten([chunks, rows, cols]), partial),), batch=chunks)
+    summed = Axis(COL, chunks.extent)
+    (total,) = combine("reduce", "sum", [load(partials, flatten([summed, results]))], [summed])
+    moved = dict(zip((rows, cols), unflatten(index_of(results), (rows.extent, cols.extent)), strict=True))
+    stores = rewrite(nest.stores, axes=moved, known={dot: total})
+    place = nest.origins, nest.position, nest.fences
+    return [first, Nest((results,), (summed,), stores, *place, rows=results, cols=summed, layout=Layout.ACROSS)]
+
+
+def _split_product(nest: Nest, name: str) -> list[Nest]:
+    """By the span of the tiling that it was chosen with."""
+    if (span := nest.candidates[0].tiling.span) is None:
+        return [nest]
+    if not nest.combines:
+        return _split_inner_axis(nest, span, name)
+    first = replace(nest, col_span=span)
+    workspace = _Workspace(name, [nest], [first.col_chunks.extent], [nest.rows.extent])
+    return _two_steps(nest, first, nest.rows, first.col_chunks, workspace)
+
+
 def _with_spans(nests: Sequence[Nest], hints: Hints, target: Target) -> list[Nest]:
     """The nests with each program's share of the reduction set, or none if they are better whole."""
     largest = max(nests, key=lambda nest: hints(nest.cols.extent))
@@ -140,6 +181,8 @@ def _can_split(nest: Nest) -> bool:
 
 def _split(nests: Sequence[Nest], name: str, hints: Hints, target: Target) -> dict[Operation, list[Nest]]:
     nest = nests[0]
+    if nest.dots:
+        return {nest: _split_product(nest, name)}
     if not (_has_column_sums(nest) or _can_split(nest)) or not (firsts := _with_spans(nests, hints, target)):
         return {}
     if (first := firsts[0]).row_span:
@@ -157,7 +200,7 @@ def _families(program: Program) -> list[list[Nest]]:
     levels: dict[int, list[Nest]] = {}
     for operation, before in predecessors(program.operations).items():
         depths[operation] = 1 + max((depths[other] for other in before), default=0)
-        if isinstance(operation, Nest) and operation.combines:
+        if isinstance(operation, Nest) and (operation.combines or operation.dots):
             levels.setdefault(depths[operation], []).append(operation)
     families: list[list[Nest]] = []
     for level in levels.values():

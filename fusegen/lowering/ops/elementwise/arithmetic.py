@@ -299,10 +299,10 @@ def masked_fill(builder: Builder, x: Value, mask: Value, value: Any) -> Value:
 
 
 @lowers(aten.clone, aten._to_copy, aten.lift_fresh_copy, prims.convert_element_type, prims.clone)
-def convert(builder: Builder, x: Value, *_: Any, pin_memory: bool | None = None, **__: Any) -> Value:
+def convert(builder: Builder, x: Any, *_: Any, pin_memory: bool | None = None, **__: Any) -> Value:
     if pin_memory:
         raise Unsupported
-    return x
+    return x if isinstance(x, Value) else as_value(x, builder.out.dtype)  # under vmap, a number may be converted too
 
 
 @lowers(aten.copy.default)

@@ -1,0 +1,71 @@
+"""Turns a GPU's depthwise convolutions into ops of our own, which become loops and fuse. They are bound by memory."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fusegen.capture.nodes import example, insert
+from fusegen.capture.own_ops import define, own
+from fusegen.capture.passes import channels_last
+
+aten = torch.ops.aten
+
+MAX_SPAN = 27  # elements under a window, each of which is a load in the kernel
+_GEOMETRY = "int[] stride, int[] padding, int[] dilation"
+
+
+def _settings(x: Tensor, *geometry: list[int]) -> tuple[Any, ...]:
+    return *geometry, False, [0] * (x.dim() - 2), x.shape[1]
+
+
+def depthwise(x: Tensor, weight: Tensor, *geometry: list[int]) -> Tensor:
+    return aten.convolution(x, weight, None, *_settings(x, *geometry))
+
+
+def depthwise_input_grad(grad: Tensor, x: Tensor, weight: Tensor, *geometry: list[int]) -> Tensor:
+    return aten.convolution_backward(grad, x, weight, None, *_settings(x, *geometry), [True, False, False])[0]
+
+
+def depthwise_weight_grad(grad: Tensor, x: Tensor, weight: Tensor, *geometry: list[int]) -> Tensor:
+    return aten.convolution_backward(grad, x, weight, None, *_settings(x, *geometry), [False, True, False])[1]
+
+
+define(f"(Tensor x, Tensor weight, {_GEOMETRY}) -> Tensor", depthwise)(depthwise)
+for _gradient in (depthwise_input_grad, depthwise_weight_grad):
+    define(f"(Tensor grad, Tensor x, Tensor weight, {_GEOMETRY}) -> Tensor", _gradient)(_gradient)
+
+
+def _geometry(images: Sequence[fx.Node], settings: Sequence[Any]) -> list[list[int]] | None:
+    """The stride, padding and dilation on each axis, if the convolution is one to generate."""
+    x, weight = map(example, images)
+    *given, is_transposed, _, groups = settings
+    if x.device.type != channels_last.DEVICE_TYPE or not x.dtype.is_floating_point or is_transposed:
+        return None
+    numbers = (groups, *weight.shape, *(n for some in given for n in some))
+    if any(type(n) is not int for n in numbers) or weight.shape[:2] != (groups, 1) or groups == 1:
+        return None
+    geometry = [list(some) * ((x.dim() - 2) // len(some)) for some in given]
+    span = math.prod((taps - 1) * dilation + 1 for taps, dilation in zip(weight.shape[2:], geometry[2], strict=True))
+    return geometry if span <= MAX_SPAN and not any(type(n) is int and n == 0 for n in x.shape) else None
+
+
+def replace_depthwise(graph: fx.Graph) -> None:
+    for call in graph.find_nodes(op="call_function", target=aten.convolution.default):
+        images = call.args[:2]
+        if call.args[2] is None and (geometry := _geometry(images, call.args[3:])):
+            call.replace_all_uses_with(insert(call, own.depthwise.default, *images, *geometry))
+            graph.erase_node(call)
+    for call in graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
+        images, wanted = call.args[:3], call.args[-1]
+        if not wanted[2] and (geometry := _geometry(images[1:], call.args[4:-1])):
+            for item in list(call.users):
+                if wanted[item.args[1]]:
+                    op = (own.depthwise_input_grad, own.depthwise_weight_grad)[item.args[1]].default
+                    item.replace_all_uses_with(insert(call, op, *images, *geometry))
+                else:
+                    item.replace_all_uses_with(None)
+                graph.erase_node(item)
+            graph.erase_node(call)

@@ -1,0 +1,268 @@
+"""Prints a part that walks along its scores. A program takes one block of rows, and one block of scores at a time.
+
+The blocks that its mask empties are skipped. Those that it leaves whole get a loop of their own, with no masks.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from fusegen.codegen.triton import spelling
+from fusegen.codegen.triton.spelling import COMPARE, PRODUCT, SUM, type_name
+from fusegen.codegen.triton.values import Code, Dims, Emitter, Scope, function, infix
+from fusegen.ir.expr import FALSE, INNER, TRUE, Expr, apply, node, rewrite, substitute, walk
+from fusegen.ir.index import Axis, index_of, volume
+from fusegen.ir.sizes import ceil_quotient, divides
+from fusegen.scheduler.attention.masks import conditions_of
+from fusegen.scheduler.cost.attention import formulas_of, padded, ranges_of, score_cols
+from fusegen.scheduler.plans import BATCH, Part
+
+_TILE: Dims = frozenset({"row", "col"})
+_ROW: Dims = frozenset({"row"})
+BAND_BYTES = 16 * 2**20  # of the operands of those heads whose programs run together, which the cache should hold
+
+
+def _is_scaled(value: Expr) -> bool:
+    return value.op == "mul" and value.args[0].op == "dot" and value.args[1].op == "const" and value.args[1].data > 0
+
+
+def _fused(old: Expr) -> Expr | None:
+    """Folds a score's scale into the instruction after it."""
+    if old.op not in ("sub", "fma") or not _is_scaled(old.args[0]):
+        return None
+    score, scale = old.args[0].args
+    if old.op == "sub":
+        return apply("fma", score, scale, -old.args[1])
+    return apply("fma", score, scale * old.args[1], old.args[2]) if old.args[1].op == "const" else None
+
+
+class AttentionBody:
+    def __init__(self, part: Part, emit: Emitter) -> None:
+        self.part, self.nest, self.emit, self.lines = part, part.nest, emit, emit.lines
+        (self.walked,), self.cols = part.nest.walks[0].combined_axes, score_cols(part.nest)
+        self.first_col = Code("0")  # of the current block of scores
+        self.sums: dict[Expr, Code] = {}  # by walk
+
+    def write(self, program: Code) -> None:
+        nest, emit, scope = self.nest, self.emit, Scope(shape={"row": "1", "col": "1"})
+        row_tile, col_tile = self._find_tile(program, scope)
+        scope = self._along(scope, nest.rows, "row", self.part.row_block, self._scaled(row_tile, self.part.row_block))
+        if self.cols == self.walked:
+            width = padded(nest.cols.extent)
+            results = scope if nest.cols.extent == 1 else self._along(scope, nest.cols, "col", width)
+        else:
+            self.first_col = emit.assign("first_col", self._scaled(col_tile, self.part.col_block))
+            scope = results = self._along(scope, nest.cols, "col", self.part.col_block, self.first_col)
+        self._hoist(scope)
+        self._start_sums(results)
+        if self.cols == self.walked:
+            self._walk_along_rows(scope)
+        else:
+            with self._loop(emit.size(self.walked.extent).text, "item") as item:
+                inside = scope.child()
+                inside.known[self.walked.id] = item
+                self._step(inside, formulas_of(nest))
+        for each, total in self.sums.items():
+            is_peak = each.op == "peak"
+            results.known[each] = (
+                Code(f'tl.where({total.text} == float("-inf"), 0.0, {total.text})', _ROW) if is_peak else total
+            )
+        for store in nest.stores:
+            emit.store(store, results)
+        self.lines.drop_unused(r"tl\.arange")  # each scope binds its coordinates, whether it needs them or not
+
+    # Coordinates
+
+    def _scaled(self, number: Code, block: int) -> Code:
+        return infix(number, "*", Code(str(block)), PRODUCT)
+
+    def _tiles(self, axis: Axis, block: int) -> Code:
+        count = ceil_quotient(axis.extent, block)
+        return Code(str(count)) if type(count) is int else Code(f"tl.cdiv({self.emit.size(axis.extent).text}, {block})")
+
+    def _find_tile(self, program: Code, scope: Scope) -> tuple[Code, Code]:
+        """Under a causal mask the last queries and the first keys have the most to do, so those start first."""
+        nest, emit, col_tile = self.nest, self.emit, Code("0")
+        if self.cols != self.walked:
+            count = self._tiles(nest.cols, self.part.col_block)
+            col_tile, program = infix(program, "%", count, PRODUCT), infix(program, "//", count, PRODUCT)
+        row_bytes = sum(volume(dot.combined_axes) * dot.args[0].dtype.itemsize for dot in nest.dots) * 2 or 1
+        band = Code(f"tl.maximum({BAND_BYTES // row_bytes} // {emit.size(self.cols.extent).within(PRODUCT + 1)}, 1)")
+        band = Code(str(max(BAND_BYTES // row_bytes // self.cols.extent, 1))) if type(self.cols.extent) is int else band
+        count, names = self._tiles(nest.rows, self.part.row_block), [emit.names.fresh(n) for n in ("batch", "row_tile")]
+        args = program, emit.size(nest.batch.extent), count, band
+        self.lines.add_call(f"{', '.join(names)} = fg.place_in_bands(", [arg.text for arg in args], ")")
+        scope.known[BATCH], row_tile = Code(names[0]), Code(names[1])
+        has_queries = any(each.op == "attend" for each in nest.walks) or len(nest.walks) == 1
+        return Code(f"{count.text} - 1 - {row_tile.text}", binds=SUM) if has_queries else row_tile, col_tile
+
+    def _along(
+        self, parent: Scope, axis: Axis, dim: str, block: int, first: Code | None = None, is_inside: bool = False
+    ) -> Scope:
+        """A scope in which a block of the axis lies along the dim."""
+        emit, scope = self.emit, parent.child()
+        lanes = f"tl.arange(0, {block})" + f".to({emit.index_type})" * (emit.index_type != "tl.int32")
+        at = Code(lanes + ("[:, None]" if dim == "row" else "[None, :]"), frozenset({dim}))
+        wish = {self.nest.rows: "row", self.cols: "col"}.get(axis, "feature")
+        scope.known[axis.id] = at = emit.assign(wish, infix(first, "+", at, SUM) if first else at)
+        scope.shape[dim] = str(block)
+        scope.masks.pop(dim, None)
+        if not is_inside and not divides(block, axis.extent):
+            scope.masks[dim] = emit.assign(f"{wish}_ok", infix(at, "<", emit.size(axis.extent), COMPARE))
+        return scope
+
+    # Dots
+
+    def _operand(self, value: Expr, inner: Axis, precision: str, scope: Scope, along: Scope) -> Code:
+        """A block of rows of the queries, keys, values or gradients. `along` has those rows on its row dim."""
+        if (key := (value, precision)) not in scope.known:
+            block = self._along(along, inner, "col", padded(inner.extent))
+            is_plain = value.op == "load" and not value.mask and inner in value.axes
+            code = self.emit.value(value, block.child(fills_zero=is_plain))
+            for mask in () if is_plain else block.masks.values():
+                code = function("tl.where", mask, code, Code(spelling.constant(0, value.dtype)))
+            code = block.spread(code, _TILE)
+            scope.known[key] = self.emit.assign("block", function("fg.to_tf32", code) if precision == "tf32" else code)
+        return scope.known[key]
+
+    def _sides(self, dot: Expr) -> tuple[Expr, Expr]:
+        left, right = dot.args
+        return (left, right) if self.nest.rows in left.axes else (right, left)
+
+    def _hoist(self, scope: Scope) -> None:
+        for dot in self.nest.dots:
+            if self.walked not in (left := self._sides(dot)[0]).axes:
+                (inner,) = dot.combined_axes
+                self._operand(left, inner, dot.data, scope, scope)
+        varying = [n for n in walk(formulas_of(self.nest), set(self.nest.dots)) if self.walked in n.axes]
+        fixed = (source for n in varying for source in n.inputs if self.walked not in source.axes)
+        self.emit.hoist(
+            [source for source in dict.fromkeys(fixed) if not any(n.op == "dot" for n in walk([source]))], scope
+        )
+
+    def _turned(self, scope: Scope) -> Scope:
+        """A scope with the scores' columns on its row dim. It knows nothing that lies along either."""
+        turned = Scope(shape={"row": scope.shape["col"], "col": "1"})
+        turned.known.update({key: code for key, code in scope.known.items() if not code.dims})
+        return self._along(turned, self.cols, "row", self.part.col_block, self.first_col, "col" not in scope.masks)
+
+    def _dot(self, operands: Sequence[str], like: Expr) -> str:
+        dtype = like.args[1].dtype
+        precision = [f'input_precision="{"tf32" if like.data == "tf32" else "ieee"}"'] * (dtype is torch.float32)
+        return f"tl.dot({', '.join([*operands, *precision])})"
+
+    # The walk
+
+    def _start_sums(self, results: Scope) -> None:
+        # A softmax needs its peak even where nothing stores it.
+        peaks = (node("peak", w.dtype, w.args, w.indices) for w in self.nest.walks if w.op == "total")
+        for each in dict.fromkeys((*self.nest.walks, *peaks)):
+            dims = _TILE if each.op in ("attend", "mix") or self.cols != self.walked else _ROW
+            start = spelling.constant(-math.inf if each.op == "peak" else 0, torch.float32, results.block(dims))
+            self.sums[each] = self.emit.assign(
+                {"attend": "mixed", "mix": "mixed"}.get(each.op, each.op), Code(start, dims)
+            )
+
+    @contextlib.contextmanager
+    def _loop(self, limits: str, wish: str) -> Iterator[Code]:
+        name = self.emit.names.fresh(wish)
+        with self.lines.block(f"for {name} in tl.range({limits}, num_stages={self.part.stages}):"):
+            yield (
+                Code(name)
+                if self.emit.index_type == "tl.int32"
+                else self.emit.as_tensor(Code(name), self.emit.index_type)
+            )
+
+    def _walk_along_rows(self, scope: Scope) -> None:
+        emit, block, formulas = self.emit, self.part.col_block, formulas_of(self.nest)
+        length, ranges = emit.size(self.walked.extent), ranges_of(self.nest)
+        if ranges:
+            names = [emit.names.fresh(wish) for wish in ("first", "first_whole", "stop_whole", "stop")]
+            row_ok = scope.masks.get("row", Code("True"))
+            args = [scope.spread(code, _ROW).text for code in emit.values(ranges, scope)]
+            self.lines.add_call(f"{', '.join(names)} = fg.block_ranges(", [*args, row_ok.text, str(block)], ")")
+            first, first_whole, stop_whole, stop = names
+        else:
+            whole = self.walked.extent // block * block if type(self.walked.extent) is int else None
+            first, first_whole, stop = "0", "0", length.text
+            stop_whole = f"{length.within(PRODUCT)} // {block} * {block}" if whole is None else str(whole)
+        held = {
+            c.args[0] if c.op == "not" else c: FALSE if c.op == "not" else TRUE for c in conditions_of(self.nest.walks)
+        }
+        if stop_whole != "0":
+            with self._loop(f"{first_whole}, {stop_whole}, {block}", "first_col") as start:
+                unmasked = rewrite(formulas, _fused, known=held if ranges else {})
+                self._step(self._columns(scope, start, is_inside=True), unmasked)
+        if ranges:
+            gap = emit.assign("gap", Code(f"{stop_whole} - {first_whole}")).text
+            with self._loop(f"{first}, {stop} - {gap}, {block}", "edge") as edge:
+                start = emit.assign("first_col", Code(f"{edge.text} + tl.where({edge.text} < {first_whole}, 0, {gap})"))
+                self._step(self._columns(scope, start), formulas)
+        elif not divides(block, self.walked.extent):
+            is_sure = type(self.walked.extent) is int
+            with contextlib.nullcontext() if is_sure else self.lines.block(f"if {stop_whole} < {stop}:"):
+                self._step(self._columns(scope, Code(stop_whole, binds=PRODUCT)), formulas)
+
+    def _columns(self, scope: Scope, first: Code, is_inside: bool = False) -> Scope:
+        self.first_col = first
+        return self._along(scope, self.walked, "col", self.part.col_block, first, is_inside)
+
+    def _step(self, scope: Scope, formulas: Sequence[Expr]) -> None:
+        emit, nest, turned = self.emit, self.nest, self._turned(scope)
+        for dot in nest.dots:
+            (left, right), (inner,) = self._sides(dot), dot.combined_axes
+            sides = (
+                self._operand(value, inner, dot.data, scope, along) for value, along in ((left, scope), (right, turned))
+            )
+            scope.known[dot] = emit.assign(
+                "scores", Code(self._dot([next(sides).text, f"tl.trans({next(sides).text})"], dot), _TILE)
+            )
+        now = dict(zip(formulas_of(nest), formulas, strict=True))
+        for each in nest.walks:
+            if each.op == "sweep":
+                self._add_up(each, now[each.args[0]], scope)
+            elif each.op == "mix":
+                self._mix(
+                    each,
+                    self._masked(emit.value(now[each.args[0]], scope), 0, each.args[0].dtype, scope),
+                    scope,
+                    turned,
+                )
+            elif each.op == "attend":
+                weights = self._softmax_step(now[each.args[0]], self.sums[each], scope)
+                if not (factor := now[each.args[2]]).is_const(1):
+                    weights = infix(weights, "*", emit.value(factor, scope), PRODUCT)
+                self._mix(each, weights.to(type_name(each.args[1].dtype)), scope, turned)
+
+    def _masked(self, code: Code, otherwise: float, dtype: torch.dtype, scope: Scope) -> Code:
+        code = scope.spread(code, _TILE)
+        beyond = Code(spelling.literal(otherwise, dtype) or spelling.constant(otherwise, dtype))
+        return function("tl.where", scope.masks["col"], code, beyond) if "col" in scope.masks else code
+
+    def _add_up(self, each: Expr, formula: Expr, scope: Scope) -> None:
+        term = self._masked(self.emit.value(formula, scope), 0, formula.dtype, scope).text
+        self.lines.add(
+            f"{self.sums[each].text} += {term if self.cols != self.walked else f'tl.sum({term}, 1, keep_dims=True)'}"
+        )
+
+    def _softmax_step(self, logit: Expr, mixed: Code, scope: Scope) -> Code:
+        """Rescales what has been summed to the new peak, and gives this block's weights."""
+        peak, total = (next(code.text for each, code in self.sums.items() if each.op == op) for op in ("peak", "total"))
+        logit, *scale = logit.args if _is_scaled(logit) else [logit]
+        block = self._masked(self.emit.value(logit, scope), -math.inf, torch.float32, scope)
+        weights, rescale = (self.emit.names.fresh(wish) for wish in ("weights", "rescale"))
+        args = [block.text, peak, total, *(code.text for code in self.emit.values(scale, scope))]
+        self.lines.add_call(f"{weights}, {rescale}, {peak}, {total} = fg.softmax_step(", args, ")")
+        self.lines.add(f"{mixed.text} *= {rescale}")
+        return Code(weights, _TILE)
+
+    def _mix(self, each: Expr, weights: Code, scope: Scope, turned: Scope) -> None:
+        inner = Axis(INNER, self.nest.cols.extent)  # so that a block which a score's dot has loaded serves here too
+        values = self._operand(
+            substitute(each.args[1], {self.nest.cols: index_of(inner)}), inner, each.data, scope, turned
+        )
+        weights = self.emit.assign("weights", function("fg.to_tf32", weights) if each.data == "tf32" else weights)
+        total = self.sums[each].text
+        self.lines.add(f"{total} = {self._dot([weights.text, values.text, total], each)}")

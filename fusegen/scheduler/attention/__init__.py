@@ -1,0 +1,1 @@
+"""Attention: the nests that walk along their scores, which blocks they skip, and how they are tiled."""

@@ -1,0 +1,86 @@
+"""Turns the loops that the lowering of attention has left into nests, which no later pass rewrites."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fusegen.errors import blame
+from fusegen.ir.expr import node, rewrite
+from fusegen.ir.program import Loop, Operation
+from fusegen.ir.sizes import Hints
+from fusegen.scheduler.attention.masks import RangeFinder, conditions_of
+from fusegen.scheduler.attention.tilings import ranked_walks
+from fusegen.scheduler.cost.attention import walk_profile
+from fusegen.scheduler.plans import Context, Layout, Nest, Schedule
+from fusegen.scheduler.products.merges import joined
+from fusegen.scheduler.products.nests import fastest, product_nests
+from fusegen.scheduler.products.placement import Order
+from fusegen.scheduler.target import Gpu
+from fusegen.scheduler.tiling.nests import nest_of
+
+WIDEST_PAIR = 128  # features; the sums of two wider gradients would not fit in a warp group's registers
+NEAREST = 8  # loops, among which one that shares the scores is sought
+
+
+def _share_scores(first: Loop, second: Loop) -> bool:
+    """As the gradients of the keys and of the values do."""
+    is_mixed = all(each.op == "mix" for each in (*first.walks, *second.walks)) and len(first.walks) == 1
+    is_narrow = first.axes[-1].extent <= WIDEST_PAIR if is_mixed else False
+    return is_narrow and first.axes == second.axes and not set(first.dots).isdisjoint(second.dots)
+
+
+def _with_siblings_joined(operations: Sequence[Operation]) -> list[Operation]:
+    order, earlier = Order(operations), list[Loop]()
+    for loop in (operation for operation in operations if isinstance(operation, Loop) and operation.walks):
+        for other in (other for other in earlier[-NEAREST:] if _share_scores(other, loop)):
+            both = joined([other, loop], loop, other.stores + loop.stores)
+            if (rank := order.place([other, loop], both)) is not None:
+                order.remove(other)
+                order.remove(loop)
+                order.add(both, rank)
+                earlier.remove(other)
+                break
+        else:
+            earlier.append(loop)
+    return order.operations()
+
+
+def _with_ranges(loop: Loop, finder: RangeFinder) -> Loop:
+    """Each walk along a row gets the row's range as its last operands."""
+    (walked,), conditions = loop.walks[0].combined_axes, conditions_of(loop.walks)
+    is_over_batch = loop.walks[0].op == "sweep" and {axis.id for axis in loop.axes} >= {0, 1}
+    if not conditions or is_over_batch:
+        return loop
+    found = finder.range_of(conditions, walked, loop)
+    bounded = {each: node(each.op, each.dtype, (*each.args, *found), each.indices, each.data) for each in loop.walks}
+    return replace(loop, stores=rewrite(loop.stores, known=bounded))
+
+
+def _nest(loop: Loop, hints: Hints, gpu: Gpu) -> Nest:
+    """The last axis of a sum along the scores' rows or columns is its rows. Otherwise the last two are the tile's."""
+    axes = sorted(loop.axes, key=lambda axis: -axis.id)
+    batch, tile = ([axis for axis in axes if (axis.id < 2) == is_last] for is_last in (False, True))
+    nest = nest_of(loop, tile[:1], tile[1:], Layout.ROWS, batch)
+    return replace(nest, candidates=tuple(ranked_walks(walk_profile(nest, hints), gpu)))
+
+
+def arrange_attention(schedule: Schedule, context: Context) -> Schedule:
+    program, finder = schedule.program, RangeFinder()
+    if not any(isinstance(loop, Loop) and (loop.dots or loop.walks) for loop in program.operations):
+        return schedule
+    operations: list[Operation] = []
+    for operation in _with_siblings_joined(program.operations):
+        if not isinstance(operation, Loop) or not (operation.dots or operation.walks):
+            operations.append(operation)
+            continue
+        gpu = context.target_of(operation.device)
+        assert isinstance(gpu, Gpu)
+        with blame("tiling", operation.origins):
+            if operation.walks:
+                nest = _nest(_with_ranges(operation, finder), program.hints, gpu)
+                operations += [*finder.loops, nest]
+                finder.loops.clear()
+            else:  # scores that something else needs in memory
+                stored = fastest(product_nests(operation, program.hints), program.hints, gpu)
+                assert stored
+                operations.append(stored)
+    return schedule.with_operations(replace(op, position=position) for position, op in enumerate(operations))

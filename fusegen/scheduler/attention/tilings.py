@@ -1,0 +1,30 @@
+"""The tilings that a nest of attention proposes, and their ranking. A tile is a block of scores."""
+
+import functools
+import itertools
+
+from fusegen.scheduler.cost.attention import SMALLEST, WalkProfile, padded, resident_walkers, walk_microseconds
+from fusegen.scheduler.cost.products import GROUP_ROWS, GROUP_WARPS
+from fusegen.scheduler.plans import Candidate, Tiling, Walked
+from fusegen.scheduler.target import Gpu
+from fusegen.scheduler.tiling.candidates import KEPT, powers
+
+LARGEST = 128
+STAGES = (2, 3)
+
+
+def proposals(profile: WalkProfile) -> list[Tiling]:
+    """A warp group takes 64 rows. With more it would wait longer for each of its multiplies."""
+    sides = (powers(SMALLEST, min(padded(extent), LARGEST)) for extent in (profile.rows, profile.cols))
+    return [
+        Tiling(Walked(), rows, cols, GROUP_WARPS * max(rows // GROUP_ROWS, 1), stages)
+        for rows, cols, stages in itertools.product(*sides, STAGES)
+    ]
+
+
+@functools.lru_cache(maxsize=1024)
+def ranked_walks(profile: WalkProfile, gpu: Gpu) -> list[Candidate]:
+    fitting = [tiling for tiling in proposals(profile) if resident_walkers(profile, tiling, gpu)]
+    tilings = fitting or [Tiling(Walked(), SMALLEST, SMALLEST, GROUP_WARPS)]
+    timed = (Candidate(walk_microseconds(profile, tiling, gpu), tiling) for tiling in tilings)
+    return sorted(timed, key=lambda candidate: candidate.microseconds)[:KEPT]

@@ -1,0 +1,77 @@
+"""Unroll-and-jam: each point of a stencil's loop takes several neighbours, which then share most of their loads."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fusegen.ir.dtypes import NARROW_FLOATS
+from fusegen.ir.expr import Expr, apply, combine, rewrite, substitute
+from fusegen.ir.index import Axis, index_of
+from fusegen.ir.program import Loop
+from fusegen.ir.sizes import Hints
+from fusegen.scheduler.loops.normal_form import normalize, unit_stride_votes
+from fusegen.scheduler.plans import Context, Schedule
+from fusegen.scheduler.target import Gpu
+
+LEAST_TAPS = 3
+FACTORS = (4, 3, 2, 7, 5)  # the first that divides an axis is taken. More would spill registers
+MAX_NODES = 1000
+LOADS_LEFT = 0.7  # the share of its loads that an unrolled loop may keep at most
+
+
+def _taps(loop: Loop) -> int:
+    """The most loads of one buffer that differ only by constants."""
+    alike = Counter((load.buffer, load.indices[0].terms) for load in loop.loads if len(load.axes) > 1)
+    return max(alike.values(), default=0)
+
+
+def _add(total: Expr, term: Expr) -> Expr:
+    """The product of two half-precision numbers is exact in float32, so to fuse it with the add changes nothing."""
+    is_exact = term.op == "mul" and all(arg.op == "cast" and arg.args[0].dtype in NARROW_FLOATS for arg in term.args)
+    return apply("fma", *term.args, total) if is_exact else total + term
+
+
+def _unrolled(loop: Loop, axis: Axis, factor: int) -> Loop:
+    short = Axis(axis.id, axis.extent // factor)
+    places = [{axis: index_of(short) * factor + number} for number in range(factor)]
+    outer, inner = (
+        tuple(short if other == axis else other for other in axes if other != axis or short.extent != 1)
+        for axes in (loop.outer, loop.inner)
+    )
+    sums = {
+        whole: combine("reduce", "sum", [functools.reduce(_add, (substitute(whole.args[0], p) for p in places))], inner)
+        for whole in loop.nodes
+        if whole.op == "reduce" and axis in whole.combined_axes
+    }
+    known = {whole: parts[0].args[0] for whole, parts in sums.items()}
+    stores = dict.fromkeys(store for place in places for store in rewrite(loop.stores, axes=place, known=known))
+    return replace(loop, outer=outer, inner=inner, stores=tuple(stores))
+
+
+def _unrollings(loop: Loop, hints: Hints) -> Iterator[tuple[float, Loop]]:
+    """Each with the loads that it makes for one point of the original. Vectors keep the contiguous axis."""
+    votes = unit_stride_votes(loop, hints)
+    for axis in loop.inner or loop.outer:
+        factor = next((n for n in FACTORS if type(axis.extent) is int and axis.extent % n == 0), 0)
+        is_all_inner = loop.inner == (axis,) and axis.extent == factor
+        if factor and not is_all_inner and votes[axis] < max(votes.values()) and factor * len(loop.nodes) <= MAX_NODES:
+            unrolled = _unrolled(loop, axis, factor)
+            yield len(unrolled.loads) / factor, unrolled
+
+
+def _shared(loop: Loop, hints: Hints) -> Loop:
+    combining = [n for n in loop.nodes if n.op in ("reduce", "scan")]
+    is_summed = all(n.op == "reduce" and n.data == "sum" and n.combined_axes == set(loop.inner) for n in combining)
+    if _taps(loop) < LEAST_TAPS or not is_summed or any(store.buffer.previous for store in loop.stores):
+        return loop
+    loop = normalize(loop, hints)
+    loads, best = min(_unrollings(loop, hints), key=lambda pair: pair[0], default=(len(loop.loads), loop))
+    return best if _taps(best) * loads / len(best.loads) <= LOADS_LEFT * _taps(loop) else loop
+
+
+def unroll_stencils(schedule: Schedule, context: Context) -> Schedule:
+    def unroll(loop: Loop) -> list[Loop]:
+        return [_shared(loop, schedule.program.hints) if isinstance(context.target_of(loop.device), Gpu) else loop]
+
+    return schedule.with_each_loop("tiling", unroll)

@@ -1,0 +1,1 @@
+"""Generated matrix products, and the rewrites around them."""

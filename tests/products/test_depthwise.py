@@ -1,0 +1,63 @@
+"""Depthwise convolutions as loops."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.gpu_code import plan
+from tests.products.checks import assert_accurate, randn
+
+CONVOLUTIONS = {
+    "same": ((2, 8, 8, 12), (3, 3), {"padding": 1}),
+    "odd": ((1, 5, 7, 11), (3, 3), {}),
+    "strided": ((2, 8, 12, 9), (3, 3), {"stride": 2, "padding": 1}),
+    "wide": ((2, 4, 8, 8), (5, 5), {"padding": 2}),
+    "dilated": ((2, 4, 9, 8), (2, 3), {"dilation": 2, "stride": (3, 1), "padding": (1, 2)}),
+    "causal": ((2, 8, 21), (4,), {"padding": 3}),
+    "volume": ((1, 4, 4, 5, 6), (3, 1, 3), {"padding": 1}),
+}
+
+
+def layer(x, weight, bias, **settings):
+    convolve = (F.conv1d, F.conv2d, F.conv3d)[x.dim() - 3]
+    return F.silu(convolve(x, weight, bias, groups=x.shape[1], **settings))
+
+
+def inputs(device, shape, window, is_channels_last=True, **settings):
+    x = randn(device, *shape, **settings)
+    x = x.movedim(1, -1).contiguous().movedim(-1, 1) if is_channels_last else x
+    others = randn(device, shape[1], 1, *window, **settings), randn(device, shape[1], **settings)
+    return [tensor.requires_grad_() for tensor in (x, *others)]
+
+
+@pytest.fixture(autouse=True)
+def on_this_device(device):
+    with mock.patch("fusegen.capture.passes.channels_last.DEVICE_TYPE", device):
+        yield
+
+
+@pytest.mark.parametrize("is_channels_last", [True, False])
+@pytest.mark.parametrize(("shape", "window", "settings"), CONVOLUTIONS.values(), ids=CONVOLUTIONS)
+def test_it_trains_with_no_library_call(shape, window, settings, is_channels_last, device):
+    args = inputs(device, shape, window, is_channels_last)
+    assert not assert_accurate(lambda *args: layer(*args, **settings), *args).library_calls
+
+
+def test_dynamic_sizes(device):
+    x, weight, bias = inputs(device, (3, 8, 10, 12), (3, 3), dtype=torch.float32)
+    for dim in (0, 2, 3):
+        torch._dynamo.maybe_mark_dynamic(x, dim)
+    assert not assert_accurate(lambda *args: layer(*args, padding=1), x, weight, bias).library_calls
+
+
+def test_a_large_window_stays_with_the_library(device):
+    assert len(assert_accurate(layer, *inputs(device, (2, 4, 9, 9), (7, 7))).library_calls) == 2
+
+
+def test_neighbouring_results_share_their_loads():
+    args = [tensor.detach() for tensor in inputs("cpu", (8, 64, 32, 32), (3, 3))]
+    with mock.patch("fusegen.capture.passes.channels_last.DEVICE_TYPE", "cpu"):
+        (nest,) = plan(lambda *args: layer(*args, padding=1), *args).launches[-1].nests
+    assert (len(nest.stores), sum(load.buffer.numel == args[0].numel() for load in nest.loads)) == (4, 6 * 3)
