@@ -61,12 +61,15 @@ class Compiler:
 
         if not is_body:
             _run_graph_passes(stages, options)
-        with stages.running("the lowering"):
-            stages.program = lowering.lower(
-                stages.graph, functools.partial(generates_for, options=options), compile_body, self.allows_tf32
-            )
-        stages.schedule = Schedule(stages.program)
         context = Context(options, functools.partial(target_of, options=options))
+        support = lowering.Support(
+            functools.partial(generates_for, options=options),
+            lambda device: context.target_of(device).language == "triton",
+            self.allows_tf32,
+        )
+        with stages.running("the lowering"):
+            stages.program = lowering.lower(stages.graph, support, compile_body)
+        stages.schedule = Schedule(stages.program)
         for run in (*scheduler.PASSES, *tuning.PASSES):
             with stages.running(run.__name__):
                 stages.schedule = run(stages.schedule, context)

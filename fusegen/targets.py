@@ -64,9 +64,9 @@ def generates_for(device: torch.device, dtype: torch.dtype, options: Options) ->
 def target_of(device: torch.device, options: Options) -> Target:
     if device.type == "cpu" and _cpu_choice(options) == "cpp":
         return TINY_CPU if options.target == "tiny" else cpu_with(torch.get_num_threads())
-    if options.target != "auto":
-        return TARGETS[options.target]
-    return _card(device.index) if device.type == "cuda" else INTERPRETER
+    gpu = TARGETS.get(options.target) or (_card(device.index) if device.type == "cuda" else INTERPRETER)
+    # Without CUDA graphs the host is slower than the gaps that this closes, and a profile would count waits as work.
+    return gpu.with_overlap() if options.cuda_graphs else gpu
 
 
 def attention_readiness(device: torch.device, options: Options) -> Readiness:

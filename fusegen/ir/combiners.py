@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from fusegen.ir.dtypes import Number, limits
+from fusegen.ir.dtypes import NARROW_FLOATS, Number, limits
 from fusegen.ir.expr import Expr, apply, const, where
 
 State: TypeAlias = Sequence[Expr]
@@ -32,6 +32,13 @@ def _primitive(name: str, op: str, neutral: Callable[[torch.dtype], Number]) -> 
         lambda a, b: [apply(op, a[0], b[0])],
         lambda state, fold: [fold(name, state[0])],
     )
+
+
+def add_term(total: Expr, term: Expr) -> Expr:
+    """The product of two half-precision numbers is exact in float32, so to fuse it with the add changes nothing."""
+    if term.op in ("mul", "fma") and all(a.op == "cast" and a.args[0].dtype in NARROW_FLOATS for a in term.args[:2]):
+        return apply("fma", *term.args[:2], add_term(total, term.args[2]) if term.op == "fma" else total)
+    return total + term
 
 
 def _merge_moments(a: State, b: State) -> State:
@@ -115,6 +122,10 @@ def _collapse_log_sum(state: State, fold: Fold) -> State:
     return [where(peak.eq(math.inf), peak, peak + apply("log", total))]
 
 
+def _undivided(*_: object) -> State:
+    raise AssertionError("a sort's row cannot be divided")
+
+
 PRIMITIVE = {
     "sum": _primitive("sum", "add", lambda dtype: 0),
     "prod": _primitive("prod", "mul", lambda dtype: 1),
@@ -132,5 +143,7 @@ COMBINERS: dict[str, Combiner] = {
     "argmin": _extreme("min", last_wins=False),
     "last_argmax": _extreme("max", last_wins=True),
     "last_argmin": _extreme("min", last_wins=True),
+    # Only a scan, and no monoid: (key, how many are needed) gives the keys from the largest down. Its row is held.
+    "sort": Combiner(lambda state: [limits(state[0].dtype)[0], 0], _undivided, _undivided),
     "log_sum": Combiner(lambda state: [-math.inf], lambda a, b: [log_add_exp(a[0], b[0])], _collapse_log_sum),
 }

@@ -17,12 +17,13 @@
 | attend            | a logit, a value, a factor, ranges? | likewise | likewise      |
 | peak, total       | a logit, ranges?  | likewise           |                |
 | sweep             | a term, ranges?   | likewise           |                |
+| field             | a byte            |                    | a shift, a mask and bits to flip |
 | segment           | an end, a position| the axis that it binds |            |
 | store             | value, mask?      | offset, axes if it combines | buffer, mode |
 | cast, bitcast, and the rows of `OPS` | operands |       |                |
 
 A load whose mask is false touches no memory, and its value is unspecified. A bound axis belongs to no loop, so to the
-loop around it a dot is a pointwise value.
+loop around it a dot is a pointwise value. A field is the float 2^23 + ((byte >> shift & mask) ^ flipped).
 
 The *walks* are attention's, and may have dots inside. A mix is the sum of weight * value. Attend is a mix whose weights
 are factor * exp(logit - peak); total is the sum of those exponentials, and sweep a plain sum. The ranges are the first
@@ -364,6 +365,8 @@ def apply(op: str, *operands: Operand) -> Expr:
         folded_value = _CONSTANT_FOLDS[op](*(arg.data for arg in args))
         if folded_value is not None:
             return const(folded_value, torch.bool if OPS[op].compares else dtype)
+    if op in ("shift_left", "shift_right") and args[1].is_const(0):
+        return args[0]
     if op == "mul" and (args[0].is_const(1) or args[1].is_const(1)):
         return args[1] if args[0].is_const(1) else args[0]
     folded = _fold_logic(op, args) if dtype is torch.bool else _fold_indices(op, args) if dtype is torch.int64 else None

@@ -32,6 +32,7 @@ OPS: dict[str, Op] = {
     "quick_exp": Op(3),
     "quick_exp2": Op(1),  # gives 0 for a subnormal
     "sigmoid": Op(4),
+    "rarely": Op(0),  # a condition, with the hint that programs should test it before they do anything else
 }
 
 _STRUCTURAL_COSTS = {"const": 0, "scalar": 0, "var": 0, "pick": 0, "read": 2, "load": 2, "checked": 4, "random": 20}

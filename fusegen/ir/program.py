@@ -82,6 +82,10 @@ class Loop:
         """Whether each point stores several elements of one buffer."""
         return len(self.stores) > len(self.writes)
 
+    @property
+    def sorts(self) -> bool:
+        return any(node.op == "scan" and node.data == "sort" for node in self.nodes)
+
     def has(self, op: str) -> bool:
         return any(node.op == op for node in self.nodes)
 

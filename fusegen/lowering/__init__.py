@@ -1,10 +1,21 @@
 """ATen graphs to loop IR. Each family of ops has a module, which registers its lowerings when imported."""
 
+from fusegen.lowering.builder import Support
 from fusegen.lowering.calls.emit import LIBRARY
 from fusegen.lowering.graph import lower
 from fusegen.lowering.ops.elementwise import activations, arithmetic, creation, foreach, random, special  # noqa: F401
 from fusegen.lowering.ops.movement import concatenation, indexing, padding, sampling, scatter, views  # noqa: F401
-from fusegen.lowering.ops.reducing import attention, depthwise, histogram, losses, matvec, norms, pooling, reductions  # noqa: F401
+from fusegen.lowering.ops.reducing import (  # noqa: F401
+    attention,
+    depthwise,
+    histogram,
+    losses,
+    matvec,
+    norms,
+    pooling,
+    reductions,
+    sorting,
+)
 from fusegen.lowering.registry import LOWERINGS
 
-__all__ = ["LIBRARY", "LOWERINGS", "lower"]
+__all__ = ["LIBRARY", "LOWERINGS", "Support", "lower"]

@@ -4,7 +4,7 @@ import keyword
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,7 +20,11 @@ from fusegen.lowering.values import Spec, Value
 _RESERVED = {"args", "call", "constants", "kernels", "math", "operator", "runtime", "stream", "torch", "view"}
 _RESERVED |= {"abs", "float", "int", "max", "min", "round", "complex", "empty_cpu", "empty_cuda", *keyword.kwlist}
 
-GeneratesFor = Callable[[torch.device, torch.dtype], bool]  # whether kernels can work on such tensors
+
+class Support(NamedTuple):
+    generates_for: Callable[[torch.device, torch.dtype], bool]  # ops on other tensors stay with ATen
+    runs_triton: Callable[[torch.device], bool]
+    allows_tf32: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,13 +39,14 @@ class Window(Buffer):
 
 
 class Builder:
-    def __init__(self, hints: Hints, generates_for: GeneratesFor, allows_tf32: bool) -> None:
-        self.hints, self.generates_for, self.allows_tf32 = hints, generates_for, allows_tf32
+    def __init__(self, hints: Hints, support: Support) -> None:
+        self.hints, (self.generates_for, self.runs_triton, self.allows_tf32) = hints, support
         self.operations: list[Operation] = []
         self.fences = 0
         self.successor: dict[Buffer, Buffer] = {}
         self.computed: dict[Buffer, Expr] = {}  # those that a formula fills, with their elements
         self.scored: set[Buffer] = set()  # those of them that come from attention's scores
+        self.top_k: dict[Buffer, int] = {}  # the results of top-k, with their k
         self.in_flight: dict[Buffer, tuple[Buffer, ...]] = {}  # by a collective's result: the inputs that it holds
         self._taken = set(_RESERVED)
         self._suffixes: dict[str, int] = {}

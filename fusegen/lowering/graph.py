@@ -18,7 +18,7 @@ from fusegen.ir.expr import divisions_in, load, walk
 from fusegen.ir.index import MAX_DIVISIONS, dot
 from fusegen.ir.program import Constant, Input, Path, Program
 from fusegen.ir.sizes import Size, canon
-from fusegen.lowering.builder import Builder, GeneratesFor, Window, label_of
+from fusegen.lowering.builder import Builder, Support, Window, label_of
 from fusegen.lowering.calls.control_flow import CONTROL_FLOW, Body, compilable_bodies
 from fusegen.lowering.calls.emit import Callee, emit_call, new_symbols
 from fusegen.lowering.calls.mutating import can_call_in_place, in_place_callee
@@ -46,18 +46,10 @@ _LITERALS = (bool, int, float, complex, str, torch.dtype, torch.device, torch.la
 BodyCompiler = Callable[[fx.GraphModule, str], Body]
 
 
-def lower(
-    module: fx.GraphModule,
-    generates_for: GeneratesFor,
-    compile_body: BodyCompiler | None = None,
-    allows_tf32: bool = False,
-) -> Program:
-    """Ops on tensors that `generates_for` refuses stay with ATen.
-
-    `compile_body` is given each branch and loop body, with its name. Without it they too stay with ATen.
-    """
+def lower(module: fx.GraphModule, support: Support, compile_body: BodyCompiler | None = None) -> Program:
+    """`compile_body` is given each branch and loop body, with its name. Without it they stay with ATen."""
     guard_broadcasts(module.graph)
-    return _GraphLowering(module, Builder(hints_of(module.graph), generates_for, allows_tf32), compile_body).run()
+    return _GraphLowering(module, Builder(hints_of(module.graph), support), compile_body).run()
 
 
 def _tensors(tree: Any) -> Iterator[torch.Tensor]:

@@ -33,6 +33,17 @@ def _on_nvidia(ptx, otherwise, result=tl.float32):
     return function
 
 
+@tl.core.builtin
+def wait_for_earlier_kernels(_semantic=None):
+    """Only Hopper and later can start a kernel before those have finished."""
+    options = _semantic.builder.options
+    if options.backend_name == "cuda" and int(options.arch.removeprefix("sm")) >= 90:
+        tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1, _semantic=_semantic)
+
+
+wait_for_earlier_kernels.otherwise = lambda: None
+
+
 @triton.jit
 def _exp2(x):
     return tl.exp2(x)
@@ -281,6 +292,74 @@ def to_tf32(x):
     """Rounds to nearest. Tensor cores would truncate, which doubles the error and gives it a sign."""
     rounded = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
     return tl.where(x != x, float("nan"), rounded.to(tl.float32, bitcast=True))
+
+
+@triton.jit
+def _field_by_itself(byte, shift: tl.constexpr, mask: tl.constexpr, flipped: tl.constexpr):
+    return ((byte.to(tl.int32) >> shift & mask ^ flipped) | 0x4B000000).to(tl.float32, bitcast=True)
+
+
+@tl.core.builtin
+def biased_field(byte, shift, mask, flipped, _semantic=None, _generator=None):
+    """2^23 + ((byte >> shift & mask) ^ flipped), as a float. Four bytes are shifted and masked at once."""
+    options, args = _semantic.builder.options, [byte, *map(tl.constexpr, (shift, mask, flipped))]
+    if options.backend_name != "cuda" or byte.numel.value < 4 * 32 * options.num_warps:
+        return _generator.call_JitFunction(_field_by_itself, args, {})
+    shift, mask, flipped = (arg.value * scale for arg, scale in zip(args[1:], (1, 0x01010101, 0x01010101)))
+    moves = " ".join(f"prmt.b32 ${n}, four, 0x4B000000, 0x744{n};" for n in range(4))
+    ptx = f"{{ .reg .b32 four; shr.b32 four, $4, {shift}; lop3.b32 four, four, {mask}, {flipped}, 0x6A; {moves} }}"
+    return tl.inline_asm_elementwise(ptx, "=f,=f,=f,=f,r", [byte], tl.float32, True, 4, _semantic=_semantic)
+
+
+biased_field.otherwise = _field_by_itself
+
+
+@triton.jit
+def _load_at(pointer, offsets):
+    return tl.load(pointer + offsets)
+
+
+@tl.core.builtin
+def look_up(pointer, offsets, _semantic=None, _generator=None):
+    """A load from memory that nothing writes meanwhile. Unlike tl.load it takes its neighbours' layout, and a thread
+    makes it only once for each address."""
+    if _semantic.builder.options.backend_name != "cuda":
+        return _generator.call_JitFunction(_load_at, [pointer, offsets], {})
+    element = pointer.dtype.element_ty
+    bits, register = {8: (tl.int16, "h"), 16: (tl.int16, "h"), 32: (tl.int32, "r")}[element.primitive_bitwidth]
+    address = _semantic.cast(_semantic.add(pointer, _semantic.to_tensor(offsets), False), tl.int64)
+    ptx = f"ld.global.b{element.primitive_bitwidth} $0, [$1];"  # ptxas would move an .nc load ahead of a wait
+    loaded = tl.inline_asm_elementwise(ptx, f"={register},l", [address], bits, True, 1, _semantic=_semantic)
+    return _semantic.bitcast(_semantic.cast(loaded, tl.int8) if element.primitive_bitwidth == 8 else loaded, element)
+
+
+look_up.otherwise = _load_at
+
+
+@triton.jit
+def unzip(block, axis: tl.constexpr):
+    """The even and the odd elements along the axis."""
+    if len(block.shape) == 1:
+        even, odd = tl.split(tl.reshape(block, [block.shape[0] // 2, 2]))
+    elif axis == 1:
+        even, odd = tl.split(tl.reshape(block, [block.shape[0], block.shape[1] // 2, 2]))
+    else:
+        even, odd = unzip(tl.trans(block), 1)
+        even, odd = tl.trans(even), tl.trans(odd)
+    return even, odd
+
+
+@triton.jit
+def sort(keys, needed: tl.constexpr):
+    """Each row from its largest key down. After the first `needed` it may repeat those."""
+    cols: tl.constexpr = keys.shape[len(keys.shape) - 1]
+    if needed >= cols:
+        result = tl.sort(keys, descending=True)
+    else:
+        rows: tl.constexpr = keys.numel // cols
+        first = tl.reshape(tl.topk(keys, needed), [rows, 1, needed])
+        result = tl.reshape(tl.broadcast_to(first, [rows, cols // needed, needed]), keys.shape)
+    return result
 
 
 @triton.jit

@@ -7,9 +7,11 @@ from collections.abc import Callable
 
 from fusegen.ir.verify import verify
 from fusegen.scheduler.attention.nests import arrange_attention
+from fusegen.scheduler.fusion.neighbours import take_in_neighbours
 from fusegen.scheduler.fusion.vertical import fuse
 from fusegen.scheduler.launches.memory import plan_memory
 from fusegen.scheduler.launches.order import order_and_pack
+from fusegen.scheduler.launches.overlap import overlap_launches
 from fusegen.scheduler.loops.dependencies import drop_dead_code
 from fusegen.scheduler.loops.inline import inline
 from fusegen.scheduler.loops.layouts import choose_layouts
@@ -23,6 +25,7 @@ from fusegen.scheduler.plans import Context, Schedule
 from fusegen.scheduler.products.choice import choose_products
 from fusegen.scheduler.tiling.nests import arrange_nests
 from fusegen.scheduler.tiling.split_reductions import split_reductions
+from fusegen.scheduler.weights.packing import unpack_weights
 
 
 def verify_program(schedule: Schedule, _: Context) -> Schedule:
@@ -42,6 +45,8 @@ PASSES: tuple[Callable[[Schedule, Context], Schedule], ...] = (
     recompute,  # needs fused loops, to see what each reader loads anyway
     unroll_stencils,  # after fusion, which needs one element at each point of a loop
     split_ranges,  # after fusion, which needs whole loops; it leaves every loop in normal form
+    unpack_weights,  # needs each field of a packed weight spelled out, as the pass before leaves them
+    take_in_neighbours,  # needs the halves of a rotation in one loop, as split_ranges leaves them
     add_lookup_tables,  # needs the original axes, which the next pass flattens
     choose_products,  # needs the loops as they would run beside library calls, to compare the two
     arrange_nests,  # needs normal form; from here on each loop is a Nest of rows and columns
@@ -49,4 +54,5 @@ PASSES: tuple[Callable[[Schedule, Context], Schedule], ...] = (
     verify_program,  # the program does not change after this
     order_and_pack,  # needs every nest; it tiles them, and turns them into launches
     plan_memory,  # needs the final order, to know each buffer's last use
+    overlap_launches,  # needs launches
 )

@@ -62,6 +62,18 @@ class Nest(Loop):
         return [store for store in self.stores if store.data[1]]
 
     @property
+    def guard(self) -> Expr | None:
+        """A condition that rarely holds, and that every store needs."""
+
+        def needs(mask: Expr | None, condition: Expr) -> bool:
+            return mask is condition or (
+                mask is not None and mask.op == "and" and any(needs(m, condition) for m in mask.args)
+            )
+
+        rare = (node for node in self.nodes if node.op == "rarely")
+        return next((condition for condition in rare if all(needs(s.mask, condition) for s in self.stores)), None)
+
+    @property
     def col_chunks(self) -> Axis:
         if self.col_span is None:
             return Axis(COL_CHUNK, 1)
@@ -254,6 +266,7 @@ class Launch:
     shares_y: bool = False  # the parts' rows lie on the grid's y axis
     in_place: bool = False  # it overwrites memory that it reads
     needs_barrier: bool = False  # a thread may load what another one overwrites
+    starts_early: bool = False  # before the kernel before it has finished, so it waits for that on the GPU
     note: str = ""  # why these parts are together
 
     @property

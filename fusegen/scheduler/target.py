@@ -1,6 +1,6 @@
 """What the scheduler knows of the hardware."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -58,6 +58,12 @@ class Gpu(Target):
     fetch_cycles: float = 4  # for each instruction, the first time that it runs
     dispatch_cycles: float = 150  # between the starts of two programs
     launch_cycles: float = 4000  # of a whole kernel
+    overlapped_cycles: float = 0  # that programmatic dependent launch takes off those, where it is used
+
+    def with_overlap(self) -> "Gpu":
+        if self.card and (self.card.backend != "cuda" or int(self.card.arch) < 90):
+            return self
+        return replace(self, launch_cycles=0.8 * self.launch_cycles, overlapped_cycles=0.2 * self.launch_cycles)
 
 
 @dataclass(frozen=True)

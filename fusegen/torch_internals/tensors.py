@@ -34,6 +34,11 @@ def set_lazy_bits(tensor: Tensor, conj: bool, neg: bool) -> None:
     torch._C._set_neg(tensor, neg)
 
 
+def is_meant_to_stay(tensor: Tensor) -> bool:
+    """Whether it is a parameter, or was given to `mark_static_address`, as a static cache is."""
+    return isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "_dynamo_static_input_type")
+
+
 def has_tangent(args: Sequence[object]) -> bool:
     """Whether any of them carries a tangent of forward-mode AD."""
     return forward_ad._current_level >= 0 and any(

@@ -14,19 +14,19 @@ from tests.models import zoo
 PRETRAINED = "distilbert/distilgpt2"
 
 
-def download(transformers):
+def download(transformers, name=PRETRAINED):
     """From the local cache if possible. One quick request settles whether to try the hub, whose client retries."""
     import huggingface_hub
 
     try:
-        return transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED, local_files_only=True)
+        return transformers.AutoModelForCausalLM.from_pretrained(name, local_files_only=True)
     except OSError:
         pass
     try:
-        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(PRETRAINED, "config.json"), timeout=5)
-        return transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED)
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, "config.json"), timeout=5)
+        return transformers.AutoModelForCausalLM.from_pretrained(name)
     except Exception as error:
-        pytest.skip(f"cannot get {PRETRAINED}: {error}")
+        pytest.skip(f"cannot get {name}: {error}")
 
 
 def assert_generates_alike(model, prompt, cache, count):
@@ -48,6 +48,25 @@ def test_pretrained_generation(device):
     model = download(pytest.importorskip("transformers")).to(device)
     prompt = torch.tensor([[464, 3139, 286, 4881, 318]], device=device)  # "The capital of France is"
     assert_generates_alike(model, prompt, None, 20 if device == "cuda" else 8)
+
+
+@pytest.mark.slow
+def test_the_example_with_a_static_cache(device, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    from examples.generate import CHECKPOINT, generate
+
+    monkeypatch.delenv("FUSEGEN_CPU_TARGET")  # as a user runs it
+    model, graphs = download(transformers, CHECKPOINT).to(device, torch.float32), []
+
+    def backend(*args, **settings):
+        return compile_graph(*args, **settings, observer=graphs.append)
+
+    for tokens in ([504, 3575, 282, 4649, 314], [6403, 1980, 253]):
+        prompt = torch.tensor([tokens], device=device)
+        assert generate(model, prompt, backend, 8).tolist() == generate(model, prompt, "eager", 8).tolist()
+    assert len(graphs) == 1  # for every step of both prompts
+    report = summarize(graphs, None)
+    assert report.kernels and not report.fallbacks
 
 
 @pytest.mark.parametrize("cache", [pytest.param(None, marks=pytest.mark.slow), "static"])

@@ -47,15 +47,18 @@ def _arguments(node: fx.Node, *names: str) -> dict[str, Any]:
     return dict(zip(names, node.args, strict=False)) | node.kwargs
 
 
-def _is_generated(tensors: list[Any], dtype: torch.dtype, is_faster: bool | None, support: AttentionSupport) -> bool:
+def _is_generated(tensors: list[Any], result: Tensor, is_faster: bool | None, support: AttentionSupport) -> bool:
     """For the examples of the query, key and value. `is_faster` is None if there is nothing to compare with."""
     if any(type(tensor) is not FakeTensor or tensor.dim() < 2 for tensor in tensors):
         return False
-    sizes = [hint(size) for tensor in tensors for size in tensor.shape]
+    sizes, dtype = [hint(size) for tensor in tensors for size in tensor.shape], result.dtype
     widths, lengths = ([hint(tensor.shape[dim]) for tensor in tensors] for dim in (-1, -2))
+    # With few queries it is bound by reading the keys, in any precision.
+    if is_decoding := lengths[0] < LEAST_ROWS and not result.requires_grad:
+        del lengths[0]
     if dtype not in (*HALVES, torch.float32) or 0 in sizes or 1 in (*widths, *lengths) or max(widths) > WIDEST_HEAD:
         return False
-    pays = is_faster and dtype in HALVES and min(lengths) >= LEAST_ROWS
+    pays = is_faster and (dtype in HALVES or is_decoding) and min(lengths) >= LEAST_ROWS
     needed = Readiness.IF_NEEDED if is_faster is None else Readiness.IF_FASTER if pays else Readiness.ALWAYS
     return support.readiness(tensors[0].device) >= needed
 
@@ -72,7 +75,7 @@ def _replace_flex(call: fx.Node, support: AttentionSupport) -> None:
     *tensors, score_mod, blocks, scale, _, score_captures, mask_captures = call.args
     result = example_of(call)[0]
     if all(type(example_of(tensor)) is FakeTensor for tensor in tensors):
-        is_generated = _is_generated([*map(example_of, tensors)], result.dtype, None, support)
+        is_generated = _is_generated([*map(example_of, tensors)], result, None, support)
         mods = (score_mod, score_captures), (blocks[-1], mask_captures)
         _become(call, spellings.flex, tensors, *mods, scale, result.dtype, order_of(result), is_generated)
 
@@ -87,7 +90,7 @@ def _replace_scaled_dot_product(call: fx.Node, support: AttentionSupport) -> Non
         return
     examples = [*map(example_of, tensors)]
     is_alike = all(x.dim() == result.dim() for x in examples) and hint(examples[0].shape[-3]) == hint(result.shape[-3])
-    if is_alike and _is_generated(examples, result.dtype, mask is not None, support):
+    if is_alike and _is_generated(examples, result, mask is not None, support):
         settings = mask, float(dropout), bool(is_causal), scale, result.dtype, order_of(result)
         _become(call, own.scaled_dot_product.default, *tensors, *settings)
 
@@ -157,7 +160,7 @@ def _replace_written_out(second: fx.Node, support: AttentionSupport) -> None:
     query, turned_key, values = map(example_of, (*first.args, value))
     if min(turned_key.dim(), values.dim()) < 2 or (_shape(second) or [])[:-1] != (_shape(softmax) or [])[:-1]:
         return
-    if not first.kwargs and _is_generated([query, turned_key.mT, values], dtype, True, support):
+    if not first.kwargs and _is_generated([query, turned_key.mT, values], example_of(second), True, support):
         _become(first, own.score_product.default, *first.args, dtype)
         _become(second, own.softmax_product.default, softmax, value, float(dropout), dtype)
         for step in reversed(steps[1:]):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from fusegen.capture.own_ops import PRECISION, own
 
@@ -13,6 +14,7 @@ aten = torch.ops.aten
 
 RANDOM: dict[Any, Callable[..., Any]] = {}
 MAX_INTEGER_RANGE = 2**48  # a wider one would be visibly biased
+MAX_CATEGORIES = 2**24  # eager refuses more
 
 
 def _decomposes(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -98,6 +100,24 @@ def _unit_exponential(fraction: Tensor) -> Tensor:
 @_decomposes(aten.exponential.default)
 def exponential(x: Tensor, lambd: float = 1) -> Tensor:
     return _transformed(own.uniform, x, lambda u: _unit_exponential(u) / lambd, lambd > 0)
+
+
+@_decomposes(aten.multinomial.default)
+def multinomial(weights: Tensor, num_samples: int, replacement: bool = False) -> Tensor:
+    """A race: each category arrives after an exponential time whose rate is its weight, and the first ones win."""
+    if weights.dim() not in (1, 2) or weights.dtype not in PRECISION or (replacement and num_samples != 1):
+        return NotImplemented
+    count = weights.shape[-1]
+    if not guard_or_false((num_samples > 0) & (num_samples <= count) & (count <= MAX_CATEGORIES)):
+        return NotImplemented
+    rates = weights.to(torch.promote_types(weights.dtype, torch.float32))
+    speeds = rates / exponential(rates.new_empty(rates.shape))
+    # A weight of zero loses even to a quotient that underflows. An invalid one becomes NaN, which beats everything.
+    speeds = torch.where(rates == 0, -1, torch.where((rates > 0) & (rates < math.inf), speeds, math.nan))
+    best, picked = speeds.max(-1, keepdim=True) if num_samples == 1 else speeds.topk(num_samples)
+    # So the winner tells whether its row was valid. If not, the bounds check of this gather raises, in the same kernel.
+    categories = torch.arange(count, device=weights.device).expand(weights.shape)
+    return categories.gather(-1, torch.where(best[..., :1] >= 0, picked, -1))
 
 
 @_decomposes(aten.geometric.default)

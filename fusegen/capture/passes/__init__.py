@@ -17,6 +17,7 @@ from fusegen.capture.attention.matching import generate_attention
 from fusegen.capture.attention.simplify import simplify_attention
 from fusegen.capture.passes.channels_last import convolve_channels_last
 from fusegen.capture.passes.chunked_loss import chunk_losses
+from fusegen.capture.passes.complex_pairs import split_complex
 from fusegen.capture.passes.convolution_bias import split_convolution_bias
 from fusegen.capture.passes.cumprod import replace_cumprod
 from fusegen.capture.passes.depthwise import replace_depthwise
@@ -42,6 +43,8 @@ GRAPH_PASSES = (
     GraphPass(replace_cumprod, ("dynamo",)),
     # Numbers the random draws. It must precede any merging of equal nodes, which would take two draws for one.
     GraphPass(share_seeds, _WHOLE),
+    # After autograd, whose formulas are complex too, and before the choice of what to save, which must see real ops.
+    GraphPass(split_complex, _WHOLE),
     # These three change what the backward pass reads, so they must precede the choice of what to save.
     GraphPass(mask_relu_from_norm, _WHOLE),
     GraphPass(drop_unread_statistics, _WHOLE),

@@ -129,7 +129,7 @@ class AttentionBody:
 
     def _sides(self, dot: Expr) -> tuple[Expr, Expr]:
         left, right = dot.args
-        return (left, right) if self.nest.rows in left.axes else (right, left)
+        return (left, right) if self.cols in right.axes else (right, left)
 
     def _hoist(self, scope: Scope) -> None:
         for dot in self.nest.dots:

@@ -1,4 +1,4 @@
-"""Prints one part: finds the program's tile, then makes a pass over the columns for each round of reductions."""
+"""Prints one part: a pass over the columns for each round of reductions."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -6,32 +6,37 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from fusegen.codegen.triton import spelling
-from fusegen.codegen.triton.spelling import AND, COMPARE, PRODUCT, SUM
+from fusegen.codegen.triton.coordinates import EDGE, Coordinates
+from fusegen.codegen.triton.spelling import COMPARE, PRODUCT, SUM
 from fusegen.codegen.triton.values import SCALAR, Code, Dims, Emitter, Scope, all_of, function, infix
-from fusegen.ir.combiners import COMBINERS, PRIMITIVE, add_later, add_observation, identity
+from fusegen.ir.combiners import COMBINERS, PRIMITIVE, add_later, add_observation, add_term, identity
 from fusegen.ir.expr import Expr, as_index, pick, value_of, var, walk, where
-from fusegen.ir.index import Axis, index_of
+from fusegen.ir.index import index_of
 from fusegen.ir.row_passes import passes_before, picked_column
-from fusegen.ir.sizes import Size, canon, ceil_quotient, divides
-from fusegen.scheduler.plans import COL, COL_CHUNK, ROW, ROW_GROUP, Held, Launch, Layout, Looped, Part, Pointwise
+from fusegen.ir.sizes import ceil_quotient
+from fusegen.scheduler.plans import (
+    COL,
+    ROW_GROUP,
+    Held,
+    Launch,
+    Layout,
+    Looped,
+    Part,
+    Pointwise,
+)
 
-_LANE, _EDGE = 2, 3  # the ids of the axes that stand in for the columns of a peeled row
 _ROW: Dims = frozenset({"row"})
 _COL: Dims = frozenset({"col"})
 
 
-class Body:
+class Body(Coordinates):
     """`program` is the program's number within the part; `y` is its block of rows, if the grid gives that apart."""
 
     def __init__(self, part: Part, emit: Emitter, blocks: Sequence[str], launch: Launch) -> None:
-        self.part, self.nest, self.emit, self.lines = part, part.nest, emit, emit.lines
-        self.row_block, self.col_block, self.stages = blocks
+        super().__init__(part, emit, blocks)
         self.in_place, self.needs_barrier = launch.in_place, launch.needs_barrier
         self.passes = passes_before(self.nest.nodes, self.nest.cols)
-        self.segments = part.kind.segments if isinstance(part.kind, Held) else 1
-        self.has_row_block = part.row_block != 1
         emit.fast_dim = int(self.nest.layout is not Layout.ACROSS)
-        self.col_program = Code("0")
         self.held: list[Scope] = []
         self.sums: dict[Expr, list[Code]] = {}  # by store: each segment's running sum over rows
         self.is_later_row: Code | None = None
@@ -41,126 +46,10 @@ class Body:
         row_program = self._find_tile(program, y, scope)
         if self.nest.row_span is None:
             self._find_rows(scope, row_program and self._scaled(row_program, self.row_block))
-            self._write_rows(scope)
+            with self._guarded(scope) if self.nest.combines else contextlib.nullcontext():
+                self._write_rows(scope)
         else:
             self._write_row_loop(scope, row_program or Code("0"))
-
-    # Coordinates
-
-    def _count(self, size: Size, extent: Size, step: Code) -> Code:
-        """How many steps cover the extent: a literal if `size` is one."""
-        return self.emit.size(size) if type(size) is int else function("tl.cdiv", self.emit.size(extent), step)
-
-    def _scaled(self, number: Code, block: str) -> Code:
-        return number if block == "1" else infix(number, "*", Code(block), PRODUCT)
-
-    def _find_tile(self, program: Code, y: Code | None, scope: Scope) -> Code | None:
-        nest, emit = self.nest, self.emit
-        row_program: Code | None = y or program
-        if self.part.col_programs == 1:
-            row_program = None if nest.rows.extent == 1 else row_program
-        elif y or nest.rows.extent == 1:
-            self.col_program, row_program = program, y
-        else:
-            count = self._count(
-                self.part.col_programs,
-                nest.cols.extent,
-                emit.size(nest.col_span) if nest.col_span else Code(self.col_block),
-            )
-            if nest.col_span and type(self.part.col_programs) is not int:
-                count = function("tl.maximum", count, Code("2"))
-            # Programs that follow each other touch memory that lies side by side.
-            if nest.layout is Layout.ACROSS:
-                count = self._count(self.part.row_programs, nest.rows.extent, Code(self.row_block))
-            count = emit.assign("tiles", count) if not count.text.isdigit() else count
-            fast, slow = infix(program, "%", count, PRODUCT), infix(program, "//", count, PRODUCT)
-            row_program, col_program = (fast, slow) if nest.layout is Layout.ACROSS else (slow, fast)
-            self.col_program = emit.assign("chunk" if nest.combines else "col_tile", col_program)
-        scope.known[COL_CHUNK] = self.col_program
-        return row_program
-
-    def _lanes(self, dim: str, block: str) -> Code:
-        text = f"tl.arange(0, {block})"
-        if dim == "col" and (limit := self.part.vector_limit):  # Triton's vectors are as wide as the known alignment
-            text = f"tl.max_contiguous(tl.multiple_of({text}, {limit}), {max(limit, 2)})"
-        text += "" if self.emit.index_type == "tl.int32" else f".to({self.emit.index_type})"
-        is_2d = self.has_row_block and self.nest.cols.extent != 1
-        return Code(text + ("" if not is_2d else "[:, None]" if dim == "row" else "[None, :]"), frozenset({dim}))
-
-    def _find_rows(self, scope: Scope, first: Code | None, stop: Code | None = None) -> None:
-        extent = self.nest.rows.extent
-        if extent == 1:
-            return
-        row = first or Code("0")
-        if self.has_row_block:
-            lanes = self._lanes("row", self.row_block)
-            row = lanes if first is None else infix(first, "+", lanes, SUM)
-            if self.nest.cols.extent != 1:
-                scope.shape["col"] = "1"
-        scope.known[ROW] = row = self.emit.assign("row", row)
-        is_exact = all(divides(self.part.row_block, size) for size in (extent, self.nest.row_span or extent))
-        if self.has_row_block and not is_exact:
-            scope.masks["row"] = self.emit.assign("row_ok", infix(row, "<", stop or self.emit.size(extent), COMPARE))
-
-    def _find_peel(self, scope: Scope) -> None:
-        """Bind `head`, the columns before the first whole vector, and `body`, those in whole vectors."""
-        assert self.part.peel
-        (start, width), emit = self.part.peel, self.emit
-        self.head = (start + (width - 1)) // width * width - start
-        rest = emit.index(-self.head + self.nest.cols.extent, scope)
-        if type(self.nest.cols.extent) is not int and self.head.terms:
-            rest = function("tl.maximum", rest, Code("0"))
-        whole = infix(infix(rest, "//", Code(str(width)), PRODUCT), "*", Code(str(width)), PRODUCT)
-        self.body_width = emit.assign("body", whole)
-
-    def _columns(self, parent: Scope, first: Code | None, eviction: str = "") -> Scope:
-        """A scope for the block of columns that starts at `first`."""
-        nest, emit, part = self.nest, self.emit, self.part
-        scope = parent.child(eviction=eviction)
-        if nest.cols.extent == 1:
-            return scope
-        scope.shape["col"] = self.col_block
-        lanes = self._lanes("col", self.col_block)
-        col = emit.assign("lane" if part.peel else "col", lanes if first is None else infix(first, "+", lanes, SUM))
-        if part.peel:
-            scope.known[_LANE] = col
-            scope.masks["col"] = emit.assign("lane_ok", infix(col, "<", self.body_width, COMPARE))
-            return scope.child(moved={nest.cols: self.head + index_of(Axis(_LANE, nest.cols.extent))})
-        scope.known[COL] = col
-        if first and nest.col_span is None and type(part.col_block) is int:
-            scope = scope.child(block_start=(index_of(nest.cols), part.col_block, first))
-        if nest.col_span is not None and not self._ends_early():
-            is_exact = canon(nest.col_span * nest.col_chunks.extent) == nest.cols.extent
-        else:
-            is_exact = divides(part.col_block, nest.cols.extent)
-            is_exact |= self.segments > 1 and int(first.text) + part.col_block <= nest.cols.extent  # type: ignore[union-attr]
-        if not is_exact:
-            scope.masks["col"] = emit.assign("col_ok", infix(col, "<", emit.size(nest.cols.extent), COMPARE))
-        return scope
-
-    def _segments(self, parent: Scope) -> list[Scope]:
-        """A scope for each block of a held row."""
-        starts = [Code(str(n * self.part.col_block)) for n in range(self.segments)] if self.segments > 1 else [None]
-        return [self._columns(parent, start) for start in starts]
-
-    def _edges(self, parent: Scope) -> Scope:
-        """A scope for the few columns on either side of a peeled row's whole vectors."""
-        assert self.part.peel
-        emit, block = self.emit, str(2 * self.part.peel.width)
-        scope = parent.child(moved={self.nest.cols: index_of(Axis(_EDGE, self.nest.cols.extent))}, is_strided=True)
-        scope.shape["col"] = block
-        lane = self._lanes("col", block)
-        col = infix(lane, "+", self.body_width, SUM)
-        if self.head != index_of(0):
-            lane = emit.assign("edge_lane", lane)
-            is_head = infix(lane, "<", emit.index(self.head, parent), COMPARE)
-            col = function("tl.where", is_head, lane, infix(lane, "+", self.body_width, SUM))
-        scope.known[_EDGE] = col = emit.assign("edge", col)
-        inside = infix(col, "<", emit.size(self.nest.cols.extent), COMPARE)
-        if self.nest.col_span is not None:
-            inside = infix(inside, "&", Code(f"({self.col_program.text} == 0)"), AND)
-        scope.masks["col"] = emit.assign("edge_ok", inside)
-        return scope
 
     # Passes
 
@@ -187,6 +76,12 @@ class Body:
                     self._write_looped(due, stores, scope, number, last, unroll)
         self._store([s for s in nest.stores if not is_wide[s]], scope)
 
+    def _guarded(self, scope: Scope) -> contextlib.AbstractContextManager[object]:
+        if (guard := self.nest.guard) is None or any(axis.id not in scope.known for axis in guard.axes):
+            return contextlib.nullcontext()
+        holds = self.emit.value(guard, scope)
+        return self.lines.block(f"if tl.max({holds.to('tl.int32').text}) != 0:" if holds.dims else f"if {holds.text}:")
+
     def _hoist(self, roots: Sequence[Expr], scope: Scope) -> None:
         if isinstance(self.part.kind, Looped) or self.part.peel:
             cols = self.nest.cols
@@ -205,7 +100,7 @@ class Body:
             if store not in plain:
                 self._add_to_column_sums(store, scope)
         # Another thread may be the one that loads what this one overwrites.
-        has_barrier = plain and (self.needs_barrier or (self.in_place and _EDGE in scope.known))
+        has_barrier = plain and (self.needs_barrier or (self.in_place and EDGE in scope.known))
         # A load cannot move ahead of a store, and would have to wait for an atomic.
         if has_barrier or len(self.nest.merges) > 1 or self.nest.is_unrolled:
             self.emit.values([source for store in plain for source in store.inputs], scope)
@@ -219,7 +114,9 @@ class Body:
 
     def _write_pointwise(self, stores: Sequence[Expr], scope: Scope) -> None:
         has_tiles = self.part.col_programs != 1
-        self._store(stores, self._columns(scope, self._scaled(self.col_program, self.col_block) if has_tiles else None))
+        tile = self._columns(scope, self._scaled(self.col_program, self.col_block) if has_tiles else None)
+        with self._guarded(tile):
+            self._store(stores, tile)
         if self.part.peel:
             with self.lines.block(f"if {self.col_program.text} == 0:") if has_tiles else contextlib.nullcontext():
                 self._store(stores, self._edges(scope))
@@ -289,10 +186,6 @@ class Body:
         if edges:
             self._store(stores, edges)
 
-    def _ends_early(self) -> bool:
-        """Whether the last chunk of a split row takes fewer turns, so that none needs a mask."""
-        return False
-
     def _loop_options(self, unroll: int) -> list[str]:
         return [f"num_stages={self.stages}"] * (self.part.stages != 1) + [f"loop_unroll_factor={unroll}"] * (
             unroll != 1
@@ -354,6 +247,8 @@ class Body:
 
     def _reduce_block(self, combiner: str, block: Code, scope: Scope, dim: str) -> Code:
         whole = frozenset(name for name, size in scope.shape.items() if size != "1")
+        if block.dims == {dim} != whole and dim == "col" and not self.part.multiply:  # it is the same for every row
+            return Code(f"{spelling.REDUCTIONS[combiner]}({spelling.REDUCTIONS[combiner]}({block.text}, 1), 0)")
         block = scope.spread(block, whole)
         axis = f"{list(scope.shape).index(dim)}{', keep_dims=True' if len(scope.shape) > 1 else ''}"
         return Code(f"{spelling.REDUCTIONS[combiner]}({block.text}, {axis})", whole - {dim})
@@ -398,6 +293,8 @@ class Body:
                 emit.assign("is_first", Code(f"tl.cast({turn.text}, tl.int32) == 0")), torch.bool, scope
             )
             merged = add_later(name, old, reduction.args, is_first)
+        elif name == "sum":
+            merged = [add_term(old[0], reduction.args[0])]
         else:
             merged = COMBINERS[name].merge(old, reduction.args)
         new = [
@@ -426,6 +323,11 @@ class Body:
             scope.spread(self._masked(code, neutral, scope, "col"), whole).text
             for code, neutral in zip(emit.values(scan.args, scope), self._neutral(scan.data, scan.args), strict=True)
         ]
+        if scan.data == "sort":
+            scope.known[pick(scan, 0)] = emit.assign(
+                "keys", Code(f"fg.sort({elements[0]}, {scan.args[1].data})", whole)
+            )
+            return
         names = [emit.names.fresh("scanned") for _ in elements]
         operand = elements[0] if len(elements) == 1 else f"({', '.join(elements)})"
         axis = list(scope.shape).index("col")

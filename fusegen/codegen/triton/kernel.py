@@ -17,7 +17,8 @@ from fusegen.codegen.triton.spelling import signature_name, type_name
 from fusegen.codegen.triton.values import Code, Draw, Emitter
 from fusegen.ir.buffers import Buffer, View
 from fusegen.ir.sizes import Size, canon, if_at_most, is_size
-from fusegen.scheduler.plans import Launch, Part, Walked
+from fusegen.scheduler.plans import Launch, Nest, Part, Walked
+from fusegen.scheduler.weights.packing import unpacking_loads
 
 _RESERVED = """
     tl fg libdevice triton kernel range float abs max min sum pow program member table owners
@@ -101,6 +102,13 @@ def _program_id(axis: int, index_type: str) -> str:
     return f"tl.program_id({axis})" + ("" if index_type == "tl.int32" else f".to({index_type})")
 
 
+def _find_unpacking_loads(nest: Nest, emit: Emitter) -> None:
+    for axis in {axis for dot in nest.dots for axis in dot.combined_axes} or [nest.cols]:
+        zipped, looked_up = unpacking_loads(nest, axis)
+        emit.zipped |= zipped
+        emit.looked_up |= looked_up
+
+
 def _body(part: Part, launch: Launch, is_kernel: bool) -> _Function:
     nest, lines = part.nest, Lines(1)
     parameters = _Parameters([buffer for buffer in nest.writes if not buffer.previous])
@@ -108,6 +116,7 @@ def _body(part: Part, launch: Launch, is_kernel: bool) -> _Function:
     settings = {"ROWS": part.row_block, "COLS": part.col_block, "STAGES": part.stages}
     blocks = [str(n) if type(n) is int else parameters(_Constant(name, n)) for name, n in settings.items()]
     emit = Emitter(lines, parameters.names, parameters, nest.nodes, nest.device, index_type)
+    _find_unpacking_loads(nest, emit)
     program = Code(_program_id(0, index_type) if is_kernel else "program")
     y = Code(_program_id(1, index_type)) if launch.shares_y else None
     if isinstance(part.kind, Walked):
@@ -217,11 +226,12 @@ def print_kernel(launch: Launch) -> Printed:
             ["*i64", "*i32", *signature, "constexpr"],
         )
     settings = [f'"{" ".join(signature)}"', f"warps={warps}"] + ["checks_bounds=True"] * main.checks_bounds
-    settings += [f"stages={first.stages}", "is_persistent=True"] * bool(first.multiply)
+    settings += [f"stages={first.stages}", "is_persistent=True"][: 1 if launch.parts[1:] else 2] * bool(first.multiply)
+    settings += ["starts_early=True"] * launch.starts_early
     if described := [position for position, thing in enumerate(things) if thing in main.described]:
         settings.append(f"described={described}")
     out.add_call("@kernel(", settings, ")")
-    _define(out, NAME, declared, main.lines)
+    _define(out, NAME, declared, ["    fg.wait_for_earlier_kernels()"] * launch.starts_early + main.lines)
     code = str(out)
     imports = [line for name, line in _IMPORTS.items() if re.search(rf"(?<!\w){name}[.(]", code)]
     arguments = tuple(thing[-1] if isinstance(thing, _Constant | Draw) else thing for thing in things)

@@ -37,6 +37,7 @@ class ProductBody(Body):
         self.multiply, self.loops = part.multiply, list(inner_loops(part.nest).values())
         self.steps = {dot: inner_block_of(dot, part.multiply.inner_block) for dot in part.nest.dots}
         self.descriptors: dict[tuple[Expr, tuple[Axis, Axis]], tuple[Block, Code]] = {}  # by access and tile
+        self.is_persistent = len(launch.parts) == 1  # beside others, it has a program for each tile
         self.described_inputs: list[Buffer] = []
         self.starts: dict[Atom, Code] = {}  # of the current tile
 
@@ -50,9 +51,9 @@ class ProductBody(Body):
         count = self._times(self._times(emit.size(nest.batch.extent), rows), cols)
         tile = Code(emit.names.fresh("tile"))
         flatten = ", flatten=True" * (self.multiply.is_flat and not isinstance(self.part.kind, Looped))
-        with self.lines.block(
-            f"for {tile.text} in tl.range(tl.program_id(0), {count.text}, tl.num_programs(0){flatten}):"
-        ):
+        tiles = f"for {tile.text} in tl.range(tl.program_id(0), {count.text}, tl.num_programs(0){flatten}):"
+        with self.lines.block(tiles) if self.is_persistent else nullcontext():
+            tile = tile if self.is_persistent else program
             tile = tile if emit.index_type == "tl.int32" else emit.as_tensor(tile, emit.index_type)
             if nest.batch.extent != 1:
                 each = emit.assign("batch_tiles", self._times(rows, cols))
@@ -169,7 +170,7 @@ class ProductBody(Body):
             if self._is_one_step(dot):
                 (inner,) = dot.combined_axes
                 self.starts[inner] = Code("0")
-                self._operand(dot, 0, scope, self._stop(dot, scope))
+                self._operand(dot, 0, scope, self._stop(dot, scope), {})
 
     def _stop(self, dot: Expr, scope: Scope) -> Code | None:
         """Where the inner axis ends, if that may be inside a step."""
@@ -185,19 +186,22 @@ class ProductBody(Body):
         start, stop = map(as_index, dot.args[2:]) if dot.args[2:] else (None, None)
         return start and stop and (stop - start).const
 
-    def _operand(self, dot: Expr, side: int, parent: Scope, stop: Code | None) -> Code:
+    def _operand(self, dot: Expr, side: int, parent: Scope, stop: Code | None, sides: dict[object, Scope]) -> Code:
+        """`sides` keeps the scopes of this step's operands, so that those on one side share their loads."""
         value, tile, dim = dot.args[side], tile_of(self.nest, dot, side), _INNER_DIMS[side]
         if (key := (value, tile, dot.data)) in parent.known:
             return parent.known[key]
         emit, inner, step = self.emit, tile[1 - side], self.steps[dot]
         start, is_plain = self.starts[inner], value.op == "load" and not value.mask
-        scope = parent.child(
-            fills_zero=is_plain, block_start=None if is_bounded(dot) else (index_of(inner), step, start)
-        )
-        scope.shape[dim] = str(step)
-        scope.masks.pop(dim, None)
-        copied = [node for node in walk([value]) if (node, tile) in self.descriptors]
-        if copied != [value]:
+        if (scope := sides.get((tile, is_plain))) is None:
+            block_start = None if is_bounded(dot) else (index_of(inner), step, start)
+            run = None if is_bounded(dot) else (inner, dim, start)
+            scope = parent.child(fills_zero=is_plain, block_start=block_start, run=run)
+            scope.shape[dim] = str(step)
+            scope.masks.pop(dim, None)
+            sides[tile, is_plain] = scope
+        copied = [node for node in walk([value], scope.known) if (node, tile) in self.descriptors]
+        if copied != [value] and INNER not in scope.known:
             lanes = self._lanes(dim, str(step))
             scope.known[INNER] = at = emit.assign("k", lanes if start.text == "0" else infix(start, "+", lanes, SUM))
             if stop:
@@ -235,9 +239,9 @@ class ProductBody(Body):
         )
         with nullcontext() if is_one_step else self.lines.block(f"for {counter.text} in range({limits}):"):
             self.starts[inner] = emit.assign("chunk_k", infix(offset, "+", counter, SUM)) if offset else counter
-            inside = scope.child()
+            inside, sides = scope.child(), dict[object, Scope]()
             for dot, total in sums.items():
-                operands = [self._operand(dot, side, inside, stop).text for side in range(2)]
+                operands = [self._operand(dot, side, inside, stop, sides).text for side in range(2)]
                 if dot.args[0].dtype is torch.float32 and dot.data == "exact" and not is_one_step:
                     # A sum in blocks is the more accurate. Triton would fold a plain add into the dot.
                     step = f"tl.dot({', '.join([*operands, *self._precision(dot)])})"

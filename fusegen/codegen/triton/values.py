@@ -15,8 +15,9 @@ from fusegen.codegen.triton.spelling import AND, ATOM, COMPARE, PRODUCT, SUM, UN
 from fusegen.ir.buffers import Buffer, View
 from fusegen.ir.dtypes import FP8, NARROW_FLOATS, short_name
 from fusegen.ir.expr import Expr, padded_load, walk
-from fusegen.ir.index import Atom, Axis, Div, Index, Loaded
-from fusegen.ir.sizes import Size, divides, split_size
+from fusegen.ir.expr import node as new_node
+from fusegen.ir.index import Atom, Axis, Div, Index, Loaded, index_of
+from fusegen.ir.sizes import Size, canon, divides, split_size
 
 Dims = frozenset[str]  # which of "row" and "col" a printed value is a block along
 SCALAR: Dims = frozenset()
@@ -80,6 +81,7 @@ class Scope:
     is_strided: bool = False  # the columns do not follow each other
     fills_zero: bool = False  # a load gives 0 where it is masked
     sums_exponentials: bool = False  # into a total of at least 1, which does not notice subnormal terms
+    run: tuple[Axis, str, Code] | None = None  # the axis that is summed over, its dim, and the block's first position
     block_start: tuple[Index, int, Code] | None = None  # the columns, their block, and the block's first
 
     def child(self, **changes: Any) -> Scope:
@@ -116,6 +118,8 @@ class Emitter:
         self.paddings = {node: found[0] for node in nodes if (found := padded_load(node)) and found[0].mask is found[1]}
         self.zero_filled = set(self.paddings.values())
         self.checks_bounds = False
+        self.zipped: dict[Expr, Sequence[Expr]] = {}  # loads that are made as one, and then taken apart
+        self.looked_up: set[Expr] = set()
         self.fast_dim = 1  # of a tile: the one along which a warp's lanes should lie
         self._printers: dict[str, Callable[[Expr, Scope], Code]] = {
             "const": lambda node, _: Code(spelling.constant(node.data, node.dtype)),
@@ -127,6 +131,10 @@ class Emitter:
             "random": self._random,
             "cast": self._cast,
             "bitcast": lambda node, scope: scope.known[node.args[0]].to(type_name(node.dtype), ", bitcast=True"),
+            "field": lambda node, scope: function(
+                "fg.biased_field", scope.known[node.args[0]], *(Code(str(n)) for n in node.data)
+            ),
+            "rarely": lambda node, scope: scope.known[node.args[0]],
             "neg": self._negate,
             "not": lambda node, scope: Code(
                 f"~{scope.known[node.args[0]].within(ATOM)}", scope.known[node.args[0]].dims, UNARY
@@ -143,7 +151,7 @@ class Emitter:
     def values(self, roots: Sequence[Expr], scope: Scope) -> list[Code]:
         nodes = walk(roots, scope.known)
         local = Counter(source for node in nodes for source in node.inputs)
-        for node in nodes:
+        for node in (node for node in nodes if node not in scope.known):  # one load may bind several
             code = self._printers.get(node.op, self._apply)(node, scope)
             is_shared = max(local[node], self.uses[node]) > 1 and node.op != "const"
             is_long = len(code.text) > MAX_INLINE and node.op != "const" and not _is_rounded_alone(node)
@@ -256,13 +264,40 @@ class Emitter:
         if node.buffer.device != self.device:
             name = self.parameter(View(node.buffer, (), (), offset.const))
             return Code(f"({name} != 0)") if node.dtype is torch.bool else Code(name).to(type_name(node.dtype))
-        mask = self.guard(node, self.index(offset, scope).dims, scope)
+        if node in self.zipped and scope.run:
+            return self._load_zipped(self.zipped[node], scope)[node]
+        mask = self.guard(node, (place := self.index(offset, scope)).dims, scope)
+        if node in self.looked_up and node not in self.zero_filled:
+            place = function("tl.where", mask, place, Code("0")) if mask else place
+            return self.assign(
+                node.buffer.label, function("fg.look_up", Code(self.parameter(node.buffer.storage)), place)
+            )
         address = self.address(node.buffer, offset, mask.dims if mask else SCALAR, scope)
         options = [f"mask={mask.text}", *["other=0.0"] * (scope.fills_zero or node in self.zero_filled)] if mask else []
         if scope.eviction and address.dims == set(scope.shape) and len(node.axes) >= len(scope.moved or scope.shape):
             options.append(f'eviction_policy="{scope.eviction}"')
         code = Code(f"tl.load({', '.join([address.text, *options])})", address.dims)
         return self.assign(node.buffer.label, code)
+
+    def _load_zipped(self, loads: Sequence[Expr], scope: Scope) -> dict[Expr, Code]:
+        assert scope.run
+        (axis, dim, first), count, wide = scope.run, len(loads), scope.child()
+        wide.shape[dim] = f"{count} * {scope.shape[dim]}"
+        turn = "" if len(scope.shape) == 1 else "[:, None]" if dim == "row" else "[None, :]"
+        at = Code(f"tl.arange(0, {wide.shape[dim]}){turn}", frozenset({dim}))
+        at = at if first.text == "0" else infix(infix(first, "*", Code(str(count)), PRODUCT), "+", at, SUM)
+        wide.known[axis.id] = at = self.assign("field", at)
+        if dim in scope.masks:
+            wide.masks[dim] = self.assign("field_ok", infix(at, "<", self.size(canon(axis.extent * count)), COMPARE))
+        offset = loads[0].indices[0] - index_of(axis) * (count - 1)
+        blocks = [self._load(new_node("load", loads[0].dtype, (), (offset,), loads[0].buffer), wide)]
+        while len(blocks) < count:
+            evens, odds = ([Code(self.names.fresh(wish), block.dims) for block in blocks] for wish in ("even", "odd"))
+            for even, odd, block in zip(evens, odds, blocks, strict=True):
+                self.lines.add(f"{even.text}, {odd.text} = fg.unzip({block.text}, {list(scope.shape).index(dim)})")
+            blocks = evens + odds
+        scope.known.update(found := dict(zip(loads, blocks, strict=True)))
+        return found
 
     def store(self, node: Expr, scope: Scope, value: Code | None = None) -> None:
         source, mode = node.args[0], node.data[1]

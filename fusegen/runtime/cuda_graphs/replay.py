@@ -22,6 +22,7 @@ from fusegen.runtime.cuda_graphs.recording import Recording, Wrapper, address, m
 from fusegen.runtime.cuda_graphs.segments import Outcome, observing
 from fusegen.runtime.tensors import moved_to_gpu
 from fusegen.torch_internals.cuda import current_stream, library_settings
+from fusegen.torch_internals.tensors import is_meant_to_stay
 
 MAX_SHAPES = 8  # sets of sizes that have a recording at one time
 MAX_WASTED = 12  # recordings that may be dropped after hardly any use; after half as many, it stops sharing memory
@@ -187,7 +188,7 @@ class Replayer:
         loose = {
             n: address(arg)
             for n, arg in enumerate(args)
-            if on_gpu(arg) and not isinstance(arg, torch.nn.Parameter) and not lies_in_a_pool(arg)
+            if on_gpu(arg) and not is_meant_to_stay(arg) and not lies_in_a_pool(arg)
         }
         site.moved |= {n for n, now in loose.items() if site.addresses.get(n, now) != now}
         site.addresses = loose

@@ -16,6 +16,8 @@ _LOCAL_BYTES = 3
 _RELAXED_CAPTURE = 2
 _CONFIG = "7I4xQQQ"  # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their number
 _SCRATCH_POINTERS = 2  # that Triton appends to every kernel's parameters. The second, for profiling, stays null
+_DEPENDENT_LAUNCH = (ctypes.c_uint64 * 9)(6, 1)  # a CUlaunchAttribute: programmatic stream serialization, on
+_CAPTURES_DEPENDENT_LAUNCH = 12030  # the first driver whose graphs do
 _SLOTS = {"i32": "i4x", "i64": "q", "fp32": "f4x", "fp64": "d"}
 
 
@@ -65,6 +67,12 @@ def outside_capture() -> Iterator[None]:
         exchange(ctypes.byref(mode))
 
 
+def _has_dependent_launch(device_index: int) -> bool:
+    version = ctypes.c_int()
+    _check(_driver().cuDriverGetVersion(ctypes.byref(version)))
+    return torch.cuda.get_device_capability(device_index) >= (9, 0) and version.value >= _CAPTURES_DEPENDENT_LAUNCH
+
+
 def _resident_programs(function: ctypes.c_void_p, binary: Binary, device_index: int) -> int:
     """How many the whole card holds at once."""
     each, shared_bytes = ctypes.c_int(), ctypes.c_size_t(binary.shared_bytes)
@@ -77,7 +85,7 @@ def _resident_programs(function: ctypes.c_void_p, binary: Binary, device_index: 
 
 
 def load(
-    binary: Binary, types: Sequence[str], device_index: int, is_persistent: bool = False
+    binary: Binary, types: Sequence[str], device_index: int, is_persistent: bool = False, starts_early: bool = False
 ) -> tuple[Callable[..., None], int]:
     """A function of (stream, x, y, *arguments) that launches the binary, and the bytes that each thread spills.
 
@@ -98,6 +106,7 @@ def load(
     layout = struct.Struct(f"={_CONFIG}{''.join(_SLOTS.get(kind, 'Q') for kind in types)}")
     pack, launch_kernel = layout.pack_into, _driver().cuLaunchKernelEx
     threads, shared_bytes = binary.threads, binary.shared_bytes
+    attributes, count = ctypes.addressof(_DEPENDENT_LAUNCH), int(starts_early and _has_dependent_launch(device_index))
 
     class Scratch(threading.local):
         """The launch's configuration followed by its arguments, and a pointer to each argument."""
@@ -112,7 +121,7 @@ def load(
 
     def launch(stream: int, x: int, y: int, *arguments: float) -> None:
         memory, pointers = scratch.parts
-        pack(memory, 0, x, y, 1, threads, 1, 1, shared_bytes, stream, 0, 0, *arguments)
+        pack(memory, 0, x, y, 1, threads, 1, 1, shared_bytes, stream, attributes, count, *arguments)
         if status := launch_kernel(memory, function, pointers, None):
             if status == _INVALID_CONTEXT:
                 _enter_context(device_index)

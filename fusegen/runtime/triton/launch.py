@@ -44,6 +44,7 @@ class Settings(NamedTuple):
     stages: int = 1  # of the pipelines that feed its dots. It gets fewer if shared memory runs out
     is_persistent: bool = False  # any number of programs does all of the work
     described: Sequence[int] = ()  # the positions of the inputs whose tensor descriptors need aligned addresses
+    starts_early: bool = False  # while the kernel before it runs, so it must call fg.wait_for_earlier_kernels
 
 
 class Kernel:
@@ -87,7 +88,7 @@ class Kernel:
             # Triton's kernel binds itself to the GPU of its first launch, so each GPU gets a copy.
             return functools.partial(_launch_by_triton, copy.copy(compiled), variant)
         types = [kind for kind in variant.types if kind != "constexpr"]
-        launch, spilled = driver.load(compiled, types, device, self.settings.is_persistent)
+        launch, spilled = driver.load(compiled, types, device, self.settings.is_persistent, self.settings.starts_early)
         if spilled > MAX_SPILLED_BYTES and variant.warps < WARPS_WITH_ALL_REGISTERS:
             return self._launcher(variant._replace(warps=2 * variant.warps), device)
         return launch

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from fusegen.ir.buffers import dense_buffer
-from fusegen.ir.expr import TRUE, Expr, apply, combine, load, store, substitute, value_of, walk, where
+from fusegen.ir.expr import TRUE, Expr, apply, as_index, combine, load, store, substitute, value_of, walk, where
 from fusegen.ir.index import Axis, Index, flatten, index_of, volume
 from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Size
@@ -93,21 +93,37 @@ def _int(index: Index | Size) -> Expr:
     return value_of(index).to(torch.int32)
 
 
+def _beside(bound: Expr, is_before: bool, walked: Axis) -> Range:
+    """The positions before the bound, or else the others."""
+    bound = apply("minimum", apply("maximum", bound, 0), value_of(walked.extent)).to(torch.int32)
+    return Range(_int(0), bound, TRUE) if is_before else Range(bound, _int(walked.extent), TRUE)
+
+
+def _compared(test: Expr, holds: bool, walked: Axis) -> Range | None:
+    """For a comparison of the position with a number that a tensor holds, such as how full a cache is."""
+    for side, (position, limit) in enumerate((test.args, test.args[::-1])):
+        if as_index(position) == index_of(walked) and walked not in limit.axes:
+            is_inclusive = (test.op == "le") == (side == 0)
+            bound = apply("minimum", limit, value_of(walked.extent)) + 1 if is_inclusive else limit
+            return _beside(bound, holds == (side == 0), walked)
+    return None
+
+
 def _solved(condition: Expr, walked: Axis) -> Range | None:
-    """For a condition that is the same all along a row, or that compares the position with an index."""
+    """For a condition that is the same all along a row, or that compares the position with something."""
     zero, length = _int(0), _int(walked.extent)
     if walked not in condition.axes:
         return Range(zero, where(condition, length, zero), TRUE)
     test = condition.args[0] if condition.op == "not" else condition
+    if test.op in ("lt", "le") and test.args[0].dtype is torch.int64:
+        return _compared(test, test is condition, walked)
     if test.op != "negative":
         return None
     index = test.indices[0] if test is condition else -test.indices[0] - 1  # the condition says that it is negative
     rest = index - index_of(walked) * (step := index.coefficient(walked))
     if step not in (1, -1) or walked in rest.axes:
         return None
-    bound = value_of(-rest if step == 1 else rest + 1)
-    bound = apply("minimum", apply("maximum", bound, 0), value_of(walked.extent)).to(torch.int32)
-    return Range(zero, bound, TRUE) if step == 1 else Range(bound, length, TRUE)
+    return _beside(value_of(-rest if step == 1 else rest + 1), step == 1, walked)
 
 
 class RangeFinder:

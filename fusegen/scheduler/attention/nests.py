@@ -5,11 +5,15 @@ from dataclasses import replace
 
 from fusegen.errors import blame
 from fusegen.ir.expr import node, rewrite
+from fusegen.ir.index import volume
 from fusegen.ir.program import Loop, Operation
 from fusegen.ir.sizes import Hints
+from fusegen.scheduler.attention.decoding import is_softmax, sharing_keys, split_keys
 from fusegen.scheduler.attention.masks import RangeFinder, conditions_of
 from fusegen.scheduler.attention.tilings import ranked_walks
 from fusegen.scheduler.cost.attention import walk_profile
+from fusegen.scheduler.cost.products import GROUP_ROWS
+from fusegen.scheduler.loops.normal_form import split_divided_axes
 from fusegen.scheduler.plans import Context, Layout, Nest, Schedule
 from fusegen.scheduler.products.merges import joined
 from fusegen.scheduler.products.nests import fastest, product_nests
@@ -57,10 +61,14 @@ def _with_ranges(loop: Loop, finder: RangeFinder) -> Loop:
 
 def _nest(loop: Loop, hints: Hints, gpu: Gpu) -> Nest:
     """The last axis of a sum along the scores' rows or columns is its rows. Otherwise the last two are the tile's."""
-    axes = sorted(loop.axes, key=lambda axis: -axis.id)
-    batch, tile = ([axis for axis in axes if (axis.id < 2) == is_last] for is_last in (False, True))
-    nest = nest_of(loop, tile[:1], tile[1:], Layout.ROWS, batch)
-    return replace(nest, candidates=tuple(ranked_walks(walk_profile(nest, hints), gpu)))
+    tile = sorted((axis for axis in loop.axes if axis.id < 2), key=lambda axis: -axis.id)
+    rows, cols = (tile[:-1], tile[-1:]) if is_softmax(loop) else (tile[:1], tile[1:])
+    has_few_rows = is_softmax(loop) and hints(volume(rows)) < GROUP_ROWS
+    loop = split_divided_axes(loop, fixed=tile) if has_few_rows else loop
+    batch = [axis for axis in loop.axes if axis not in tile]
+    shared = sharing_keys(loop, batch) if has_few_rows and len(loop.dots) == 1 else []
+    nest = nest_of(loop, shared + rows, cols, Layout.ROWS, [axis for axis in batch if axis not in shared])
+    return replace(nest, candidates=tuple(ranked_walks(walk_profile(nest, hints), gpu, is_softmax(loop))))
 
 
 def arrange_attention(schedule: Schedule, context: Context) -> Schedule:
@@ -77,7 +85,9 @@ def arrange_attention(schedule: Schedule, context: Context) -> Schedule:
         with blame("tiling", operation.origins):
             if operation.walks:
                 nest = _nest(_with_ranges(operation, finder), program.hints, gpu)
-                operations += [*finder.loops, nest]
+                is_split = nest.candidates[0].tiling.span is not None
+                operations += finder.loops
+                operations += split_keys(nest, f"_chunks_{len(operations)}", program.hints) if is_split else [nest]
                 finder.loops.clear()
             else:  # scores that something else needs in memory
                 stored = fastest(product_nests(operation, program.hints), program.hints, gpu)

@@ -11,6 +11,7 @@ from fusegen.scheduler.tiling.candidates import KEPT, powers
 
 LARGEST = 128
 STAGES = (2, 3)
+MOST_CHUNKS, PROGRAMS_PER_PROCESSOR = 64, 8  # of a split walk
 
 
 def proposals(profile: WalkProfile) -> list[Tiling]:
@@ -22,9 +23,17 @@ def proposals(profile: WalkProfile) -> list[Tiling]:
     ]
 
 
+def _splits(profile: WalkProfile, tiling: Tiling, gpu: Gpu) -> list[Tiling]:
+    """Chunks of the walk, where whole walks would leave processors idle."""
+    programs, steps = profile.batch * -(-profile.rows // tiling.row_block), -(-profile.length // tiling.col_block)
+    counts = powers(2, min(steps, MOST_CHUNKS, PROGRAMS_PER_PROCESSOR * gpu.processors // programs))
+    return [tiling._replace(span=-(-steps // count) * tiling.col_block) for count in counts if count > 1]
+
+
 @functools.lru_cache(maxsize=1024)
-def ranked_walks(profile: WalkProfile, gpu: Gpu) -> list[Candidate]:
+def ranked_walks(profile: WalkProfile, gpu: Gpu, may_split: bool) -> list[Candidate]:
     fitting = [tiling for tiling in proposals(profile) if resident_walkers(profile, tiling, gpu)]
     tilings = fitting or [Tiling(Walked(), SMALLEST, SMALLEST, GROUP_WARPS)]
+    tilings += [split for tiling in tilings if may_split for split in _splits(profile, tiling, gpu)]
     timed = (Candidate(walk_microseconds(profile, tiling, gpu), tiling) for tiling in tilings)
     return sorted(timed, key=lambda candidate: candidate.microseconds)[:KEPT]

@@ -8,8 +8,8 @@ from fusegen.ir.index import Axis, volume
 from fusegen.ir.ops import special_cost_of
 from fusegen.ir.sizes import Hints, next_power_of_2
 from fusegen.scheduler.cost.counts import instructions
-from fusegen.scheduler.cost.model import RESERVED_SHARED_BYTES, combined, register_limit
-from fusegen.scheduler.cost.products import GROUP_ROWS, OLD_MULTIPLY, PLAIN_MULTIPLY
+from fusegen.scheduler.cost.model import RESERVED_SHARED_BYTES, combined, least_microseconds, register_limit
+from fusegen.scheduler.cost.products import GROUP_ROWS, OLD_MULTIPLY, PLAIN_MULTIPLY, memory_cycles
 from fusegen.scheduler.cost.usage import WORD_BYTES
 from fusegen.scheduler.plans import Nest, Tiling
 from fusegen.scheduler.target import Gpu
@@ -25,8 +25,8 @@ SCORE_CYCLES = 1.3  # for each instruction on a score
 COPY_CYCLES = 1.0  # for each instruction that loads an operand
 # Registers.
 BASE_REGISTERS = 46
-SCORE_LIVE = 1.25  # for each of a thread's scores in each dot
-SUM_LIVE = 1.25  # for each of its sums
+SCORE_LIVE = 1.35  # for each of a thread's scores in each dot
+SUM_LIVE = 1.1  # for each of its sums
 HARMLESS_SPILLS = 20
 
 
@@ -135,8 +135,11 @@ def walk_microseconds(profile: WalkProfile, tiling: Tiling, gpu: Gpu) -> float:
     rows, cols, lanes = tiling.row_block, tiling.col_block, gpu.schedulers * gpu.warp_size
     programs = profile.batch * -(-profile.rows // rows) * (-(-profile.cols // cols) if profile.is_over_batch else 1)
     steps: float = profile.length if profile.is_over_batch else -(-profile.length // cols)
-    if profile.is_masked:  # the blocks on a mask's edge are worked out whole
+    is_streamed = profile.rows <= rows  # no other program reads its keys
+    if profile.is_masked and not is_streamed:  # the blocks on a mask's edge are worked out whole
         steps = min(steps, MASKED_SHARE * steps + (rows + cols) / cols)
+    chunks = -(-profile.length // (tiling.span or profile.length))
+    programs, steps = programs * chunks, steps / chunks
     rate = gpu.tensor_products * 2 / profile.itemsize * (OLD_MULTIPLY if rows < GROUP_ROWS else 1)
     widths, groups = sum(profile.scored) + sum(profile.mixed), max(rows // GROUP_ROWS, 1)
     multiplying = rows * cols * widths / (lanes * PLAIN_MULTIPLY if profile.is_plain else rate)
@@ -149,6 +152,9 @@ def walk_microseconds(profile: WalkProfile, tiling: Tiling, gpu: Gpu) -> float:
     resident = max(min(resident_walkers(profile, tiling, gpu), -(-programs // gpu.processors)), 1)
     alone = steps * combined(tensor + scoring + STEP_CYCLES, LOAD_CYCLES / max(tiling.stages - 1, 0.5)) + PROGRAM_CYCLES
     waves = math.ceil(programs / gpu.processors) / resident
-    return (
-        max(waves, 1) * combined(resident * steps * (tensor + scoring), alone) + gpu.launch_cycles
-    ) / gpu.cycles_per_microsecond
+    partial_bytes = bool(tiling.span) * chunks * profile.batch * profile.rows * sum(profile.mixed) * WORD_BYTES
+    moving = memory_cycles(programs * steps * fetched * is_streamed + partial_bytes, gpu) + PROGRAM_CYCLES
+    cycles = combined(max(waves, 1) * combined(resident * steps * (tensor + scoring), alone), moving)
+    merging = least_microseconds(2 * partial_bytes, gpu) if tiling.span else 0
+    cycles += 2 * gpu.memory_cycles * bool(tiling.span)  # the merge waits for the peaks, and then for the sums
+    return (cycles + gpu.launch_cycles) / gpu.cycles_per_microsecond + merging

@@ -13,6 +13,7 @@ PIECE_BYTES = 18  # of bandwidth, lost at each jump to another stretch of memory
 RAGGED_LOAD_BYTES, RAGGED_STORE_BYTES = 8, 40  # and at each such jump that divides a sector
 USABLE_CACHE = 0.45  # the share of the second-level cache in which a row survives; data is kept in both of its halves
 IN_LOCKSTEP = 0.11  # the share of a program's use of memory and pipelines that its own warps cannot overlap
+ALONE_IN_LOCKSTEP = 0.9  # and if it is alone on its processor, with barriers in its loop
 QUEUEING = 0.35  # the share of the other programs' traffic that a load waits behind
 SPILL_INSTRUCTIONS = 46  # for each register beyond the limit, in each turn
 REGISTER_DOUBT = 1.3  # ptxas may take this many times the estimated registers
@@ -52,6 +53,8 @@ def _cycles(usage: Usage, registers: float, gpu: Gpu) -> float:
     computing = instructions * gpu.instruction_cycles + IN_LOCKSTEP * pipelines
     computing += usage.barriers * gpu.barrier_cycles + usage.shuffle_steps * gpu.shuffle_cycles
     lifetime = max(loading, computing) if usage.is_pipelined else loading + computing
+    if resident == 1 and usage.barriers >= usage.round_trips > 1 and not usage.is_pipelined:
+        lifetime = max(lifetime, ALONE_IN_LOCKSTEP * (memory + pipelines))
     full_waves, rest = divmod(usage.programs, wave)
     last = combined(rest / gpu.processors * memory, -(-rest // gpu.processors) * pipelines, lifetime) if rest else 0
     return full_waves * combined(resident * memory, resident * pipelines, lifetime) + last

@@ -16,6 +16,7 @@ from fusegen.scheduler.cost.counts import access_bytes, instructions, traffic
 from fusegen.scheduler.cost.profile import alignment_of
 from fusegen.scheduler.cost.usage import SCALAR_ACCESS, VECTOR_ACCESS, WORD_BYTES, combining_cost
 from fusegen.scheduler.plans import Nest
+from fusegen.scheduler.weights.packing import unpacking_loads
 
 TRANSPOSING = 6  # instructions for each element: tensor cores transpose only 16-bit operands themselves
 TO_TF32 = 4
@@ -102,12 +103,20 @@ def may_copy_store(nest: Nest, store: Expr) -> bool:
     return not (store.buffer.previous or store.data[1] or nest.segment)
 
 
-def _operand(nest: Nest, dot: Expr, side: int, hints: Hints) -> Operand:
+def _operand(nest: Nest, dot: Expr, side: int, counted: set[Expr], hints: Hints) -> Operand:
+    """Without what it shares with earlier operands."""
     value, tile = dot.args[side], tile_of(nest, dot, side)
-    nodes, inner = _spanning(walk([value]), tile), tile[1 - side]
-    loads = [node for node in nodes if node.op == "load"]
-    accesses = tuple(_access(load, tile, hints, not is_bounded(dot)) for load in loads)
+    nodes, inner = _spanning(walk([value], counted), tile), tile[1 - side]
+    counted.update(nodes)
+    zipped, looked_up = unpacking_loads(nest, inner)
+    loads = [node for node in nodes if node.op == "load" and node not in looked_up]
+    accesses = tuple(_access(load, tile, hints, not is_bounded(dot)) for load in loads if load not in zipped)
+    accesses += tuple(
+        Access(n.dtype.itemsize, VECTOR_ACCESS * n.dtype.itemsize / 16, False) for n in loads if n in zipped
+    )
     work: float = instructions(node for node in nodes if node.op != "load") + TO_TF32 * (dot.data == "tf32")
+    work += sum(node in zipped or bool(node in looked_up and node.indices[0].values) for node in nodes)
+    loads = [load for load in loads if load not in zipped]
     work += sum(access.instructions == SCALAR_ACCESS and access.itemsize < WORD_BYTES for access in accesses)
     is_along_inner = all(load.indices[0].is_contiguous_along(inner) for load in loads)
     uses_tensor_cores = value.dtype is not torch.float32 or dot.data == "tf32"
@@ -118,10 +127,11 @@ def _operand(nest: Nest, dot: Expr, side: int, hints: Hints) -> Operand:
 
 def _steps(nest: Nest, dots: list[Expr], hints: Hints) -> Steps:
     first = dots[0]
-    operands = {(side, dot.args[side]): _operand(nest, dot, side, hints) for dot in dots for side in range(2)}
+    sides, counted = {(side, dot.args[side]): dot for dot in dots for side in range(2)}, (set[Expr](), set[Expr]())
+    operands = tuple(_operand(nest, dot, side, counted[side], hints) for (side, _), dot in sides.items())
     length = hints(volume(first.combined_axes)) // (hints(nest.batch.extent) if is_bounded(first) else 1)
     precision = first.data if first.dtype.is_floating_point else "fast"
-    return Steps(max(length, 1), len(dots), tuple(operands.values()), precision, is_bounded(first))
+    return Steps(max(length, 1), len(dots), operands, precision, is_bounded(first))
 
 
 def product_profile(nest: Nest, hints: Hints) -> ProductProfile:

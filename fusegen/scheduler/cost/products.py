@@ -19,6 +19,7 @@ from fusegen.scheduler.plans import Looped, Tiling
 from fusegen.scheduler.target import Gpu
 
 GROUP_ROWS, GROUP_WARPS = 64, 4  # of a warp group's asynchronous multiply; smaller tiles take the older instruction
+WARP_ROWS = GROUP_ROWS // GROUP_WARPS
 # Shares of a peak rate.
 OLD_MULTIPLY = 0.6  # of the tensor cores', by that instruction
 PROMOTED = 0.55  # of theirs for fp8, if each step's sums are moved to float32
@@ -28,6 +29,7 @@ BEST_SHARE = 0.85  # of the tensor cores', which no tiling exceeds
 # Cycles.
 LOAD_CYCLES = 1850  # until a tile has arrived, while others are on their way
 START_CYCLES = 1250  # until the first has
+OLD_MULTIPLY_CYCLES = 50  # until the next can add to its sums, with the reads of its operands
 COPY_CYCLES = 200  # between two copies by one processor's engine
 DESCRIPTOR_CYCLES = 3000  # to make one
 TILE_CYCLES = 700  # to find a tile, and to drain the tensor cores at its end
@@ -113,7 +115,8 @@ def _main_loop(steps: Steps, tiling: Tiling, is_chunked: bool, gpu: Gpu) -> _Use
             issued += elements * load.instructions * POINTER_CYCLES * (not is_copied and not is_kept)
             staged += elements * load.itemsize * (1 if is_kept else tiling.stages)
             registers += elements / threads * (load.instructions == SCALAR_ACCESS)
-        issued += elements * operand.instructions * PREPARING_CYCLES * (not is_kept)
+        copies = 1 if operand.side else max(tiling.warps * WARP_ROWS // tiling.row_block, 1)  # warps on the same rows
+        issued += elements * operand.instructions * copies * PREPARING_CYCLES * (not is_kept)
         if operand.instructions:  # it is read from shared memory, and a right operand is then put back
             shared += elements * operand.itemsize * (1 + operand.side)
             staged += elements * operand.itemsize * operand.side
@@ -123,7 +126,8 @@ def _main_loop(steps: Steps, tiling: Tiling, is_chunked: bool, gpu: Gpu) -> _Use
     issuing = issued / (gpu.schedulers * gpu.warp_size)
     ahead = max(tiling.stages - 1 - any(operand.is_gathered for operand in steps.operands), 1)
     working = max(combined(multiplying, *moving), descriptors * COPY_CYCLES)
-    step = combined(working + issuing, LOAD_CYCLES / ahead)
+    chained = (inner / WARP_ROWS * OLD_MULTIPLY_CYCLES + gpu.barrier_cycles) * (tiling.row_block < GROUP_ROWS)
+    step = combined(working + issuing, chained, LOAD_CYCLES / ahead)
     waiting = START_CYCLES * (not tiling.multiply.is_flat)
     return _Use(count * combined(working, issuing), count * step + waiting, staged, registers, descriptors)
 
@@ -175,7 +179,7 @@ def tile_count(profile: ProductProfile, tiling: Tiling) -> int:
     return profile.batch * row_tiles * -(-profile.cols // tiling.col_block)
 
 
-def _memory_cycles(moved_bytes: float, gpu: Gpu) -> float:
+def memory_cycles(moved_bytes: float, gpu: Gpu) -> float:
     return moved_bytes / (STREAMING * gpu.bytes_per_microsecond) * gpu.cycles_per_microsecond
 
 
@@ -191,13 +195,13 @@ def product_microseconds(profile: ProductProfile, tiling: Tiling, gpu: Gpu) -> f
         partial_bytes = bool(tiling.span) * chunks * profile.rows * profile.folds * WORD_BYTES
     elif tiling.span:
         chunks = -(-profile.loops[0].length // tiling.span)
-        items, partial_bytes = items * chunks, chunks * profile.rows * profile.cols * WORD_BYTES
+        items, partial_bytes = items * chunks, chunks * profile.rows * profile.cols * profile.loops[0].dots * WORD_BYTES
     programs = min(items, tiling.multiply.resident * gpu.processors)
     busy = sum(use.busy for use in uses)
     alone = sum(use.alone for use in uses) * math.ceil(items / programs)
     working = alone if programs <= gpu.processors else combined(busy * math.ceil(items / gpu.processors), alone)
     starting = gpu.launch_cycles + START_CYCLES + DESCRIPTOR_CYCLES * sum(use.descriptors for use in uses)
-    cycles = combined(turns * working, _memory_cycles(profile.bytes + partial_bytes, gpu)) + starting
+    cycles = combined(turns * working, memory_cycles(profile.bytes + partial_bytes, gpu)) + starting
     return cycles / gpu.cycles_per_microsecond + (least_microseconds(partial_bytes, gpu) if tiling.span else 0)
 
 
@@ -208,7 +212,7 @@ def _multiplying_cycles(profile: ProductProfile, gpu: Gpu, extra_length: float =
 
 def least_product_microseconds(profile: ProductProfile, gpu: Gpu) -> float:
     """No tiling is predicted to take less."""
-    cycles = combined(_multiplying_cycles(profile, gpu) / BEST_SHARE, _memory_cycles(profile.bytes, gpu))
+    cycles = combined(_multiplying_cycles(profile, gpu) / BEST_SHARE, memory_cycles(profile.bytes, gpu))
     return (cycles + gpu.launch_cycles + START_CYCLES) / gpu.cycles_per_microsecond
 
 
@@ -217,10 +221,9 @@ def library_microseconds(bare: ProductProfile, gpu: Gpu) -> float:
     share = LIBRARY_SHARES[steps.operands[0].itemsize] * GROUPED_SHARE ** (bare.segments > 1 or steps.is_bounded)
     accesses = (*bare.stores, *(load for operand in steps.operands for load in operand.loads))
     is_unaligned = not _is_plain(steps) and any(access.instructions == SCALAR_ACCESS for access in accesses)
-    cycles = combined(_multiplying_cycles(bare, gpu, 64 * LIBRARY_TILE_STEPS) / share, _memory_cycles(bare.bytes, gpu))
-    return (
-        cycles / UNALIGNED_SHARE**is_unaligned + gpu.launch_cycles + LIBRARY_START_CYCLES
-    ) / gpu.cycles_per_microsecond
+    cycles = combined(_multiplying_cycles(bare, gpu, 64 * LIBRARY_TILE_STEPS) / share, memory_cycles(bare.bytes, gpu))
+    starting = gpu.launch_cycles + gpu.overlapped_cycles + LIBRARY_START_CYCLES
+    return (cycles / UNALIGNED_SHARE**is_unaligned + starting) / gpu.cycles_per_microsecond
 
 
 def loop_microseconds(loop: Loop, hints: Hints, gpu: Gpu) -> float:
@@ -229,5 +232,5 @@ def loop_microseconds(loop: Loop, hints: Hints, gpu: Gpu) -> float:
     issued = instructions(node for node in loop.nodes if node.axes == everywhere) * hints(volume(everywhere))
     atomic = sum(access_bytes(store, hints) for store in loop.stores if store.data[1])
     working = max(issued / (gpu.schedulers * gpu.warp_size), atomic / gpu.atomic_bytes_per_cycle) / gpu.processors
-    cycles = combined(_memory_cycles(traffic(loop, hints), gpu), working)
+    cycles = combined(memory_cycles(traffic(loop, hints), gpu), working)
     return least_microseconds(0, gpu) + cycles / gpu.cycles_per_microsecond

@@ -1,5 +1,6 @@
 """What a nest does, whatever its tiling: its accesses and its arithmetic, as plain numbers at the example's sizes."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from fusegen.ir.row_passes import passes_before, picked_column
 from fusegen.ir.sizes import Hints
 from fusegen.scheduler.cost.counts import access_bytes, buffer_bytes
 from fusegen.scheduler.plans import Layout, Nest, Peel
+from fusegen.scheduler.weights.packing import unpacking_loads
 
 ROWS, COLS = 0, 1  # positions in the pairs below
 CONSTANT_DIVISION, VARIABLE_DIVISION = 3, 20  # instructions: a multiply and two shifts, or an emulated divide
@@ -39,6 +41,7 @@ class Access(NamedTuple):
     passes: int = 1  # over a looped row, in which it is made
     distance: int = 0  # in elements, to the nearest earlier load of the same buffer, whose lines it shares
     atomic_share: float = 0  # if it is an atomic: how often it is made. Of several with masks, about one is
+    is_looked_up: bool = False  # each thread makes it for itself, once for each address that it needs
 
 
 class Work(NamedTuple):
@@ -87,6 +90,7 @@ def _power_in(n: int) -> int:
     return n & -n if n else 1 << 30
 
 
+@functools.lru_cache(maxsize=1024)  # each step of a binary search depends on all those before it
 def _walk(index: Index, axis: Axis, hints: Hints) -> tuple[int, int]:
     """The index's step along the axis, and for how long that holds. The innermost loaded position advances by one."""
     step, run, loaded = 0, hints(axis.extent), list[int]()
@@ -130,8 +134,11 @@ def _distance(offset: Index, other: Index, hints: Hints) -> int:
 def _accesses(nest: Nest, hints: Hints, peel: Peel | None, passes: Counter[Expr]) -> Iterator[Access]:
     axes, seen, unread = (nest.rows, nest.cols), set[object](), {b: buffer_bytes(b, hints) for b in nest.reads}
     earlier: dict[Buffer, list[Index]] = {}
+    zipped, looked_up = unpacking_loads(nest, nest.cols)
     for node in (node for node in (*nest.loads, *nest.stores) if not node.axes.isdisjoint(axes)):
         offset, moved = node.indices[0], access_bytes(node, hints)
+        if node in zipped:  # as good as contiguous
+            offset = Index(offset.terms) - index_of(nest.cols) * (len(zipped[node]) - 1)
         distance, share = 0, (node in nest.merges) / (len(nest.merges) if node.mask and nest.merges else 1)
         if node.op == "load":
             neighbours = earlier.setdefault(node.buffer, [])
@@ -146,7 +153,7 @@ def _accesses(nest: Nest, hints: Hints, peel: Peel | None, passes: Counter[Expr]
         atoms = {a for part in offset.parts() for a, _ in part.terms if isinstance(a, Div | Mod)} - seen
         seen |= atoms
         divisions = sum(map(_division_cost, atoms))
-        alignment = alignment_of(node, axes[fastest], hints)
+        alignment = _power_in(hints(nest.cols.extent)) if node in zipped else alignment_of(node, axes[fastest], hints)
         yield Access(
             node.op == "store",
             node.dtype.itemsize,
@@ -161,6 +168,7 @@ def _accesses(nest: Nest, hints: Hints, peel: Peel | None, passes: Counter[Expr]
             passes[node] or 1,
             distance,
             share,
+            node in looked_up,
         )
 
 

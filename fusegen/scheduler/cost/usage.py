@@ -23,6 +23,7 @@ SHUFFLE = 4.5  # one step of a reduction between lanes: the shuffle and the merg
 EXCHANGE, EXCHANGED_VALUE = 14, 6  # a reduction between warps, through shared memory, and each of a thread's rows in it
 EXCHANGED_SUM = 42  # a column's sum, for each halving of the warps that hold parts of it
 EXCHANGED_TOTAL = 3  # a scan takes one other warp's total
+COMPARE_AND_SWAP = 5  # for each key, in each stage of a sorting network
 CONVERSION = 12  # a broadcast vector changes its layout, through shared memory
 # Cycles of the first-level cache.
 EXCHANGED_LINES = 4  # for a value on its way between warps
@@ -205,6 +206,8 @@ class _Tally:
         has_cols = access.steps[COLS] is not None
         if access.steps[COLS] == 0 and access.runs[COLS] % self.block[COLS] == 0:  # one value serves a whole block
             cols = 1
+        elif access.is_looked_up and access.steps[COLS] == 0:  # or a whole vector
+            cols //= math.gcd(access.runs[COLS], vectors[COLS])
         has_rows = access.steps[ROWS] is not None or (has_cols and tiling.is_peeled)  # each row has its own start
         elements, vector = rows**has_rows * cols**has_cols, min(self._vector(access), vectors[access.axis])
         passes = access.passes if self.is_looped else 1
@@ -258,6 +261,21 @@ class _Tally:
             usage.barriers += folds * 2
             usage.shuffle_steps += folds * math.log2(warps)
 
+    def _count_sorting(self) -> None:
+        """A bitonic network. Its stages for one bit of the position stay in a thread, a warp or the program."""
+        usage, spread, bits = self.usage, self.spread, math.log2(self.block[COLS])
+        first, lanes, warps = (math.log2(each[COLS]) for each in (spread.vector, spread.lanes, spread.warps))
+        shuffles, exchanges = (
+            sum(bits - bit for bit in range(int(low), int(low + count)))
+            for low, count in ((first, lanes), (first + lanes, warps))
+        )
+        usage.instructions += self.elements * (bits * (bits + 1) / 2 * COMPARE_AND_SWAP + 2 * shuffles)
+        usage.instructions += self.elements * exchanges * EXCHANGE
+        usage.lines += self.elements * 2 * (shuffles + EXCHANGED_LINES * exchanges)
+        usage.barriers += 2 * exchanges
+        usage.shuffle_steps += shuffles
+        usage.registers += 4 * self.elements
+
     def count_combining(self) -> None:
         usage, spread, elements = self.usage, self.spread, self.elements * self.tiles
         for name in self.profile.combiners:
@@ -275,7 +293,9 @@ class _Tally:
                 usage.instructions += RESCALING * self.edges * (self.is_looped and cost.folds > 1)
                 usage.lines += steps * self.edges
                 usage.shuffle_steps += steps * self.row_turns
-        for name in self.profile.scans:
+        if "sort" in self.profile.scans:
+            self._count_sorting()
+        for name in (name for name in self.profile.scans if name != "sort"):
             cost = _COMBINERS.get(name, _PRIMITIVE)
             merges = 4 if self.is_looped else 2  # within the thread and after the others', and then with the carry
             usage.instructions += elements * (1 + merges * cost.merge)
@@ -302,7 +322,8 @@ class _Tally:
         usage.instructions += self.tiles * (self.elements * work.element + cols * work.col)
         usage.instructions += PROLOGUE + LOOP * turns + self.row_turns * rows * work.row
         usage.special += self.tiles * self.elements * work.special
-        usage.round_trips = max(waits / (self.tiling.stages if usage.is_pipelined else 1), 1) * profile.dependent_loads
+        usage.round_trips = max(waits / (self.tiling.stages if usage.is_pipelined else 1), passes)
+        usage.round_trips *= profile.dependent_loads
         usage.barriers += turns * usage.is_pipelined
         if self.tiling.is_peeled:
             usage.instructions += self.edges * (work.element + PROLOGUE)

@@ -9,7 +9,8 @@ import sympy
 from fusegen.config import Options
 from fusegen.ir.index import magnitude
 from fusegen.ir.sizes import Hints, Size, canon, is_nonnegative, largest
-from fusegen.scheduler.cost.counts import arguments
+from fusegen.scheduler.cost.counts import arguments, traffic
+from fusegen.scheduler.cost.model import least_microseconds
 from fusegen.scheduler.fusion.templates import Pattern, pattern_of, template_of
 from fusegen.scheduler.loops.normal_form import used_indices
 from fusegen.scheduler.plans import Choice, Launch, Layout, Member, Nest, Part, Table
@@ -17,6 +18,7 @@ from fusegen.scheduler.target import Cpu, Gpu, Target
 from fusegen.scheduler.tiling import cpu, gpu
 
 TABLE_MEMBERS = 8  # fewer are cheaper to pass as arguments
+SHORT_LAUNCHES, FEW_PROGRAMS = 5, 8  # times an empty launch, and for each processor
 
 Item = TypeVar("Item")
 
@@ -93,6 +95,27 @@ def _stores_then_folds(nest: Nest) -> bool:
     return nest.combines and any(nest.cols in store.axes for store in nest.stores)
 
 
+def are_siblings(first: Nest, second: Nest) -> bool:
+    """Whether they reduce rows of one length against one vector, as a token's projections do. One tiling suits both."""
+    vectors = [{load for load in nest.loads if load.axes == {nest.cols}} for nest in (first, second)]
+    is_whole = not any(nest.col_span or nest.row_span or nest.has("scan") for nest in (first, second))
+    is_alike = first.layout is second.layout is Layout.ALONG and type(first.cols.extent) is int
+    return is_whole and is_alike and not vectors[0].isdisjoint(vectors[1])
+
+
+def _with_siblings_alike(parts: Sequence[Part], hints: Hints) -> list[Part]:
+    """Those of the largest part take its tiling, so that they can share its launch."""
+    largest = max(parts, key=lambda part: traffic(part.nest, hints), default=None)
+    if largest is None or largest.peel or not largest.candidates:
+        return list(parts)
+    return [
+        gpu.part_of(part.unexpanded or part.nest, largest.candidates[0].tiling, None)
+        if part is not largest and are_siblings(largest.nest, part.nest)
+        else part
+        for part in parts
+    ]
+
+
 def _kind(part: Part) -> Hashable:
     """Parts of one kind can share a kernel."""
     nest = part.nest
@@ -112,10 +135,34 @@ def _side_by_side(parts: Sequence[Part], target: Target, note: str) -> Launch:
     return Launch(tuple(parts), reach, target.language, shares_y=shares_y, note=note if len(parts) > 1 else "")
 
 
+def _is_short(part: Part, gpu: Gpu) -> bool:
+    """Whether a product's start, or attention's last wave, is much of its time."""
+    if type(part.programs) is not int:
+        return False
+    if not part.multiply:
+        return part.nest.walks[0].op == "mix" and part.programs <= FEW_PROGRAMS * gpu.processors
+    is_plain = not (part.multiply.copies_loads or part.multiply.copies_stores or part.nest.segment)
+    return is_plain and part.candidates[0].microseconds < SHORT_LAUNCHES * least_microseconds(0, gpu)
+
+
+def _short_ones_together(parts: Sequence[Part], options: Options, gpu: Gpu) -> Iterator[Launch]:
+    """Of products and of attention's gradients. The longest start first."""
+    kinds: dict[Hashable, list[Part]] = {}
+    for part in parts:
+        kind = (part.warps, part.multiply and part.stages) if _is_short(part, gpu) else part.nest
+        kinds.setdefault(kind, []).append(part)
+    for alike in kinds.values():
+        alike.sort(key=lambda part: -part.candidates[0].microseconds)
+        for run in partition([(part, _needs(part)) for part in alike], options.max_kernel_args):
+            yield _side_by_side(run, gpu, f"{len(run)} independent members would each leave much of the card idle")
+
+
 def pack(nests: Sequence[Nest], options: Options, hints: Hints, target: Target) -> list[Launch | Choice]:
     """The nests must be independent of each other, and on one device."""
-    launches = [_alone(nest, hints, target) for nest in nests if nest.multiplies]
-    rest = nests = [nest for nest in nests if not nest.multiplies]
+    launches = [_alone(nest, hints, target) for nest in nests if nest.sorts]
+    if isinstance(target, Gpu):
+        launches += _short_ones_together([tile(n, hints, target) for n in nests if n.multiplies], options, target)
+    rest = nests = [nest for nest in nests if not (nest.multiplies or nest.sorts)]
     if options.foreach_tables and len(nests) >= TABLE_MEMBERS:
         patterns = {nest: pattern_of(nest) for nest in nests}
         alike: dict[Hashable, list[Nest]] = {}
@@ -127,14 +174,15 @@ def pack(nests: Sequence[Nest], options: Options, hints: Hints, target: Target) 
         rest = [nest for nest in nests if len(alike[patterns[nest].key]) < TABLE_MEMBERS]
 
     kinds: dict[Hashable, list[Part]] = {}
-    company = _elements(rest, hints)
+    company, tiled = _elements(rest, hints), list[Part]()
     for nest in rest:
         is_dynamic = nest.combines and type(nest.cols.extent) is not int and len(rest) < TABLE_MEMBERS
         if is_dynamic or (target.language == "triton" and _stores_then_folds(nest)):
             launches.append(_alone(nest, hints, target))
         else:
-            part = tile(nest, hints, target, company)
-            kinds.setdefault(_kind(part), []).append(part)
+            tiled.append(tile(nest, hints, target, company))
+    for part in _with_siblings_alike(tiled, hints):
+        kinds.setdefault(_kind(part), []).append(part)
     reason = "tables are off" if not options.foreach_tables else "too few share a body to need a table"
     for parts in kinds.values():
         for run in partition(

@@ -1,14 +1,18 @@
 """Whether a merge pays when it makes one program see whole rows. Other legal merges only save traffic, and so pay."""
 
+from collections.abc import Sequence
+
 from fusegen.ir.index import volume
 from fusegen.ir.sizes import Hints
 from fusegen.scheduler.cost.profile import COLS, ROWS, Access, Profile, Work
 from fusegen.scheduler.fusion.groups import Group, Refused, fastest_axes
+from fusegen.scheduler.loops.normal_form import normalize
 from fusegen.scheduler.plans import Layout
 from fusegen.scheduler.target import Cpu, Gpu, Target
 from fusegen.scheduler.tiling import cpu_reductions
 from fusegen.scheduler.tiling.candidates import estimate, held_limit
 from fusegen.scheduler.tiling.cpu_reductions import REPEATED, RowShape
+from fusegen.scheduler.tiling.nests import estimate_loop
 
 SHORT_ROW = 2048  # elements; a shorter one repays its launch even if each needs a division
 
@@ -65,6 +69,17 @@ def _is_faster_merged(merged: Profile, gpu: Gpu) -> bool:
     flat = tuple(a._replace(steps=(None, 1), runs=(1, count), axis=COLS, alignment=gpu.vector_bytes) for a in once)
     pointwise = Profile(Layout.FLAT, (1, count), flat, merged.held)
     return estimate(merged, gpu) <= estimate(reduction, gpu, may_split=True) + estimate(pointwise, gpu)
+
+
+def check_column_sums(group: Group, parts: Sequence[Group], hints: Hints, target: Target) -> None:
+    """To sum rows and columns at once pays by reading a matrix once. If they sum different ones, it may well lose."""
+    first, second = ({buffer for buffer, _ in part.accesses()} for part in parts)
+    size = hints(volume(group.axes))
+    if not isinstance(target, Gpu) or any(hints(buffer.span) * REPEATED >= size for buffer in first & second):
+        return
+    merged, *apart = (estimate_loop(normalize(each.as_loop(), hints), hints, target) for each in (group, *parts))
+    if merged > sum(apart):
+        raise Refused(f"one kernel would take {merged:.1f} us, and two take {sum(apart):.1f}")
 
 
 def check_rows(group: Group, hints: Hints, target: Target, is_first_round: bool) -> None:

@@ -12,7 +12,7 @@ from fusegen.ir.program import Loop, Operation
 from fusegen.ir.sizes import Hints
 from fusegen.scheduler.cost.counts import access_bytes, arguments, buffer_bytes, traffic
 from fusegen.scheduler.fusion.groups import Group, Refused, joined
-from fusegen.scheduler.fusion.payoff import Deferred, check_rows
+from fusegen.scheduler.fusion.payoff import Deferred, check_column_sums, check_rows
 from fusegen.scheduler.loops.dependencies import in_order, predecessors, users_of, without_dead_code
 from fusegen.scheduler.loops.normal_form import normalize
 from fusegen.scheduler.plans import Context, Refusal, Schedule
@@ -146,7 +146,9 @@ def fuse(schedule: Schedule, context: Context) -> Schedule:
             with blame("fusion", pair[0].origins + pair[1].origins):
                 try:
                     group = joined(early.group, late.group)
-                    _check_pays(group, context.target_of(pair[0].device), hints, max_arguments, number == 0)
+                    _check_pays(group, target := context.target_of(pair[0].device), hints, max_arguments, number == 0)
+                    if group.sums_rows and early.group.inner and late.group.inner:
+                        check_column_sums(group, (early.group, late.group), hints, target)
                     graph.merge(early, late, group, graph.between(early, late))
                 except Deferred:
                     refused[pair] = ("", None, None)

@@ -7,7 +7,7 @@ from fusegen.errors import blame
 from fusegen.ir.buffers import Buffer
 from fusegen.ir.program import Call, Operation, Program
 from fusegen.scheduler.cost.counts import buffer_bytes, traffic
-from fusegen.scheduler.fusion.horizontal import pack
+from fusegen.scheduler.fusion.horizontal import are_siblings, pack
 from fusegen.scheduler.loops.dependencies import predecessors, reversed_edges
 from fusegen.scheduler.plans import Context, Nest, Schedule, Work
 
@@ -37,6 +37,7 @@ class _Frontier:
             op: traffic(op, program.hints) < SMALL_BYTES for op in before if isinstance(op, Nest)
         }
         self.calls = sorted((op.position for op in before if isinstance(op, Call)), reverse=True)
+        self.multiplies = any(isinstance(op, Nest) and op.multiplies for op in before)
         self.ready: dict[Operation, None] = {}
         # Small nests that nothing depends on. They are deferred, so that they can share launches.
         self.put_off: dict[Operation, int] = {}
@@ -57,7 +58,12 @@ class _Frontier:
         if self.waiting[operation]:
             return
         held = sum(self.bytes(s) for s in self.storages[operation] if s not in self.kept)
-        if self.calls and self.is_small.get(operation) and not self.after[operation] and held < SMALL_BYTES:
+        if (
+            (self.calls or self.multiplies)
+            and self.is_small.get(operation)
+            and not self.after[operation]
+            and held < SMALL_BYTES
+        ):
             self.put_off[operation] = held
         else:
             self.ready[operation] = None
@@ -77,7 +83,8 @@ class _Frontier:
             if nest.combines != first.combines:
                 continue
             # Large reductions need the launch settings that suit them, unless they are members of one list.
-            if nest.combines and not (self.is_small[nest] and self.is_small[first]) and nest.rows.extent != 1:
+            are_small = self.is_small[nest] and self.is_small[first]
+            if nest.combines and not (are_small or nest.rows.extent == 1 or are_siblings(first, nest)):
                 continue
             is_due = not self.calls or nest.position < self.calls[-1]
             growth = max(self.growth(nest, counts_results=not is_due), 0)

@@ -50,14 +50,16 @@ def _find_uses(program: Program) -> dict[Buffer, _Uses]:
         if operation.inlinable and not own.must_be_stored and len(own.roots) == 1 and len(own.evaluations) <= 16:
             own.is_single = sum(own.evaluations.values()) <= REPEATS * size
         evaluations, roots = (own.evaluations, own.roots) if own.is_single else ({sites[operation]: size}, {operation})
+        value = operation.stores[0].args[0]
+        is_join = value.op == "where" and value.args[0].op == "negative"  # whose reads need no masks if it is a stack
         for load in operation.loads:
             used = uses[load.buffer]
             used.must_be_stored |= load.op == "load"
             used.roots |= roots
             used.last_position = max(used.last_position, operation.position, own.last_position)
             # A masked read is a part of a join or of a padded tensor, so it is needed only over its own range.
-            reach = max(program.hints(volume(load.axes)), 1)
-            share = min(1, program.hints(load.buffer.numel) / reach) if load.mask else 1
+            reach = size if is_join else max(program.hints(volume(load.axes)), 1)
+            share = min(1, program.hints(load.buffer.numel) / reach) if load.mask or is_join else 1
             is_direct = load.indices == coords_of(load.buffer.shape)
             for site, count in evaluations.items():
                 used.evaluations[site if is_direct else sites[site, load.indices]] = count * share

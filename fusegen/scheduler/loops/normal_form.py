@@ -27,9 +27,8 @@ def _replace_axis(axes: Sequence[Axis], old: Axis, *new: Axis) -> tuple[Axis, ..
     return tuple(part for axis in axes for part in (new if axis == old else (axis,)))
 
 
-def _splits(loop: Loop, indices: Sequence[Index]) -> Iterator[tuple[Axis, Axis, Axis]]:
+def _splits(loop: Loop, indices: Sequence[Index], fixed: Sequence[Axis]) -> Iterator[tuple[Axis, Axis, Axis]]:
     fresh = max((axis.id for axis in loop.axes), default=0) + 1
-    fixed = loop.inner if loop.has("scan") else ()
     for index in indices:
         for atom, _ in index.terms:
             for axis, step in atom.index.terms if isinstance(atom, Div | Mod) else ():
@@ -40,9 +39,9 @@ def _splits(loop: Loop, indices: Sequence[Index]) -> Iterator[tuple[Axis, Axis, 
                         yield axis, Axis(fresh, high), Axis(fresh + 1, low)
 
 
-def _split_divided_axes(loop: Loop) -> Loop:
+def split_divided_axes(loop: Loop, fixed: Sequence[Axis]) -> Loop:
     while indices := [index for index in used_indices(loop) if index.divisions]:
-        for axis, high, low in _splits(loop, indices):
+        for axis, high, low in _splits(loop, indices, fixed):
             moved = {axis: index_of(high) * low.extent + index_of(low)}
             if sum(index.substitute(moved).divisions - index.divisions for index in indices) < 0:
                 outer, inner = (_replace_axis(axes, axis, high, low) for axes in (loop.outer, loop.inner))
@@ -88,7 +87,7 @@ def _by_stride(loop: Loop, hints: Hints) -> dict[Axis, tuple[float, ...]]:
 def normalize(loop: Loop, hints: Hints) -> Loop:
     if any(node.op == "read" for node in loop.loads):
         loop = loop.rewritten(_flat_load, inlinable=False)
-    loop = _split_divided_axes(loop)
+    loop = split_divided_axes(loop, loop.inner if loop.has("scan") else ())
     indices = used_indices(loop)
     keys = _by_stride(loop, hints) if len(loop.axes) > 1 else dict.fromkeys(loop.axes, ())
     outer, inner = (sorted(_runs(axes, indices), key=lambda run: keys[run[0]]) for axes in (loop.outer, loop.inner))

@@ -4,14 +4,16 @@ import functools
 import itertools
 from dataclasses import replace
 
-from fusegen.ir.combiners import PRIMITIVE
+from fusegen.ir.combiners import PRIMITIVE, add_term
 from fusegen.ir.expr import Expr, combine, rewrite, substitute
 from fusegen.ir.index import Axis, index_of
 from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Hints, Size, canon, is_nonnegative
+from fusegen.scheduler.cost.counts import access_bytes
 from fusegen.scheduler.loops.normal_form import normalize
 from fusegen.scheduler.plans import Context, Schedule
 from fusegen.scheduler.target import Target
+from fusegen.scheduler.weights.packing import is_quantised
 
 MAX_PIECES = 8
 MAX_CUT_NODES = 2000
@@ -52,11 +54,13 @@ def _pieces(loop: Loop, hints: Hints, target: Target) -> list[Loop]:
 
 
 def _unroll_selected(loop: Loop, hints: Hints) -> Loop:
-    """Unrolls a short reduction axis on which selects depend, so that their conditions become constants."""
+    """Unrolls a short reduction axis on which selects depend, or along which packed weights share their word."""
     reductions = [node for node in loop.nodes if node.op == "reduce"]
     if len(loop.inner) < 2 or any(r.data not in PRIMITIVE or r.combined_axes != set(loop.inner) for r in reductions):
         return loop
-    for axis in _cuts(loop):
+    largest = max(loop.loads, key=lambda load: access_bytes(load, hints), default=None)
+    packed = (axis for axis in loop.inner if largest and is_quantised(largest) and axis not in largest.axes)
+    for axis in (*_cuts(loop), *packed):
         is_short = (
             type(axis.extent) is int and axis.extent <= MAX_PIECES and axis.extent * len(loop.nodes) <= MAX_CUT_NODES
         )
@@ -70,7 +74,8 @@ def _unrolled(axis: Axis, others: tuple[Axis, ...], node: Expr) -> Expr | None:
     if node.op != "reduce":
         return None
     states = ([substitute(node.args[0], {axis: index_of(at)})] for at in range(axis.extent))
-    return combine("reduce", node.data, functools.reduce(PRIMITIVE[node.data].merge, states), others)[0].args[0]
+    merge = (lambda a, b: [add_term(a[0], b[0])]) if node.data == "sum" else PRIMITIVE[node.data].merge
+    return combine("reduce", node.data, functools.reduce(merge, states), others)[0].args[0]
 
 
 def split_ranges(schedule: Schedule, context: Context) -> Schedule:

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fusegen.ir.dtypes import NARROW_FLOATS
-from fusegen.ir.expr import Expr, apply, combine, rewrite, substitute
+from fusegen.ir.combiners import add_term
+from fusegen.ir.expr import combine, rewrite, substitute
 from fusegen.ir.index import Axis, index_of
 from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Hints
@@ -26,12 +26,6 @@ def _taps(loop: Loop) -> int:
     return max(alike.values(), default=0)
 
 
-def _add(total: Expr, term: Expr) -> Expr:
-    """The product of two half-precision numbers is exact in float32, so to fuse it with the add changes nothing."""
-    is_exact = term.op == "mul" and all(arg.op == "cast" and arg.args[0].dtype in NARROW_FLOATS for arg in term.args)
-    return apply("fma", *term.args, total) if is_exact else total + term
-
-
 def _unrolled(loop: Loop, axis: Axis, factor: int) -> Loop:
     short = Axis(axis.id, axis.extent // factor)
     places = [{axis: index_of(short) * factor + number} for number in range(factor)]
@@ -40,7 +34,9 @@ def _unrolled(loop: Loop, axis: Axis, factor: int) -> Loop:
         for axes in (loop.outer, loop.inner)
     )
     sums = {
-        whole: combine("reduce", "sum", [functools.reduce(_add, (substitute(whole.args[0], p) for p in places))], inner)
+        whole: combine(
+            "reduce", "sum", [functools.reduce(add_term, (substitute(whole.args[0], p) for p in places))], inner
+        )
         for whole in loop.nodes
         if whole.op == "reduce" and axis in whole.combined_axes
     }
@@ -54,8 +50,8 @@ def _unrollings(loop: Loop, hints: Hints) -> Iterator[tuple[float, Loop]]:
     votes = unit_stride_votes(loop, hints)
     for axis in loop.inner or loop.outer:
         factor = next((n for n in FACTORS if type(axis.extent) is int and axis.extent % n == 0), 0)
-        is_all_inner = loop.inner == (axis,) and axis.extent == factor
-        if factor and not is_all_inner and votes[axis] < max(votes.values()) and factor * len(loop.nodes) <= MAX_NODES:
+        vanishes = axis.extent == factor and (loop.inner == (axis,) or len(loop.axes) == 2)
+        if factor and not vanishes and votes[axis] < max(votes.values()) and factor * len(loop.nodes) <= MAX_NODES:
             unrolled = _unrolled(loop, axis, factor)
             yield len(unrolled.loads) / factor, unrolled
 

@@ -91,6 +91,15 @@ class _Chooser:
     def _is_product(self, operation: Operation) -> bool:
         return operation in self.calls or (isinstance(operation, Nest) and not operation.walks)
 
+    def _is_bare(self, operation: Operation) -> bool:
+        """Whether it is a product that fills one new buffer."""
+        is_plain = (
+            isinstance(operation, Nest) and len(operation.stores) == 1 and not (operation.combines or operation.merges)
+        )
+        return operation in self.calls or (
+            is_plain and self._is_product(operation) and not operation.writes[0].previous
+        )
+
     def _is_private(self, buffer: Buffer) -> bool:
         return not (self.program.is_visible(buffer) or buffer.previous or self.order.later_versions[buffer])
 
@@ -201,7 +210,7 @@ class _Chooser:
     def fuse_epilogue(self, reader: Operation) -> None:
         if type(reader) is Loop:
             writers = (writer for buffer in reader.reads for writer in self.order.writers[buffer])
-            calls = [call for call in writers if call in self.calls and self.calls[call].device == reader.device]
+            calls = [call for call in writers if self._is_bare(call) and call.writes[0].device == reader.device]
             choices = [calls] * (1 < len(calls) <= MAX_DOTS) + [[call] for call in calls[:MAX_DOTS]]
             self._settle(self._with_epilogue(some, reader) for some in choices)
 
@@ -225,6 +234,7 @@ class _Chooser:
 ROUNDS: tuple[Callable[[_Chooser, Operation], None], ...] = (
     _Chooser.fuse_epilogue,
     _Chooser.fuse_prologue,
+    _Chooser.fuse_epilogue,  # again, for the products that only their prologues have made worth generating
     _Chooser.fuse_sibling,
     _Chooser.generate_alone,
 )

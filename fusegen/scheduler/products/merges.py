@@ -24,7 +24,7 @@ def joined(loops: Sequence[Loop], like: Loop, stores: Sequence[Expr]) -> Loop:
     return Loop(like.outer, like.inner, tuple(stores), tuple(origins), position, fences)
 
 
-def _values(source: Expr, loads: Sequence[Expr], hints: Hints) -> dict[Expr, Expr] | None:
+def stored_values(source: Expr, loads: Sequence[Expr], hints: Hints) -> dict[Expr, Expr] | None:
     """What the store wrote where each load reads."""
     places = [coords_at(source, each.indices[0], hints) for each in loads]
     if None in places:
@@ -32,7 +32,7 @@ def _values(source: Expr, loads: Sequence[Expr], hints: Hints) -> dict[Expr, Exp
     return {each: substitute(source.args[0], place or {}, each.mask) for each, place in zip(loads, places, strict=True)}
 
 
-def _cover(loads: Sequence[Expr], hints: Hints) -> bool:
+def covers(loads: Sequence[Expr], hints: Hints) -> bool:
     """Whether they read each element of their buffer once. Several may be its equal parts, as after `chunk`."""
     offsets = sorted((each.indices[0] for each in loads), key=lambda offset: hints(offset.const))
     gaps = {canon(later.const - earlier.const) for earlier, later in itertools.pairwise(offsets)}
@@ -82,7 +82,7 @@ def with_epilogue(
     (result,) = product.stores
     loads = [each for each in reader.loads if each.buffer is result.buffer]
     wholes = [each for each in loads if each.axes == set(reader.axes) and not each.mask and not each.indices[0].values]
-    if not wholes or (values := _values(result, wholes, hints)) is None:
+    if not wholes or (values := stored_values(result, wholes, hints)) is None:
         return None
     picks = {each: _picked(each, wholes[0], reader) for each in loads if each not in wholes}
     if not all(picks.values()):
@@ -91,7 +91,7 @@ def with_epilogue(
     handed = [pair for other in others or () if (pair := _hand_over(other, wholes[0], reader))]
     if others is not None and len(handed) == len(others):
         stores += [each for own, _ in handed for each in own]
-    elif _cover(wholes, hints):
+    elif covers(wholes, hints):
         stores, handed = [*(store(result.buffer, each.indices[0], each) for each in wholes), *stores], []
     else:
         return None
@@ -106,6 +106,6 @@ def with_prologue(source: Expr, writer: Loop, product: Loop, hints: Hints) -> Lo
     loads = [each for each in product.loads if each.buffer is source.buffer]
     if source.mask or source.data[1] or any(each.axes <= set(product.axes) for each in loads):
         return None
-    if (values := _values(source, loads, hints)) is None or divisions_in(walk(values.values())) > MAX_DIVISIONS:
+    if (values := stored_values(source, loads, hints)) is None or divisions_in(walk(values.values())) > MAX_DIVISIONS:
         return None
     return joined([writer, product], product, rewrite(product.stores, known=values))

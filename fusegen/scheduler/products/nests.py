@@ -14,6 +14,7 @@ from fusegen.scheduler.plans import Layout, Nest
 from fusegen.scheduler.products.tilings import ranked_products
 from fusegen.scheduler.target import Gpu
 from fusegen.scheduler.tiling.nests import nest_of
+from fusegen.scheduler.weights.packing import unpacked
 
 Axes = frozenset[Axis]
 
@@ -72,7 +73,7 @@ def _orientations(loop: Loop, hints: Hints) -> Iterator[Nest | None]:
 
 def product_nests(loop: Loop, hints: Hints) -> list[Nest]:
     """The ways to arrange the loop. There are none if no kernel has its form."""
-    loop = normalize(loop, hints)
+    loop = unpacked(normalize(loop, hints))
     is_by_rows = all(
         n.op == "reduce" and n.combined_axes == set(loop.inner) for n in loop.nodes if n.op in ("reduce", "scan")
     )

@@ -21,6 +21,7 @@ SMALLEST, LARGEST = 16, 256  # sides of a tile: what tensor cores and descriptor
 STEP_BYTES = 128  # of each row of an operand: the widest that shared memory is swizzled for
 STAGES = (3, 4, 5)
 TILES_KEPT = 3  # the best of a first sample, which are then tried with every setting
+THIN_SIDES = 192  # a tile whose sides add up to a share of this may take steps that are longer by as much
 LEAST_STEPS = 4  # in each chunk of a split inner axis
 
 
@@ -38,7 +39,9 @@ def _tiles(profile: ProductProfile, gpu: Gpu) -> Iterator[Tiling]:
     sides = (powers(SMALLEST, min(max(next_power_of_2(n), SMALLEST), LARGEST)) for n in (profile.rows, profile.cols))
     for rows, cols, warps in itertools.product(*sides, (GROUP_WARPS, 2 * GROUP_WARPS)):
         if (kind := _kind(profile, cols)) and (warps == GROUP_WARPS or rows >= 2 * GROUP_ROWS):
-            yield Tiling(kind, rows, cols, warps, multiply=Multiply(step, 0))
+            # A thin tile needs longer steps to have enough bytes on their way.
+            longer = powers(1, min(THIN_SIDES // (rows + cols), longest.length // (LEAST_STEPS * step)))
+            yield from (Tiling(kind, rows, cols, warps, multiply=Multiply(step * n, 0)) for n in longer)
 
 
 def _may_flatten(profile: ProductProfile, step: int) -> bool:
@@ -71,7 +74,7 @@ def _spans(profile: ProductProfile, tiling: Tiling, gpu: Gpu) -> Iterator[int | 
         return
     if profile.folds:
         items, length, step = items // -(-profile.cols // tiling.col_block), profile.cols, tiling.col_block
-    elif others or steps.dots > 1 or steps.is_bounded:
+    elif others or steps.is_bounded:
         return
     else:
         length, step = steps.length, tiling.multiply.inner_block * LEAST_STEPS
@@ -96,12 +99,18 @@ def _ranked(profile: ProductProfile, tilings: Iterable[Tiling], gpu: Gpu, must_f
     return sorted(timed, key=lambda candidate: candidate.microseconds)
 
 
+def _shape(tiling: Tiling) -> tuple[object, ...]:
+    return *tiling[1:4], tiling.multiply and tiling.multiply.inner_block
+
+
 @functools.lru_cache(maxsize=4096)
 def ranked_products(profile: ProductProfile, gpu: Gpu) -> list[Candidate]:
     """The best few, fastest first. There are none if a row must be held and is too long."""
     tiles = list(_tiles(profile, gpu))
     samples = (tiling for tile in tiles for tiling in _settings(profile, tile, gpu, STAGES[::2], are_all=False))
-    best = dict.fromkeys(tiling[1:4] for _, tiling in _ranked(profile, samples, gpu))
-    varied = (tiling for tile in tiles if tile[1:4] in [*best][:TILES_KEPT] for tiling in _settings(profile, tile, gpu))
+    best = dict.fromkeys(_shape(tiling) for _, tiling in _ranked(profile, samples, gpu))
+    varied = (
+        tiling for tile in tiles if _shape(tile) in [*best][:TILES_KEPT] for tiling in _settings(profile, tile, gpu)
+    )
     smallest = (tiling for tile in tiles[:1] for tiling in _settings(profile, tile, gpu))
     return (_ranked(profile, varied, gpu) or _ranked(profile, smallest, gpu, must_fit=False))[:KEPT]

@@ -131,6 +131,13 @@ def _looped(profile: Profile, gpu: Gpu) -> Iterator[Tiling]:
                 yield Tiling(Looped(), row_block, col_block, warps, STAGES, is_peeled)
 
 
+def _sorting(profile: Profile, gpu: Gpu) -> Iterator[Tiling]:
+    """The network is unrolled, so more keys for a thread would take long to build."""
+    block = next_power_of_2(profile.extents[COLS])
+    for row_block, warps in list(_shapes(profile, block, 2, 16, gpu)) or [(1, gpu.max_warps)]:
+        yield Tiling(Held(), row_block, block, warps)
+
+
 def step_of(profile: Profile, tiling: Tiling) -> int:
     """A program's share of a split axis is a multiple of this."""
     unroll = tiling.kind.unroll if isinstance(tiling.kind, Looped) else 1
@@ -174,6 +181,8 @@ def _best(profile: Profile, tilings: Iterable[Tiling], gpu: Gpu) -> list[Candida
 def _proposals(profile: Profile, gpu: Gpu, may_hold: bool, may_loop: bool) -> list[Tiling]:
     if not profile.combines:
         return list(_pointwise(profile, gpu))
+    if "sort" in profile.scans:
+        return list(_sorting(profile, gpu))
     # A plan that may not loop is for a dynamic length, which cannot be divided into segments either.
     held = [tiling for tiling in _held(profile, gpu) if may_loop or tiling.kind == Held()] if may_hold else []
     is_settled = held and profile.column_sums and profile.extents[COLS] <= held_limit(profile, gpu)

@@ -12,6 +12,7 @@ from fusegen.scheduler.cost.profile import COLS, ROWS, Profile, profile_of
 from fusegen.scheduler.plans import Candidate, Held, Layout, Nest, Part, Peel, Tiling
 from fusegen.scheduler.target import Gpu
 from fusegen.scheduler.tiling.candidates import held_limit, narrowest_row_block, ranked
+from fusegen.scheduler.weights.packing import unpacks
 
 
 def peel_of(nest: Nest, hints: Hints, gpu: Gpu) -> Peel | None:
@@ -19,7 +20,7 @@ def peel_of(nest: Nest, hints: Hints, gpu: Gpu) -> Peel | None:
     runs = [a for a in (*nest.stores, *nest.loads) if a.indices[0].coefficient(nest.cols) == 1 and not a.mask]
     if not runs or nest.layout in (Layout.ACROSS, Layout.TRANSPOSED) or nest.row_span or nest.has("scan"):
         return None
-    if nest.vector_limit == 1:
+    if nest.vector_limit == 1 or unpacks(nest):
         return None
     widest = max(runs, key=lambda access: access_bytes(access, hints) / access.dtype.itemsize)
     start: Index = widest.indices[0] - index_of(nest.cols)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from fusegen.ir.expr import Expr, node, padded_load, rewrite
 from fusegen.ir.index import Axis, Index, flatten, index_of, unflatten, volume
 from fusegen.ir.program import Loop
+from fusegen.ir.row_passes import pass_count
 from fusegen.ir.sizes import Hints
 from fusegen.scheduler.cost.counts import access_bytes, traffic
 from fusegen.scheduler.cost.model import least_microseconds
@@ -14,8 +15,9 @@ from fusegen.scheduler.loops.normal_form import normalize, unit_stride_votes
 from fusegen.scheduler.loops.separable import separated
 from fusegen.scheduler.plans import BATCH, COL, ROW, Context, Layout, Nest, Schedule
 from fusegen.scheduler.target import Gpu, Target
-from fusegen.scheduler.tiling.candidates import ranked
+from fusegen.scheduler.tiling.candidates import estimate, ranked
 from fusegen.scheduler.tiling.gpu import profile_on
+from fusegen.scheduler.weights.packing import unpacking_loads, unpacks
 
 MINORITY = 8  # a second direction gets a tile axis if it has more than this fraction of the first one's bytes
 MODEL_ERROR = 1.1  # a nest keeps its usual arrangement unless another is predicted to be so many times faster
@@ -55,7 +57,7 @@ def _usual_nest(loop: Loop, hints: Hints) -> Nest:
         return nest_of(loop, (), loop.axes, Layout.FLAT)
     (fastest, most), *others = _by_votes(loop, hints)
     if loop.inner:
-        layout = Layout.ALONG if fastest in loop.inner else Layout.ACROSS
+        layout = Layout.ALONG if fastest in loop.inner or loop.sorts else Layout.ACROSS
         return nest_of(loop, _last(loop.outer, fastest), _last(loop.inner, fastest), layout)
     (*rows, cols), (second, votes) = _last(loop.axes, fastest), others[0]
     offsets = (access.indices[0] for access in (*loop.loads, *loop.stores))
@@ -85,6 +87,14 @@ def _for_atomics(nest: Nest, gpu: Gpu) -> Nest:
     return replace(nest, vector_limit=gpu.vector_bytes // widest) if is_widened else nest
 
 
+def _for_unpacking(nest: Nest, gpu: Gpu) -> Nest:
+    """A thread takes the weights for one vector of the other operand, so that the two have the same layout."""
+    zipped, looked_up = unpacking_loads(nest, nest.cols)
+    loads = [load for load in nest.loads if nest.cols in load.axes and load not in looked_up]
+    widest = max((load.dtype.itemsize * len(zipped.get(load, [load])) for load in loads), default=1)
+    return replace(nest, vector_limit=max(gpu.vector_bytes // widest, 1)) if nest.layout is Layout.ALONG else nest
+
+
 def _with_scalar_lanes(nest: Nest) -> list[Nest]:
     """Where vectors set a warp's lanes apart, each strided or gathered load touches more lines."""
     is_strided = any(
@@ -111,11 +121,18 @@ def _predicted(nest: Nest, hints: Hints, gpu: Gpu) -> float:
     return ranked(profile_on(gpu, nest, hints), gpu)[0].microseconds
 
 
+def estimate_loop(loop: Loop, hints: Hints, gpu: Gpu) -> float:
+    """Microseconds, for a loop in normal form."""
+    nest = _fastest(loop, hints, gpu) if loop.inner else _usual_nest(loop, hints)
+    may_split = nest.combines and not nest.has("scan") and pass_count(nest.nodes, nest.cols) == 1
+    return estimate(profile_on(gpu, nest, hints), gpu, may_split)
+
+
 def _fastest(loop: Loop, hints: Hints, gpu: Gpu) -> Nest:
     """Other axes may join the columns. That lengthens odd rows, and a tile's rows share what only the columns need."""
     usual = _usual_nest(loop, hints)
     if usual.layout not in (Layout.FLAT, Layout.ROWS):
-        return _for_atomics(usual, gpu)
+        return _for_unpacking(usual, gpu) if unpacks(usual) else _for_atomics(usual, gpu)
     row_axes: list[tuple[Axis, ...]] = []
     if len(loop.axes) > 2 or (len(loop.axes) == 2 and not _is_aligned(usual, hints, gpu)):
         order = _fastest_last(loop, hints)

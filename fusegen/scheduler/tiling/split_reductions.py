@@ -26,7 +26,7 @@ from fusegen.ir.expr import (
     walk,
     where,
 )
-from fusegen.ir.index import Axis, Index, flatten, index_of, unflatten
+from fusegen.ir.index import Axis, Index, flatten, index_of, unflatten, volume
 from fusegen.ir.program import Operation, Program
 from fusegen.ir.row_passes import pass_count
 from fusegen.ir.sizes import Hints, Size, canon, ceil_quotient, larger
@@ -119,18 +119,19 @@ def _split_scan(nest: Nest, first: Nest, name: str) -> list[Nest]:
 
 
 def _split_inner_axis(nest: Nest, span: int, name: str) -> list[Nest]:
-    """Split-K: the chunks of a dot's inner axis become a batch of products, and a second nest adds those up."""
-    (dot,), rows, cols = nest.dots, nest.rows, nest.cols
-    (inner,), count = dot.combined_axes, canon(rows.extent * cols.extent)
-    chunks, results = Axis(BATCH, ceil_quotient(inner.extent, span)), Axis(ROW, count)
-    partials = dense_buffer(name, dot.dtype, nest.device, [canon(chunks.extent * count)], "partial")
-    bounds = tuple(value_of(index_of(chunks) * span + start) for start in (0, span))
-    partial = dot_product(dot.args[0], dot.args[1], inner, dot.data, bounds)
-    first = replace(nest, stores=(store(partials, flatten([chunks, rows, cols]), partial),), batch=chunks)
-    summed = Axis(COL, chunks.extent)
-    (total,) = combine("reduce", "sum", [load(partials, flatten([summed, results]))], [summed])
+    """Split-K: the chunks of the dots' inner axis become a batch of products, and a second nest adds those up."""
+    (inner,), rows, cols = nest.dots[0].combined_axes, nest.rows, nest.cols
+    chunks, results = Axis(BATCH, ceil_quotient(inner.extent, span)), Axis(ROW, canon(rows.extent * cols.extent))
+    bounds, summed = tuple(value_of(index_of(chunks) * span + start) for start in (0, span)), Axis(COL, chunks.extent)
+    partials, totals = [], {}
+    for number, dot in enumerate(nest.dots):
+        buffer = dense_buffer(f"{name}_{number}", dot.dtype, nest.device, [volume([chunks, results])], "partial")
+        partial = dot_product(dot.args[0], dot.args[1], inner, dot.data, bounds)
+        partials.append(store(buffer, flatten([chunks, rows, cols]), partial))
+        (totals[dot],) = combine("reduce", "sum", [load(buffer, flatten([summed, results]))], [summed])
+    first = replace(nest, stores=tuple(partials), batch=chunks)
     moved = dict(zip((rows, cols), unflatten(index_of(results), (rows.extent, cols.extent)), strict=True))
-    stores = rewrite(nest.stores, axes=moved, known={dot: total})
+    stores = rewrite(nest.stores, axes=moved, known=totals)
     place = nest.origins, nest.position, nest.fences
     return [first, Nest((results,), (summed,), stores, *place, rows=results, cols=summed, layout=Layout.ACROSS)]
 
@@ -175,7 +176,7 @@ def _has_column_sums(nest: Nest) -> bool:
 def _can_split(nest: Nest) -> bool:
     """Only if no column needs the result, or in a scan, if nothing else is combined."""
     combining = [node for node in nest.nodes if node.op in ("reduce", "scan")]
-    is_lone_scan = len(combining) == 1 and all(nest.cols in store.axes for store in nest.stores)
+    is_lone_scan = len(combining) == 1 and all(nest.cols in store.axes for store in nest.stores) and not nest.sorts
     return bool(combining) and pass_count(nest.nodes, nest.cols) == 1 and (is_lone_scan or not nest.has("scan"))
 
 
@@ -200,7 +201,7 @@ def _families(program: Program) -> list[list[Nest]]:
     levels: dict[int, list[Nest]] = {}
     for operation, before in predecessors(program.operations).items():
         depths[operation] = 1 + max((depths[other] for other in before), default=0)
-        if isinstance(operation, Nest) and (operation.combines or operation.dots):
+        if isinstance(operation, Nest) and (operation.combines or operation.dots) and not operation.walks:
             levels.setdefault(depths[operation], []).append(operation)
     families: list[list[Nest]] = []
     for level in levels.values():

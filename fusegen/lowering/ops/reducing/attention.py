@@ -100,7 +100,7 @@ class _Formulas:
             return False
         is_cheap = sum(cost_of(n.op) for n in nodes if len(n.axes) > 1) <= MAX_INSTRUCTIONS
         is_here = all(n.buffer.device == buffer.device == self.builder.device for n in reads)
-        return is_cheap and is_here and 2 * sum(map(self._bytes, reads)) <= own_bytes
+        return is_cheap and is_here and (buffer.numel == 1 or 2 * sum(map(self._bytes, reads)) <= own_bytes)
 
     def _of_buffer(self, buffer: Buffer, depth: int) -> Expr | None:
         if buffer not in self.known and depth < MAX_DEPTH:
@@ -125,7 +125,7 @@ def _dots(element: Expr) -> list[Expr]:
 def _is_tiled(element: Expr, tile: Sequence[Axis]) -> bool:
     """Whether each dot in it has one operand for the tile's rows, and one for its columns."""
     sides = [{frozenset(operand.axes.intersection(tile)) for operand in dot.args} for dot in _dots(element)]
-    return len(sides) <= MAX_DOTS and all(side == {frozenset([axis]) for axis in tile} for side in sides)
+    return len(sides) <= MAX_DOTS and all(side == {index_of(axis).axes for axis in tile} for side in sides)
 
 
 def _formula(builder: Builder, value: Value) -> Value:

@@ -1,12 +1,14 @@
 """Products of a matrix and one vector, as in decoding at batch 1.
 
 They are bound by reading the matrix, so a reduction does as well as the library, and takes in the ops around it:
-quantised weights are then unpacked in registers.
+quantised weights are then unpacked in registers, and an expert's are read where they lie.
 """
 
 from typing import Any
 
+from fusegen.ir.buffers import axes_of
 from fusegen.ir.expr import walk
+from fusegen.ir.index import index_of
 from fusegen.lowering.builder import Builder
 from fusegen.lowering.ops.movement.views import reshaped
 from fusegen.lowering.registry import Unsupported, aten, lowers
@@ -14,18 +16,21 @@ from fusegen.lowering.values import Value, combine_values, number
 
 
 def _product(builder: Builder, left: Value, right: Value) -> Value:
-    (rows, inner), cols = left.shape, right.shape[1]
+    (*batch, rows, inner), cols = left.shape, right.shape[-1]
     if 1 not in (rows, cols) or not builder.out.dtype.is_floating_point or left.dtype is not builder.out.dtype:
         raise Unsupported
     matrix = right if rows == 1 else left
     is_computed = any(node.op == "read" and node.buffer in builder.computed for node in walk([matrix.expr]))
-    if builder.device.type == "cpu" and not is_computed:  # where a call costs little
+    if not (builder.runs_triton(builder.device) or is_computed):  # on a CPU a call costs little
         raise Unsupported
-    terms = combine_values(lambda a, b: a.widen() * b.widen(), reshaped(left, [rows, inner, 1]), right)
-    return reshaped(builder.reduce("sum", [terms], [1], ["dot"])[0], [rows, cols])
+    if not index_of(axes_of(matrix.shape)[0]).axes <= matrix.expr.axes:  # one matrix serves a whole batch of vectors
+        raise Unsupported
+    factors = reshaped(left, [*batch, rows, inner, 1]), reshaped(right, [*batch, 1, inner, cols])
+    terms = combine_values(lambda a, b: a.widen() * b.widen(), *factors)
+    return reshaped(builder.reduce("sum", [terms], [len(batch) + 1], ["dot"])[0], [*batch, rows, cols])
 
 
-@lowers(aten.mm.default)
+@lowers(aten.mm.default, aten.bmm.default)
 def mm(builder: Builder, left: Value, right: Value) -> Value:
     return _product(builder, left, right)
 

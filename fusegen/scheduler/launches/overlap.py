@@ -1,0 +1,23 @@
+"""Programmatic dependent launch: a kernel's programs start as those of the one before it end, and wait on the GPU.
+
+No kernel lets the next start sooner. Its programs would crowd on the processors that are free first, which was
+measured to cost more than loading weights early gains.
+"""
+
+from dataclasses import replace
+
+from fusegen.scheduler.plans import Choice, Context, Launch, Schedule, Step
+from fusegen.scheduler.target import Gpu
+
+
+def overlap_launches(schedule: Schedule, context: Context) -> Schedule:
+    def overlapped(launch: Launch) -> Launch:
+        target = context.target_of(launch.nests[0].device)
+        return replace(launch, starts_early=isinstance(target, Gpu) and target.overlapped_cycles > 0)
+
+    def of_step(step: Step) -> Step:
+        if isinstance(step, Choice):
+            return replace(step, at_most=overlapped(step.at_most), beyond=overlapped(step.beyond))
+        return overlapped(step) if isinstance(step, Launch) else step
+
+    return replace(schedule, steps=tuple(map(of_step, schedule.steps)))

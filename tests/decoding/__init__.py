@@ -1,0 +1,1 @@
+"""Token-by-token decoding: few rows, quantised weights, sampling and overlapped launches."""

@@ -1,0 +1,138 @@
+"""Generated sorts and top-k, against eager's stable sort."""
+
+import math
+
+import pytest
+import torch
+
+import fusegen
+from fusegen.lowering.ops.reducing import sorting
+
+TRITON = {"cpu_target": "interpreter"}
+FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
+INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
+
+
+def awkward(device, dtype, *shape):
+    """Mostly ties, with every kind of extreme."""
+    if dtype.is_floating_point:
+        limits = torch.finfo(dtype)
+        pool = [
+            0.0,
+            -0.0,
+            math.nan,
+            -math.nan,
+            math.inf,
+            -math.inf,
+            limits.max,
+            limits.min,
+            limits.tiny / 2,
+            1,
+            -1,
+            2.5,
+        ]
+    else:
+        pool = [0, 1, 2, torch.iinfo(dtype).max, torch.iinfo(dtype).min, torch.iinfo(dtype).min + 1]
+    special = torch.tensor(pool, dtype=dtype)[torch.randint(len(pool), shape)]
+    return torch.where(torch.rand(shape) < 0.5, special, (torch.randn(shape) * 9).abs().to(dtype)).to(device)
+
+
+def generated(fn, *args, **settings):
+    report = fusegen.explain(fn, options=TRITON, fullgraph=True, **settings)(*args)
+    assert not report.fallbacks and not report.library_calls
+    return report
+
+
+def assert_sorted(result, x, dim, descending):
+    """The CPU's stable sort is the reference, since a GPU's puts some NaNs first."""
+    values, positions = (tensor.cpu() for tensor in result)
+    wanted = x.cpu().sort(dim=dim, descending=descending, stable=True)
+    wanted = [tensor.narrow(dim, 0, values.shape[dim]) for tensor in wanted]
+    torch.testing.assert_close([values, positions], wanted, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(values.signbit()[values == 0], wanted[0].signbit()[values == 0])
+
+
+@pytest.fixture
+def short_chunks(monkeypatch):
+    monkeypatch.setattr(sorting, "HELD", 32)
+    monkeypatch.setattr(sorting, "QUICK", 32)
+
+
+@pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.parametrize("dtype", FLOATS + INTEGERS, ids=str)
+def test_a_row_sorts_as_in_eager(dtype, descending, device):
+    x = awkward(device, dtype, 5, 45)
+    assert_sorted(generated(lambda x: x.sort(descending=descending), x).result, x, -1, descending)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(("count", "k"), [(30, 1), (45, 1), (25, 6), (32, 32), (100, 3), (250, 4)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_top_k(count, k, dtype, device, short_chunks):
+    x, largest = awkward(device, dtype, 3, count), count % 2 == 0
+    assert_sorted(generated(lambda x: x.topk(k, largest=largest), x).result, x, -1, largest)
+
+
+def test_the_least_integer_is_not_taken_for_padding(device, short_chunks):
+    x = torch.full((2, 101), -(2**31), dtype=torch.int32, device=device)
+    assert_sorted(generated(lambda x: x.topk(3), x).result, x, -1, True)
+
+
+@pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.parametrize(("count", "dtype"), [(70, torch.bfloat16), (250, torch.float32)])
+def test_a_long_row_after_top_ks_mask(count, dtype, descending, device, short_chunks):
+    """The mask leaves few of the first rows, but ties or NaN keep most of the others."""
+
+    def masked(x):
+        return x.masked_fill(x < x.topk(3).values[:, -1:], -math.inf)
+
+    x = torch.cat([torch.randn(2, count, device=device).to(dtype), awkward(device, dtype, 2, count)])
+    x = torch.cat([x, x[:1].clamp(max=0), x[:1].sign(), torch.full_like(x[:1], -math.inf)])
+    assert_sorted(generated(lambda x: masked(x).sort(descending=descending), x).result, masked(x), -1, descending)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_any_dimension_and_layout(dim, device):
+    x = awkward(device, torch.float32, 6, 9, 20).permute(2, 0, 1)
+    result = generated(lambda x: x.sort(dim=dim, stable=True), x).result
+    assert_sorted(result, x, dim, False)
+    assert [tensor.stride() for tensor in result] == [tensor.stride() for tensor in x.sort(dim=dim, stable=True)]
+
+
+def test_a_sort_fuses_with_the_work_on_its_row(device):
+    def nucleus(logits):
+        ordered, order = (logits / 0.7).sort(descending=True)
+        return ordered.softmax(-1).cumsum(-1), order
+
+    x = torch.randn(4, 100, device=device)
+    report = generated(nucleus, x)
+    torch.testing.assert_close(report.result, nucleus(x))
+    assert sum(kernel.launches for kernel in report.kernels) == 1
+
+
+def test_gradients_and_dynamic_rows(device):
+    def route(x):
+        return x.softmax(-1).topk(2).values.log().sum() + x.sort().values[:, 1].sum()
+
+    x = torch.randn(7, 12, device=device, requires_grad=True)
+    torch._dynamo.mark_dynamic(x, 0)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x) for y in (generated(route, x).result, route(x))))
+
+
+def test_sampling_picks_eagers_tokens(device, short_chunks):
+    def sample(logits, noise):
+        logits = logits.masked_fill(logits < logits.topk(3).values[:, -1:], -math.inf)
+        ordered, order = logits.sort(stable=True)
+        drop = ordered.softmax(-1).cumsum(-1) <= 0.2
+        return (logits.masked_fill(drop.scatter(1, order, drop), -math.inf).softmax(-1) / noise).argmax(-1)
+
+    args = torch.randn(9, 150, device=device), torch.empty(9, 150, device=device).exponential_()
+    assert torch.equal(generated(sample, *args).result, sample(*args))
+
+
+@pytest.mark.parametrize(("count", "dynamic"), [(9, True), (5000, False)])
+def test_a_dynamic_or_long_row_falls_back_visibly(count, dynamic, device):
+    report = fusegen.explain(lambda x: x.sort().values, options=TRITON, dynamic=dynamic)(
+        torch.randn(3, count, device=device)
+    )
+    assert [str(call) for call in report.fallbacks] == ["aten.sort.default"]
