@@ -1,6 +1,7 @@
 """Ways of calling compiled functions that put shared memory at risk."""
 
 import copy
+import functools
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -25,6 +26,59 @@ def two_graphs(device):
         return half(model[6:], x).square().mean()
 
     return model, loss_of
+
+
+class Residual(torch.nn.Module):
+    """Without a norm, its backward pass is given no parameter, only what was made of them."""
+
+    def __init__(self, has_norm):
+        super().__init__()
+        self.norm = torch.nn.LayerNorm(16) if has_norm else torch.nn.Identity()
+        self.weight = torch.nn.Parameter(torch.randn(16, 16) / 4)
+        self.register_buffer("scale", torch.rand(16))
+
+    def forward(self, x, shift):
+        return x + (self.norm(x) @ (self.weight @ self.weight) * self.scale + shift).tanh()
+
+
+def layer_by_layer(device, has_norm=True, depth=16):
+    """A model whose layers share one compiled graph, and its twin in eager. Each comes with its function."""
+    model = torch.nn.ModuleList(Residual(has_norm) for _ in range(depth)).to(device, torch.float64)
+    twin = copy.deepcopy(model)
+    for layer in model:
+        layer.compile(backend="fusegen", mode="reduce-overhead")
+
+    def through(layers, x, shift):
+        for layer in layers:
+            x = layer(x, shift)
+        return x
+
+    return [(layers, functools.partial(through, layers)) for layers in (model, twin)]
+
+
+def check_layers_in_inference(device, captures, replays):
+    (model, compiled), (_, plain) = layer_by_layer(device)
+    for number, (x, shift) in enumerate(torch.randn(8, 2, 4, 16, device=device, dtype=torch.float64)):
+        if number == 5:
+            captures.reset_mock()
+            replays.reset_mock()
+        with torch.no_grad():
+            result = compiled(x, shift)  # held during the next pass
+            torch.testing.assert_close(result, plain(x, shift))
+    assert not captures.called and replays.call_count == 3 * len(model)
+
+
+def check_layers_in_training(device, has_norm, step, captures, replays):
+    twins = layer_by_layer(device, has_norm)
+    for number, (x, shift) in enumerate(torch.randn(10, 2, 4, 16, device=device, dtype=torch.float64)):
+        if number == 8:
+            captures.reset_mock()
+            replays.reset_mock()
+        losses = [step(model, lambda x, fn=fn, shift=shift: fn(x, shift).square().mean(), x) for model, fn in twins]
+        torch.testing.assert_close(*losses)
+        torch.testing.assert_close(*([p.grad for p in model.parameters()] for model, _ in twins))
+    passes = 4 if step is accumulating else 2
+    assert not captures.called and replays.call_count == 2 * passes * len(twins[0][0])
 
 
 def zeroing_first(model, loss_of, x):

@@ -133,9 +133,11 @@ class Pool:
         self.lent: set[Loan] = set()  # some may have come back
         self.anchor: torch.cuda.CUDAGraph | None = None  # PyTorch ends a pool with its last graph
 
-    def in_use(self, ignoring: Collection[Loan] = ()) -> set[Loan]:
-        self.lent -= {loan for loan in self.lent.difference(ignoring) if not loan.holders()}
-        return self.lent.difference(ignoring)
+    def in_use(self, *ignoring: Collection[Loan]) -> set[Loan]:
+        others = self.lent.difference(*ignoring)
+        returned = {loan for loan in others if not loan.holders()}
+        self.lent -= returned
+        return others - returned
 
     def segments(self) -> list[Segment]:
         return [

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import UntypedStorage as Storage
 
+from fusegen.runtime.cuda_graphs.owners import Owner, address, marked
 from fusegen.runtime.cuda_graphs.pool import Loan, Output, Pool, alias, placed, surrendered
 from fusegen.runtime.cuda_graphs.segments import Outcome, Segments
 from fusegen.runtime.tensors import span_of
 from fusegen.torch_internals.tensors import copy_all, set_lazy_bits, storage_id, storage_id_of
 
 Wrapper = Callable[[list[Any]], Sequence[Any]]
-address = torch.Tensor.data_ptr
 # The types that `_foreach_copy_` does not take on a GPU.
 _COPIED_AS = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _COPIED_AS |= {torch.complex32: torch.int32, torch.float8_e8m0fnu: torch.uint8, torch.float4_e2m1fn_x2: torch.uint8}
@@ -55,38 +55,47 @@ class _PassedOn(NamedTuple):
         return view.data.set_(given.untyped_storage(), offset, view.shape, view.stride())
 
 
+class Caller(NamedTuple):
+    """The layer that a recording is for."""
+
+    outputs: defaultdict[int, Output]
+    owner: Owner | None
+    parameters: Collection[int]  # inputs whose addresses led to this layer, and so need no check
+
+
 class Recording:
-    """`moving` inputs are copied to a fixed place. `occupied` is emptied."""
+    """Inputs that move are copied to their places in `staged`. `occupied` is emptied."""
 
     def __init__(
         self,
         call: Wrapper,
         args: list[Any],
-        moving: Collection[int],
-        outputs: defaultdict[int, Output],
+        staged: dict[int, torch.Tensor],
+        caller: Caller,
         pool: Pool,
         occupied: dict[Loan, Storage],
         outcomes: list[Outcome],
     ) -> None:
         self.pool, self.segments, self.replays = pool, Segments(), 0
-        self.fixed = [n for n in range(len(args)) if on_gpu(args[n]) and n not in moving]
-        self.addresses = [address(args[n]) for n in self.fixed]
+        self.staged, self.owner = staged, caller.owner
+        fixed = [n for n in range(len(args)) if on_gpu(args[n]) and n not in staged]
+        self.checked = sorted(set(fixed).difference(caller.parameters))
+        self.addresses = [address(args[n]) for n in self.checked]
         by_identity = {loan.identity: loan for loan in occupied}
-        borrowed = {n: by_identity[storage_id_of(args[n])] for n in self.fixed if storage_id_of(args[n]) in by_identity}
+        borrowed = {n: by_identity[storage_id_of(args[n])] for n in fixed if storage_id_of(args[n]) in by_identity}
         free = surrendered(args, borrowed)
         self.consumed = {n: loan for n, loan in borrowed.items() if loan in free}  # inputs that it may write over
         self.spared = frozenset(occupied.keys() - free)  # it may write over all else in the pool
-        # In the pool, these would split the large blocks that the wrapper is about to ask for.
-        self.staged = {n: torch.empty_like(memory_of(args[n])) for n in moving}
         self.results: list[Any] = []  # with None for what the next three supply
         self.tensors: dict[int, torch.Tensor] = {}
         self.passed_on: dict[int, _PassedOn] = {}
         self.repeats: dict[int, int] = {}  # autograd tells by a gradient's identity whether it is shared
         self.loans: list[Loan] = []
         with self.segments.capturing(pool, outcomes):
-            self._capture(call, args, outputs, occupied)
+            self._capture(call, args, caller.outputs, occupied)
             occupied.clear()
         for loan in self.loans:
+            marked(loan.storage, self.owner)
             loan.mark_idle()
 
     def _capture(
@@ -138,11 +147,11 @@ class Recording:
         self.loans = list(loans.values())
 
     def finds_inputs(self, args: list[Any]) -> bool:
-        return [address(args[n]) for n in self.fixed] == self.addresses
+        return [address(args[n]) for n in self.checked] == self.addresses
 
     def endangered(self, args: list[Any]) -> set[Loan]:
         """The loans that callers still hold, and that a replay could overwrite."""
-        return self.pool.in_use(self.spared | surrendered(args, self.consumed) if self.consumed else self.spared)
+        return self.pool.in_use(self.spared, surrendered(args, self.consumed) if self.consumed else ())
 
     def replay(self, args: list[Any], mutated: Collection[int]) -> list[Any]:
         if self.staged:
@@ -160,8 +169,9 @@ class Recording:
             copies = [torch.empty_like(loan.words) for loan in kept]
             copy_all(copies, [loan.words for loan in kept])
             for loan, copy in zip(kept, copies, strict=True):
+                storage = marked(copy.untyped_storage(), self.owner)
                 for n, tensor in loan.tensors.items():
-                    results[n] = placed(copy.untyped_storage(), tensor)
+                    results[n] = placed(storage, tensor)
         for n, passed_on in self.passed_on.items():
             results[n] = passed_on.of(args)
         for n, first in self.repeats.items():

@@ -2,6 +2,7 @@
 
 Inputs that move are copied to a fixed place. Outputs are lent where they lie, unless the caller has been seen to keep
 them too long: those are copied. A recording that could write over memory that a caller holds is made again.
+Layers that share a compiled graph are treated as if each had a graph of its own.
 """
 
 import contextlib
@@ -17,14 +18,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from fusegen.runtime.cuda_graphs.owners import Owner, Sorter, address, marked
 from fusegen.runtime.cuda_graphs.pool import Lane, Loan, Output, lane_of, lies_in_a_pool, make_workspaces
-from fusegen.runtime.cuda_graphs.recording import Recording, Wrapper, address, memory_of, on_gpu
+from fusegen.runtime.cuda_graphs.recording import Caller, Recording, Wrapper, memory_of, on_gpu
 from fusegen.runtime.cuda_graphs.segments import Outcome, observing
 from fusegen.runtime.tensors import moved_to_gpu
 from fusegen.torch_internals.cuda import current_stream, library_settings
 from fusegen.torch_internals.tensors import is_meant_to_stay
 
-MAX_SHAPES = 8  # sets of sizes that have a recording at one time
+MAX_LAYERS = 512  # sets of parameters that have recordings at one time
+MAX_SHAPES = 8  # sets of sizes for each
 MAX_WASTED = 12  # recordings that may be dropped after hardly any use; after half as many, it stops sharing memory
 WORTHWHILE_REPLAYS = 20
 MAX_COPIED_BYTES = 256 * 2**20
@@ -52,7 +55,7 @@ def forget_recordings() -> None:
     """Returns their memory. Dynamo keeps some compiled graphs alive even after it has been reset."""
     for replayer in list(_replayers):
         with replayer.lock:
-            replayer.sites.clear()
+            replayer.layers.clear()
 
 
 def _still_endangered(recording: Recording, args: list[Any]) -> set[Loan]:
@@ -99,30 +102,64 @@ class _Site:
         self.first_outputs: dict[int, StorageWeakRef] = {}
 
 
+class _Layer:
+    """The recordings for one set of parameters."""
+
+    def __init__(self, owners: list[Owner]) -> None:
+        self.owners = owners
+        self.owner = max(owners, key=lambda owner: owner.number, default=None)  # older ones may serve every layer
+        self.sites: dict[tuple[Any, ...], _Site] = {}
+        self.outputs: defaultdict[int, Output] = defaultdict(Output)
+        self.replays, self.wasted, self.evicted = 0, 0, 0
+
+    def copy_from_now_on(self, endangered: set[Loan]) -> None:
+        """Marks the held outputs that recording again cannot avoid: our own, and those recorded around ours."""
+        ours = set(self.outputs.values())
+        lent = {output for output in ours if not output.is_kept}
+        for loan in endangered:
+            loan.output.is_kept |= loan.output in ours or not lent.isdisjoint(loan.beside)
+
+    def count_waste(self, dropped: Recording) -> None:
+        self.replays += dropped.replays
+        self.wasted += dropped.replays < WORTHWHILE_REPLAYS
+
+    def was_worthwhile(self) -> bool:
+        current = sum(site.recording.replays for site in self.sites.values() if site.recording)
+        return self.replays + current >= WORTHWHILE_REPLAYS
+
+    def evict(self) -> None:
+        site = self.sites.pop(min(self.sites, key=lambda key: self.sites[key].recording is not None))
+        if site.recording:
+            self.count_waste(site.recording)
+            self.evicted += 1
+            if self.evicted % MAX_SHAPES == 0:  # a pool never shrinks, so changing sizes must move on to new ones
+                site.recording.pool.is_open = False
+
+
 class Replayer:
     """Stands in for a wrapper's `call`."""
 
+    sorter: Sorter  # from the first call on
+
     def __init__(self, call: Wrapper, facts: Replay) -> None:
         self.call, self.facts = call, facts
-        self.sites: dict[tuple[Any, ...], _Site] = {}
-        self.outputs: defaultdict[int, Output] = defaultdict(Output)
+        self.layers: dict[tuple[Any, ...], _Layer] = {}
+        # Where moving inputs are copied to. The layers run one at a time, so they share these.
+        self.places: weakref.WeakValueDictionary[Any, torch.Tensor] = weakref.WeakValueDictionary()
         self.host_inputs: list[int] | None = None
-        self.wasted, self.evicted, self.has_given_up = 0, 0, False
+        self.wasted, self.has_given_up = 0, False
         self.lock = threading.Lock()
         _replayers.add(self)
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
         if self.has_given_up or torch.cuda.is_current_stream_capturing():
             return self.call(args)
-        if self.host_inputs is None:
-            self.host_inputs = [n for n, arg in enumerate(args) if not on_gpu(arg) and n not in self.facts.random_state]
-        numbers = (repr(args[n].item()) if isinstance(args[n], torch.Tensor) else args[n] for n in self.host_inputs)
-        key: tuple[Any, ...] = (current_stream(self.facts.device), torch.is_inference_mode_enabled(), *numbers)
-        key += library_settings() if self.facts.calls_libraries else ()
         with self.lock:
-            if (site := self.sites.get(key)) is None:
+            key = self._key(args)
+            layer = self.layers.get(self.sorter.key(args)) or self._add_layer(args)
+            if (site := layer.sites.get(key)) is None:
                 with torch.cuda.device(self.facts.device):
-                    return self._warm_up(key, args)
+                    return self._warm_up(layer, key, args)
             for n in self.facts.random_state:
                 args[n] = moved_to_gpu(args[n], self.facts.device)
             with site.lane.lock:
@@ -130,10 +167,34 @@ class Replayer:
                     endangered = _still_endangered(site.recording, args)
                     if not endangered and site.recording.finds_inputs(args):
                         return self._replay(site.recording, args)
-                    self._copy_from_now_on(endangered)
-                    self._count_waste(site.recording)
+                    layer.copy_from_now_on(endangered)
+                    layer.count_waste(site.recording)
                 with torch.cuda.device(self.facts.device):
-                    return self._record(site, args)
+                    return self._record(layer, key, args)
+
+    def _key(self, args: list[Any]) -> tuple[Any, ...]:
+        """Of the call's site in its layer."""
+        if self.host_inputs is None:
+            inputs = [n for n in range(len(args)) if n not in self.facts.random_state]
+            self.sorter = Sorter.of(args, [n for n in inputs if on_gpu(args[n])])
+            self.host_inputs = [n for n in inputs if not on_gpu(args[n])]
+        numbers = (repr(args[n].item()) if isinstance(args[n], torch.Tensor) else args[n] for n in self.host_inputs)
+        key = (current_stream(self.facts.device), torch.is_inference_mode_enabled(), *numbers)
+        return key + library_settings() if self.facts.calls_libraries else key
+
+    def _add_layer(self, args: list[Any]) -> _Layer:
+        """Drops the layers whose tensors are gone. Not before now, because new tensors often get the old addresses."""
+        lost = {key: [n for owner in layer.owners for n in owner.lost()] for key, layer in self.layers.items()}
+        stale = [key for key in lost if lost[key]]
+        if (sorter := self.sorter.narrowed(args, {n for key in stale for n in lost[key]})) is not self.sorter:
+            self.sorter, stale = sorter, list(self.layers)
+        elif not stale and len(self.layers) >= MAX_LAYERS:
+            stale = [next(iter(self.layers))]
+        dropped = [self.layers.pop(key) for key in stale]
+        # One count for all, since a new cache replaces those of every layer at once.
+        self.wasted += bool(dropped) and not any(layer.was_worthwhile() for layer in dropped)
+        layer = self.layers[self.sorter.key(args)] = _Layer(self.sorter.owners(args))
+        return layer
 
     def _replay(self, recording: Recording, args: list[Any]) -> Sequence[Any]:
         if not self.facts.draws:
@@ -141,45 +202,32 @@ class Replayer:
         with _turns_of(self.facts.device).taken():
             return recording.replay(args, self.facts.mutated)
 
-    def _copy_from_now_on(self, endangered: set[Loan]) -> None:
-        """Marks the held outputs that recording again cannot avoid: our own, and those recorded around ours."""
-        ours = set(self.outputs.values())
-        lent = {output for output in ours if not output.is_kept}
-        for loan in endangered:
-            loan.output.is_kept |= loan.output in ours or not lent.isdisjoint(loan.beside)
-
-    def _give_up(self, reason: str) -> None:
+    def _give_up(self, reason: str, args: list[Any]) -> Sequence[Any]:
         self.has_given_up = True
-        self.sites.clear()
+        self.layers.clear()
         warn_not_captured(reason)
+        return self.call(args)
 
-    def _count_waste(self, dropped: Recording) -> None:
-        self.wasted += dropped.replays < WORTHWHILE_REPLAYS
-
-    def _evict(self) -> None:
-        site = self.sites.pop(min(self.sites, key=lambda key: self.sites[key].recording is not None))
-        if site.recording:
-            self._count_waste(site.recording)
-            self.evicted += 1
-            if self.evicted % MAX_SHAPES == 0:  # a pool never shrinks, so changing sizes must move on to new ones
-                site.recording.pool.is_open = False
-
-    def _warm_up(self, key: tuple[Any, ...], args: list[Any]) -> Sequence[Any]:
+    def _warm_up(self, layer: _Layer, key: tuple[Any, ...], args: list[Any]) -> Sequence[Any]:
         """An ordinary call, which builds the kernels and lets the libraries pick their algorithms."""
         if torch.cuda.get_allocator_backend() != "native":
-            self._give_up("PyTorch's own caching allocator is not in use")
-            return self.call(args)
-        if len(self.sites) >= MAX_SHAPES:
-            self._evict()
+            return self._give_up("PyTorch's own caching allocator is not in use", args)
+        if self.wasted > MAX_WASTED:
+            return self._give_up("its parameters' addresses keep changing", args)
+        if len(layer.sites) >= MAX_SHAPES:
+            layer.evict()
         site = _Site(lane_of(self.facts.device, key[0]))
         self._moving(site, args)
         if self.facts.calls_libraries:
             make_workspaces(torch.cuda.current_stream())
+        given = {StorageWeakRef(arg.untyped_storage()) for arg in args if on_gpu(arg)}
         with observing(site.outcomes):
             results = self.call(args)
-        self.sites[key] = site  # only now, so that a call that raises leaves no half-known site
+        layer.sites[key] = site  # only now, so that a call that raises leaves no half-known site
         tensors = {n: result for n, result in enumerate(results) if isinstance(result, torch.Tensor)}
         site.first_outputs = {n: StorageWeakRef(tensor.untyped_storage()) for n, tensor in tensors.items()}
+        for n in (n for n, storage in site.first_outputs.items() if storage not in given):
+            marked(tensors[n].untyped_storage(), layer.owner)
         return results
 
     @staticmethod
@@ -194,17 +242,24 @@ class Replayer:
         site.addresses = loose
         return sorted(site.moved & loose.keys())
 
-    def _record(self, site: _Site, args: list[Any]) -> Sequence[Any]:
+    def _place(self, name: Any, memory: torch.Tensor) -> torch.Tensor:
+        """Outside the pool, where it would split the large blocks that the wrapper is about to ask for."""
+        if (place := self.places.get(key := (name, memory.numel(), memory.dtype))) is None:
+            place = self.places[key] = torch.empty_like(memory)
+        return place
+
+    def _record(self, layer: _Layer, key: tuple[Any, ...], args: list[Any]) -> Sequence[Any]:
+        site = layer.sites[key]
         for n, storage in site.first_outputs.items():
-            self.outputs[n].is_kept |= not storage.expired()
+            layer.outputs[n].is_kept |= not storage.expired()
         site.first_outputs = {}
         moving = self._moving(site, args)
-        if self.wasted > MAX_WASTED:
-            self._give_up("its sizes or its parameters' addresses keep changing")
-        elif sum(memory_of(args[n]).nbytes for n in moving) > MAX_COPIED_BYTES:
-            self._give_up("copying its inputs to fixed addresses would cost more than replaying saves")
-        else:
-            with site.lane.prepared(self.wasted <= MAX_WASTED // 2, self.facts.calls_libraries) as (pool, occupied):
-                site.recording = Recording(self.call, args, moving, self.outputs, pool, occupied, site.outcomes)
-            return self._replay(site.recording, args)
-        return self.call(args)
+        if layer.wasted > MAX_WASTED:
+            return self._give_up("its sizes or its inputs' addresses keep changing", args)
+        if sum(memory_of(args[n]).nbytes for n in moving) > MAX_COPIED_BYTES:
+            return self._give_up("copying its inputs to fixed addresses would cost more than replaying saves", args)
+        caller = Caller(layer.outputs, layer.owner, self.sorter.parameters)
+        with site.lane.prepared(layer.wasted <= MAX_WASTED // 2, self.facts.calls_libraries) as (pool, occupied):
+            staged = {n: self._place((key, n), memory_of(args[n])) for n in moving}
+            site.recording = Recording(self.call, args, staged, caller, pool, occupied, site.outcomes)
+        return self._replay(site.recording, args)
