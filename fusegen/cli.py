@@ -1,17 +1,14 @@
 """The `fusegen` command."""
 
 import argparse
-import functools
 import importlib.metadata
 import os
 import runpy
 import sys
 from collections.abc import Sequence
-from typing import Any
-
-import torch
 
 from fusegen.runtime import cache
+from fusegen.switch import replace_inductor
 
 
 def _version() -> str:
@@ -28,19 +25,6 @@ def _doctor(_: argparse.Namespace) -> int:
     return 0 if examine() else 1
 
 
-def _become_default_backend() -> None:
-    if hasattr(torch.compiler, "set_default_backend"):
-        torch.compiler.set_default_backend("fusegen")
-        return
-    stock = torch.compile
-
-    @functools.wraps(stock)
-    def compile(*args: Any, backend: Any = "fusegen", **kwargs: Any) -> Any:
-        return stock(*args, backend=backend, **kwargs)
-
-    torch.compile = compile
-
-
 def _run(args: argparse.Namespace) -> int:
     if not os.path.exists(args.script):
         raise SystemExit(f"fusegen: there is no script {args.script!r}")
@@ -50,7 +34,7 @@ def _run(args: argparse.Namespace) -> int:
             os.environ[variable] = os.path.abspath(os.path.expanduser(folder))
     if args.check:
         os.environ["FUSEGEN_CHECK"] = "1"
-    _become_default_backend()
+    replace_inductor()
     sys.argv = [args.script, *args.passed]
     sys.path.insert(0, os.path.dirname(os.path.abspath(args.script)))
     runpy.run_path(os.path.abspath(args.script), run_name="__main__")
@@ -80,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("doctor", help="check the installation, and run one kernel").set_defaults(action=_doctor)
     run = commands.add_parser(
         "run",
-        help="run a script with fusegen as the default backend of torch.compile",
+        help="run a script with fusegen in place of Inductor",
         epilog="Other arguments go to the script, and so does everything after --.",
         allow_abbrev=False,
     )

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import torch
 
-from fusegen.config import resolve
+from fusegen.config import INDUCTOR_VARIABLES, resolve
 from fusegen.explain import explain
 from fusegen.runtime import cache
 from fusegen.runtime.cpp import toolchain
@@ -67,7 +67,8 @@ def _cache() -> Finding:
 
 def _options() -> Finding:
     resolve()
-    chosen = [f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith("FUSEGEN_")]
+    names = sorted(name for name in os.environ if name.startswith("FUSEGEN_") or name in INDUCTOR_VARIABLES)
+    chosen = [f"{name}={os.environ[name]}" for name in names]
     return "ok", " ".join(chosen) or "the defaults", ""
 
 

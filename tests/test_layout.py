@@ -16,7 +16,7 @@ MAX_FILES = 12
 # Each may import those before it.
 LAYERS = """
     torch_internals runtime ir errors config capture lowering scheduler codegen targets tuning debug backend repro
-    explain doctor cli
+    explain switch doctor cli
 """.split()
 # These patch Triton, or name its private modules.
 OTHERS_PRIVATE_NAMES = {Path("runtime/triton/interpreter.py"), Path("runtime/device.py")}
@@ -40,9 +40,9 @@ def test_imports_run_one_way():
                 assert LAYERS.index(name.split(".")[1]) <= LAYERS.index(layer), f"{path} imports {name}"
 
 
-def test_nothing_of_inductor_is_used_but_the_base_class_for_the_cache():
+def test_nothing_of_inductor_is_used_but_its_settings_and_the_base_class_for_the_cache():
     used = {name for tree in SOURCES.values() for name in imports(tree) if name.startswith("torch._inductor")}
-    assert used == {"torch._inductor.output_code.OutputCode"}
+    assert used == {"torch._inductor.config", "torch._inductor.output_code.OutputCode"}
 
 
 def test_torchs_private_names_stay_in_one_package():

@@ -12,7 +12,7 @@ SCRIPT = """
 import sys, torch
 from neighbour import SCALE
 
-@torch.compile(mode="default")
+@torch.compile(backend="inductor", mode="default")
 def scaled(x):
     return x * SCALE
 
@@ -20,7 +20,7 @@ print(__name__, sys.argv[1:], scaled(torch.ones(2, device=sys.argv[1])).tolist()
 """
 
 
-def test_run_makes_fusegen_the_default_backend(device, tmp_path):
+def test_run_puts_fusegen_in_inductors_place(device, tmp_path):
     (tmp_path / "code").mkdir()
     (tmp_path / "code/neighbour.py").write_text("SCALE = 3")
     (tmp_path / "code/train.py").write_text(SCRIPT)
@@ -29,7 +29,7 @@ def test_run_makes_fusegen_the_default_backend(device, tmp_path):
     done = subprocess.run([sys.executable, "-m", "fusegen", *words], capture_output=True, text=True, env=environment)
     assert f"__main__ ['{device}', '--lr', '1', '--check'] [3.0, 3.0]" in done.stdout, done.stderr
     assert (tmp_path / "my dump/scaled_0_0_inference/index.html").exists()
-    assert "def call(args)" in done.stderr
+    assert "def call(args)" in done.stderr and done.stderr.count("fusegen replaces Inductor") == 1
 
 
 def test_doctor(capsys, monkeypatch):
@@ -57,7 +57,7 @@ def test_usage(words, status):
 
 
 @pytest.mark.parametrize(
-    ("name", "hint"), [("debugdir", "mean 'debug_dir'"), ("triton.cudagraphs", "is 'cuda_graphs'")]
+    ("name", "hint"), [("debugdir", "mean 'debug_dir'"), ("triton.cudagraph", "mean 'triton.cudagraphs'")]
 )
 def test_a_wrong_option_gets_a_hint(name, hint):
     with pytest.raises(ValueError, match=hint):
