@@ -29,21 +29,21 @@ def two_graphs(device):
 
 
 class Residual(torch.nn.Module):
-    """Without a norm, its backward pass is given no parameter, only what was made of them."""
+    """With only a bias, its backward pass is given no parameter."""
 
-    def __init__(self, has_norm):
+    def __init__(self, has_weights):
         super().__init__()
-        self.norm = torch.nn.LayerNorm(16) if has_norm else torch.nn.Identity()
-        self.weight = torch.nn.Parameter(torch.randn(16, 16) / 4)
-        self.register_buffer("scale", torch.rand(16))
+        self.mix = torch.nn.Sequential(*(torch.nn.LayerNorm(16), torch.nn.Linear(16, 16)) * has_weights)
+        self.bias = torch.nn.Parameter(torch.randn(16))
+        self.register_buffer("offset", torch.rand(16))
 
     def forward(self, x, shift):
-        return x + (self.norm(x) @ (self.weight @ self.weight) * self.scale + shift).tanh()
+        return x + (self.mix(x) + self.bias + self.offset + shift).softmax(-1)
 
 
-def layer_by_layer(device, has_norm=True, depth=16):
+def layer_by_layer(device, has_weights=True, depth=16):
     """A model whose layers share one compiled graph, and its twin in eager. Each comes with its function."""
-    model = torch.nn.ModuleList(Residual(has_norm) for _ in range(depth)).to(device, torch.float64)
+    model = torch.nn.ModuleList(Residual(has_weights) for _ in range(depth)).to(device, torch.float64)
     twin = copy.deepcopy(model)
     for layer in model:
         layer.compile(backend="fusegen", mode="reduce-overhead")
@@ -68,8 +68,8 @@ def check_layers_in_inference(device, captures, replays):
     assert not captures.called and replays.call_count == 3 * len(model)
 
 
-def check_layers_in_training(device, has_norm, step, captures, replays):
-    twins = layer_by_layer(device, has_norm)
+def check_layers_in_training(device, has_weights, step, captures, replays):
+    twins = layer_by_layer(device, has_weights)
     for number, (x, shift) in enumerate(torch.randn(10, 2, 4, 16, device=device, dtype=torch.float64)):
         if number == 8:
             captures.reset_mock()

@@ -37,9 +37,9 @@ def test_inference(simulation, captures, replays):
     assert len(recordings()) == 16 and len(places) == 2  # for the first layer's input, and for every layer's shift
 
 
-@pytest.mark.parametrize(("has_norm", "step"), [(False, zeroing_first), *((True, step) for step in STEPS)])
-def test_training(has_norm, step, simulation, captures, replays):
-    check_layers_in_training("cpu", has_norm, step, captures, replays)
+@pytest.mark.parametrize(("has_weights", "step"), [(False, zeroing_first), *((True, step) for step in STEPS)])
+def test_training(has_weights, step, simulation, captures, replays):
+    check_layers_in_training("cpu", has_weights, step, captures, replays)
 
 
 @pytest.mark.gpu
@@ -48,9 +48,9 @@ def test_inference_on_a_gpu(captures, replays):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("has_norm", [False, True])
-def test_training_on_a_gpu(has_norm, captures, replays):
-    check_layers_in_training("cuda", has_norm, zeroing_first, captures, replays)
+@pytest.mark.parametrize("has_weights", [False, True])
+def test_training_on_a_gpu(has_weights, captures, replays):
+    check_layers_in_training("cuda", has_weights, zeroing_first, captures, replays)
 
 
 def test_a_graph_without_parameters_goes_by_the_layer_before_it(simulation, captures, replays):
