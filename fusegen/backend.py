@@ -75,7 +75,9 @@ class Compiler:
                 stages.schedule = run(stages.schedule, context)
         program = stages.schedule.program
         with stages.running("code generation"):
-            replay = plan_replay(program) if options.cuda_graphs and program.operations else None
+            replay = (
+                plan_replay(program, options.record_collectives) if options.cuda_graphs and program.operations else None
+            )
             stages.generated = generate(stages.schedule, is_replayed=bool(replay and not replay.obstacle))
             entry = entry_of(program, checks_inputs=stages.role == "backward")
         return Artifact(stages.generated.files, program.constants, stages.generated.expected, replay, entry=entry)
@@ -83,8 +85,8 @@ class Compiler:
 
 def _run_graph_passes(stages: Stages, options: Options) -> None:
     support = AttentionSupport(functools.partial(attention_readiness, options=options), not options.eager_random)
-    for run, roles, needs_support in capture.GRAPH_PASSES:
-        if stages.role in roles:
+    for run, roles, needs_support, option in capture.GRAPH_PASSES:
+        if stages.role in roles and (not option or getattr(options, option)):
             with stages.running(run.__name__):
                 run(stages.graph.graph, *[support] * needs_support)
 

@@ -76,6 +76,7 @@ def effects_of(node: fx.Node) -> Effects:
         aliases="first" if is_view else "none",
         may_retain=not is_library,
         holds_inputs=op.namespace in _COLLECTIVES and base_name(op) != "wait_tensor",
+        is_wait=op.namespace in _COLLECTIVES and base_name(op) == "wait_tensor",
         draws=draws,
         random_state=("philox_seed", "philox_offset") if takes_state else (),
         waits=_waits(op, is_library, is_view),

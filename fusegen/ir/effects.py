@@ -11,6 +11,7 @@ class Effects(NamedTuple):
     aliases: Literal["none", "first", "any"] = "none"  # the arguments whose memory its results are declared to share
     may_retain: bool = False  # an argument's memory may live on, undeclared, in a result or in the op
     holds_inputs: bool = False  # it goes on reading its arguments until a later call waits for its result
+    is_wait: bool = False  # it is that later call
     draws: bool = False  # it advances PyTorch's random generator
     random_state: tuple[str, ...] = ()  # the arguments by which it repeats an earlier call's draws
     waits: Literal["no", "maybe", "yes"] = "no"  # whether the host waits for the device inside it

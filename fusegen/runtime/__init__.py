@@ -1,6 +1,6 @@
 """All that generated code imports. Dumped wrappers rely on these names, so they do not change."""
 
-from fusegen.runtime.cuda_graphs.segments import may_wait
+from fusegen.runtime.cuda_graphs.segments import finish, may_wait, start
 from fusegen.runtime.loader import Kernels
 from fusegen.runtime.table import Table
 from fusegen.runtime.tensors import (
@@ -20,5 +20,6 @@ from fusegen.torch_internals.tensors import empty_cpu, empty_cuda
 
 __all__ = [
     "Kernels", "Table", "below_autograd", "checked", "current_device", "current_stream", "empty_cpu", "empty_cuda",
-    "kernel", "may_wait", "on_device", "random_state", "recycle", "recycle_saved", "seed", "view", "with_strides",
+    "finish", "kernel", "may_wait", "on_device", "random_state", "recycle", "recycle_saved", "seed", "start", "view",
+    "with_strides",
 ]  # fmt: skip

@@ -7,6 +7,8 @@ from collections.abc import Callable
 
 from fusegen.ir.verify import verify
 from fusegen.scheduler.attention.nests import arrange_attention
+from fusegen.scheduler.collectives.order import overlap_collectives
+from fusegen.scheduler.collectives.times import time_collectives
 from fusegen.scheduler.fusion.neighbours import take_in_neighbours
 from fusegen.scheduler.fusion.vertical import fuse
 from fusegen.scheduler.launches.memory import plan_memory
@@ -51,8 +53,10 @@ PASSES: tuple[Callable[[Schedule, Context], Schedule], ...] = (
     choose_products,  # needs the loops as they would run beside library calls, to compare the two
     arrange_nests,  # needs normal form; from here on each loop is a Nest of rows and columns
     split_reductions,  # needs nests, and adds the loops that merge partial results
+    overlap_collectives,  # needs every nest; it renumbers the positions, which the order of launches then follows
     verify_program,  # the program does not change after this
     order_and_pack,  # needs every nest; it tiles them, and turns them into launches
     plan_memory,  # needs the final order, to know each buffer's last use
     overlap_launches,  # needs launches
+    time_collectives,  # needs the final order
 )

@@ -333,6 +333,16 @@ class Refusal(NamedTuple):
     reason: str
 
 
+class Exchange(NamedTuple):
+    """A collective, with the microseconds that the link model predicts."""
+
+    start: Call
+    on_the_link: float
+    exposed: float  # for which the processor waits meanwhile
+    independent: float  # of all the work that neither feeds it nor needs it
+    hidden_by: tuple[Work, ...]
+
+
 class Context(NamedTuple):
     """What every scheduler pass may consult."""
 
@@ -346,6 +356,7 @@ class Schedule:
     steps: tuple[Step, ...] = ()  # empty until the operations have been ordered
     refusals: tuple[Refusal, ...] = ()
     verdicts: tuple[tuple[Origin, str], ...] = ()  # for each product, why it is generated or called
+    exchanges: tuple[Exchange, ...] = ()
 
     def with_operations(self, operations: Iterable[Operation]) -> Schedule:
         return replace(self, program=self.program.with_operations(list(operations)))

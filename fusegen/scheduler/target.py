@@ -19,6 +19,11 @@ class Target:
     vector_bytes: int = 16
     card: Card | None = None  # what Triton builds for
     max_grid_y: int = 65535
+    # For weighing work against communication. The defaults are those of a few CPU cores, and of gloo between them.
+    bytes_per_microsecond: float = 1e4  # the peak of the whole memory
+    products_per_microsecond: float = 5e4  # multiply-adds
+    link_bytes_per_microsecond: float = 1e3
+    link_microseconds: float = 100  # for a collective of no bytes
 
     def supports(self, dtype: torch.dtype) -> bool:
         return not self.card or self.card.backend != "cuda" or int(self.card.arch) >= _CONVERTS_FROM.get(dtype, 0)
@@ -30,11 +35,15 @@ class Gpu(Target):
 
     # Read from the device.
     cycles_per_microsecond: float = 1980
-    bytes_per_microsecond: float = 3.35e6  # the peak of the whole card's memory
+    bytes_per_microsecond: float = 3.35e6
     warp_size: int = 32
     max_threads: int = 2048
     registers: int = 65536
     shared_bytes: int = 227 * 2**10  # for one program
+    # Of cuBLAS in half precision, and of NCCL over NVLink between eight cards.
+    products_per_microsecond: float = 3.9e8
+    link_bytes_per_microsecond: float = 3e5
+    link_microseconds: float = 15
     # Limits.
     max_warps: int = 32  # in one program
     max_programs: int = 32

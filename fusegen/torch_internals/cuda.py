@@ -27,3 +27,9 @@ def library_settings() -> tuple[Any, ...]:
     """The settings by which cuBLAS and cuDNN choose kernels. Dynamo guards some, and none for a backward pass."""
     precisions = (torch._C._get_fp32_precision_getter("cuda", op) for op in ("matmul", "conv"))
     return *precisions, torch._C._get_cudnn_deterministic(), torch.are_deterministic_algorithms_enabled()
+
+
+def nccl_ranks(group: Any) -> int | None:
+    """Of a process group, or of its name. None unless NCCL serves its tensors on a GPU."""
+    found = torch.distributed.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
+    return found.size() if "nccl" in torch.distributed.get_backend(found) else None

@@ -153,7 +153,7 @@ def test_every_pass_is_timed_and_its_changes_are_shown(device, tmp_path):
     report = fusegen.explain(two_kernels, options={"debug_dir": tmp_path})(*arguments(device))
     folder = only(tmp_path.iterdir())
     listed = re.findall(r"(.+?)  +(.+)", (folder / "passes.txt").read_text())
-    on_graphs = [run.__name__ for run, roles, _ in GRAPH_PASSES if {"dynamo", "inference"} & set(roles)]
+    on_graphs = [run.__name__ for run, roles, *_ in GRAPH_PASSES if {"dynamo", "inference"} & set(roles)]
     on_schedules = [run.__name__ for run in (*scheduler.PASSES, *tuning.PASSES)]
     assert [name for name, _ in listed] == [*on_graphs, "the lowering", *on_schedules, "code generation"]
     assert list(report.pass_seconds) == list(dict(listed)) and min(report.pass_seconds.values()) > 0

@@ -1,12 +1,15 @@
 """One rank of the distributed tests: `python -m tests.features.rank LIBRARY STORE_FILE WORLD_SIZE RANK`."""
 
+import contextlib
 import copy
 import datetime
 import sys
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
+import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -14,7 +17,9 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
+from fusegen import runtime
 from fusegen.backend import compile_graph
+from fusegen.runtime.cuda_graphs import segments
 from tests.compare import assert_matches_eager
 
 GRAPHS = []
@@ -22,6 +27,10 @@ GRAPHS = []
 
 def backend(graph, inputs):
     return compile_graph(graph, inputs, observer=GRAPHS.append)
+
+
+def starts(stages):
+    return [exchange.start for exchange in stages.schedule.exchanges]
 
 
 def functional_collectives(device):
@@ -124,16 +133,157 @@ def tensor_parallel(device):
     assert_trains_alike(torch.compile(model, backend=backend, fullgraph=True), reference, device, shares_batch=True)
 
 
+def buckets(device):
+    world, count = dist.group.WORLD, dist.get_world_size()
+
+    def fn(x):
+        gathered = [collectives.all_gather_tensor(part.contiguous(), 0, world) for part in (x, x[1], x[:2] + 1)]
+        totals = [collectives.all_reduce(part, "sum", world) for part in (x * 2, x.sum(), gathered[1] + 1)]
+        later = collectives.all_reduce(totals[0] + 1, "sum", world)
+        scattered = [collectives.reduce_scatter_tensor(part * 3, "sum", 0, world) for part in gathered]
+        largest = collectives.all_reduce(x + 2, "max", world)
+        return [result + 0 for result in (*gathered, *totals, later, *scattered, largest)]
+
+    x = torch.arange(15.0 * count, device=device).view(-1, 5) * (1 + dist.get_rank())
+    assert_matches_eager(fn, lambda: (x.clone(),), backend=backend)
+    assert [call.name.split(".")[1] for call in starts(GRAPHS[-1])] == [
+        *("all_gather_into_tensor", "all_reduce", "all_reduce", "reduce_scatter_tensor", "all_reduce")
+    ]
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.later_norm = nn.LayerNorm(32), nn.LayerNorm(32)
+        self.query, self.key, self.value, self.out = (nn.Linear(32, 32, bias=False) for _ in range(4))
+        self.up, self.down = nn.Linear(32, 64), nn.Linear(64, 32)
+
+    def forward(self, x):
+        h = self.norm(x)
+        heads = (each(h).unflatten(-1, (-1, 8)).transpose(1, 2) for each in (self.query, self.key, self.value))
+        x = x + self.out(F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2))
+        return x + self.down(F.gelu(self.up(self.later_norm(x))))
+
+
+def with_ddp(model, device, compiled):
+    return compiled(DistributedDataParallel(model))
+
+
+def with_fsdp(model, device, compiled):
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    for block in model.blocks:
+        block.forward = compiled(block.forward)
+        fully_shard(block, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def with_tensor_parallelism(model, device, compiled):
+    """Four ranks are two replicas of two shards, and only the replicas' batches may differ."""
+    count = dist.get_world_size()
+    mesh = init_device_mesh(device, (max(count // 2, 1), min(count, 2)), mesh_dim_names=("data", "tensor"))
+    plan = {name: ColwiseParallel() for name in ("query", "key", "value", "up")}
+    for block in model.blocks:
+        parallelize_module(block, mesh["tensor"], plan | {"out": RowwiseParallel(), "down": RowwiseParallel()})
+    return compiled(model)
+
+
+class _Averaged(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight):
+        return weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return collectives.wait_tensor(collectives.all_reduce(grad, "sum", dist.group.WORLD)) / dist.get_world_size()
+
+
+def with_collectives_in_the_graph(model, device, compiled):
+    def forward(x):
+        weights = {name: _Averaged.apply(weight) for name, weight in model.named_parameters()}
+        return torch.func.functional_call(model, weights, x)
+
+    return compiled(forward)
+
+
+def losses(parallel, device, compiled):
+    """Each rank's batches have sizes of their own. One stays static, and one has a size of 1."""
+    torch.manual_seed(0)
+    model = Stack([Block() for _ in range(2)]).to(device)
+    step, replica = parallel(model, device, compiled), dist.get_rank() // (1 + (parallel is with_tensor_parallelism))
+    optimizer, found = torch.optim.SGD(model.parameters(), 0.1, foreach=False), []
+    torch.manual_seed(replica)
+    for number in range(3):
+        x = torch.randn(1 + replica, 5 + replica + number * (replica == 1), 32).to(device)
+        optimizer.zero_grad()
+        (loss := step(x).sin().mean()).backward()
+        optimizer.step()
+        found.append(loss.detach())
+    return found
+
+
+def transformers_train_alike(device):
+    for parallel in (with_ddp, with_fsdp, with_tensor_parallelism, with_collectives_in_the_graph):
+        print(parallel.__name__, flush=True)
+        torch._dynamo.reset()
+        GRAPHS.clear()
+        got = losses(parallel, device, lambda fn: torch.compile(fn, backend=backend))
+        torch.testing.assert_close(got, losses(parallel, device, lambda fn: fn))
+    assert {len(starts(stages)) for stages in GRAPHS if stages.role == "backward"} == {1}
+
+
+def recorded(device):
+    """A single rank's collectives are recorded. Those of several run between the recorded parts."""
+
+    def fn(x):
+        gathered = collectives.all_gather_tensor(x + 1, 0, dist.group.WORLD)
+        return collectives.all_reduce(x @ x, "sum", dist.group.WORLD) * 2 + gathered
+
+    for ranks, options, is_whole in ((1, {}, True), (2, {}, False), (2, {"record_collectives": True}, True)):
+        torch._dynamo.reset()
+        compiled = torch.compile(fn, backend="fusegen", options={"cuda_graphs": True, **options})
+        with (
+            mock.patch.object(segments, "nccl_ranks", return_value=2) if ranks > 1 else contextlib.nullcontext(),
+            mock.patch.object(segments.Segments, "replay", autospec=True, side_effect=segments.Segments.replay) as spy,
+        ):
+            for _ in range(6):
+                torch.testing.assert_close(compiled(x := torch.randn(64, 64, device=device)), fn(x))
+        assert spy.call_count == 5 and (len(spy.call_args.args[0].steps) == 1) == is_whole
+    torch._dynamo.reset()
+
+
+def between_graphs(device):
+    """What a replay does with collectives that it could not record, with stand-ins for the graphs."""
+    ops, x, outcomes = torch.ops._c10d_functional, torch.ones(4), []
+
+    def call():
+        first, second = (runtime.start(ops.all_reduce, x, how, dist.group.WORLD.group_name) for how in ("sum", "max"))
+        return runtime.finish(ops.wait_tensor, second), runtime.finish(ops.wait_tensor, first)
+
+    with segments.observing(outcomes, records_collectives=True):
+        call()
+    with mock.patch("torch.cuda.CUDAGraph"), mock.patch.object(segments, "empty_cuda", runtime.empty_cpu):
+        with (parts := segments.Segments()).capturing(mock.MagicMock(), outcomes):
+            largest, total = call()
+    x.fill_(dist.get_rank() + 1)
+    parts.replay()
+    assert largest.tolist() == [2] * 4 and total.tolist() == [3] * 4
+
+
+SCENARIOS = (functional_collectives, collectives_in_place, inputs_in_flight, buckets, ddp, fsdp, tensor_parallel)
+
+
 def main(library, store, count, rank):
     device = "cuda" if library == "nccl" else "cpu"
-    timeout = datetime.timedelta(seconds=120)
+    timeout = datetime.timedelta(seconds=400)
     dist.init_process_group(library, f"file://{store}", timeout, world_size=int(count), rank=int(rank))
-    for scenario in (functional_collectives, collectives_in_place, inputs_in_flight, ddp, fsdp, tensor_parallel):
+    for scenario in (*SCENARIOS * (int(count) < 4), transformers_train_alike):
         print(scenario.__name__, flush=True)
         torch._dynamo.reset()
         GRAPHS.clear()
         scenario(device)
         assert any(stages.generated.kernel_of for stages in GRAPHS), "no kernel was generated"
+    if int(count) < 4:
+        (recorded if library == "nccl" else between_graphs)(device)
     dist.destroy_process_group()
 
 

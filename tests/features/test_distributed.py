@@ -1,4 +1,4 @@
-"""DDP, FSDP2 and functional collectives: two gloo ranks on loopback, and NCCL on one GPU."""
+"""DDP, FSDP2 and functional collectives: gloo ranks on loopback, and NCCL on one GPU."""
 
 import os
 import subprocess
@@ -24,7 +24,7 @@ def run_ranks(library, count, folder):
                 ranks.append(
                     subprocess.Popen([*command, str(rank)], cwd=ROOT, env=environment, stdout=file, stderr=file)
                 )
-        codes = [rank.wait(240) for rank in ranks]
+        codes = [rank.wait(900) for rank in ranks]
     finally:
         for rank in ranks:
             rank.kill()
@@ -32,8 +32,9 @@ def run_ranks(library, count, folder):
     assert codes == [0] * count, "\n".join(log.read_text() for log in logs)
 
 
-def test_two_gloo_ranks(tmp_path):
-    run_ranks("gloo", 2, tmp_path)
+@pytest.mark.parametrize("count", [2, 4])
+def test_gloo_ranks(count, tmp_path):
+    run_ranks("gloo", count, tmp_path)
 
 
 @pytest.mark.gpu

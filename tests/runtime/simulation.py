@@ -149,7 +149,7 @@ def simulated_gpu():
             "stream": contextlib.nullcontext,
             "device": contextlib.nullcontext,
         },
-        backend: {"plan_replay": lambda program: replay.Replay()},
+        backend: {"plan_replay": lambda *_: replay.Replay()},
         pool: {"Storage": lambda size, device: thread.pool.allocate(size), "_allocating_from": _allocating_from},
         recording: {"on_gpu": is_tensor},
         replay: {"on_gpu": is_tensor, "current_stream": lambda device: 0},

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from fusegen.capture.attention.matching import generate_attention
 from fusegen.capture.attention.simplify import simplify_attention
+from fusegen.capture.passes.buckets import bucket_collectives
 from fusegen.capture.passes.channels_last import convolve_channels_last
 from fusegen.capture.passes.chunked_loss import chunk_losses
 from fusegen.capture.passes.complex_pairs import split_complex
@@ -30,6 +31,7 @@ class GraphPass(NamedTuple):
     run: Callable[..., None]
     roles: tuple[str, ...]  # of the graphs that it runs on
     needs_support: bool = False  # it also takes an AttentionSupport
+    option: str = ""  # that must be on
 
 
 _WHOLE = ("joint", "inference")
@@ -61,4 +63,6 @@ GRAPH_PASSES = (
     # Last, because the passes above add copies. The partitioner has already merged the repeats in a training graph.
     GraphPass(drop_clones_and_repeats, ("inference",)),
     GraphPass(drop_clones, ("forward", "backward")),
+    # After those, because its copies keep the members of a bucket from sharing memory.
+    GraphPass(bucket_collectives, ("forward", "backward", "inference"), option="overlap_collectives"),
 )

@@ -21,7 +21,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from fusegen.runtime.cuda_graphs.owners import Owner, Sorter, address, marked
 from fusegen.runtime.cuda_graphs.pool import Lane, Loan, Output, lane_of, lies_in_a_pool, make_workspaces
 from fusegen.runtime.cuda_graphs.recording import Caller, Recording, Wrapper, memory_of, on_gpu
-from fusegen.runtime.cuda_graphs.segments import Outcome, observing
+from fusegen.runtime.cuda_graphs.segments import Outcome, is_between_graphs, observing
 from fusegen.runtime.tensors import moved_to_gpu
 from fusegen.torch_internals.cuda import current_stream, library_settings
 from fusegen.torch_internals.tensors import is_meant_to_stay
@@ -45,6 +45,7 @@ class Replay(NamedTuple):
     random_state: tuple[int, ...] = ()  # inputs that come from the host or the GPU, as their forward pass left them
     calls_libraries: bool = False
     draws: bool = False
+    records_collectives: bool = False  # also of groups with several ranks
 
 
 def warn_not_captured(reason: str) -> None:
@@ -152,7 +153,7 @@ class Replayer:
         _replayers.add(self)
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
-        if self.has_given_up or torch.cuda.is_current_stream_capturing():
+        if self.has_given_up or torch.cuda.is_current_stream_capturing() or is_between_graphs():
             return self.call(args)
         with self.lock:
             key = self._key(args)
@@ -221,7 +222,7 @@ class Replayer:
         if self.facts.calls_libraries:
             make_workspaces(torch.cuda.current_stream())
         given = {StorageWeakRef(arg.untyped_storage()) for arg in args if on_gpu(arg)}
-        with observing(site.outcomes):
+        with observing(site.outcomes, self.facts.records_collectives):
             results = self.call(args)
         layer.sites[key] = site  # only now, so that a call that raises leaves no half-known site
         tensors = {n: result for n, result in enumerate(results) if isinstance(result, torch.Tensor)}

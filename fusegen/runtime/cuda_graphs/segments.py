@@ -1,35 +1,61 @@
-"""Divides a recording where a call waits for the GPU. No CUDA graph can hold such a call, so it runs between two."""
+"""Divides a recording at the calls that a CUDA graph cannot hold, which run between two graphs.
+
+Those are calls that wait for the GPU, custom ops, and collectives that are not to be recorded.
+"""
 
 import contextlib
+import functools
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
 from fusegen.runtime.cuda_graphs.pool import Pool, alias, placed
+from fusegen.torch_internals.cuda import nccl_ranks
 from fusegen.torch_internals.operators import tree_leaves, tree_map_only
-from fusegen.torch_internals.tensors import empty_cuda, set_lazy_bits
+from fusegen.torch_internals.tensors import empty_cuda, set_lazy_bits, storage_id_of
 
 
 class _Handler(threading.local):
     """What this thread does with a call that may wait. Without a handler, it just makes the call."""
 
     current: Callable[..., Any] | None = None
+    is_between_graphs = False
 
 
 _handler = _Handler()
 
 
+Role: TypeAlias = Literal["may wait", "on the host", "start", "finish"]
+
+
+def is_between_graphs() -> bool:
+    """Whether a replay has called this code, and still needs what lies in its pool."""
+    return _handler.is_between_graphs
+
+
+def _handled(op: Callable[..., Any], role: Role, args: Any, kwargs: Any) -> Any:
+    handle = _handler.current
+    return op(*args, **kwargs) if handle is None else handle(op, role, args, kwargs)
+
+
 def may_wait(op: Callable[..., Any], is_known_to: bool, /, *args: Any, **kwargs: Any) -> Any:
     """`op(*args, **kwargs)`, in a wrapper that is to be recorded."""
-    handle = _handler.current
-    return op(*args, **kwargs) if handle is None else handle(op, is_known_to, args, kwargs)
+    return _handled(op, "on the host" if is_known_to else "may wait", args, kwargs)
+
+
+def start(collective: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return _handled(collective, "start", args, kwargs)
+
+
+def finish(wait: Callable[..., Any], result: torch.Tensor, /) -> Any:
+    return _handled(wait, "finish", (result,), {})
 
 
 @contextlib.contextmanager
-def _handling(handle: Callable[..., Any]) -> Iterator[None]:
+def _handling(handle: Callable[..., Any] | None) -> Iterator[None]:
     earlier, _handler.current = _handler.current, handle
     try:
         yield
@@ -70,16 +96,32 @@ def _noting_waits(call: Callable[[], Any]) -> tuple[Any, bool]:
     return results[0], any("called a synchronizing" in str(warning.message) for warning in seen or ())
 
 
-def observing(outcomes: list[Outcome]) -> contextlib.AbstractContextManager[None]:
-    """For the warm-up: appends the outcome of each call that may wait."""
+@contextlib.contextmanager
+def observing(outcomes: list[Outcome], records_collectives: bool) -> Iterator[None]:
+    """For the warm-up: appends the outcome of each call that may wait.
 
-    def observe(op: Callable[..., Any], is_known_to: bool, args: Any, kwargs: Any) -> Any:
-        results, waited = _noting_waits(lambda: op(*args, **kwargs))
-        waited |= is_known_to
-        outcomes.append(Outcome(waited, tree_map_only(torch.Tensor, _Result, results) if waited else None))
+    NCCL demands that all ranks record a collective, and replay it, together. That is sure only of a single rank.
+    """
+    starts: dict[int, bool] = {}  # by outcome: whether it can be recorded
+
+    def observe(op: Callable[..., Any], role: Role, args: Any, kwargs: Any) -> Any:
+        with _handling(None):  # a custom op may call another compiled graph
+            results, waited = (
+                _noting_waits(lambda: op(*args, **kwargs))
+                if role == "may wait"
+                else (op(*args, **kwargs), role == "on the host")
+            )
+        if role == "start":
+            ranks = nccl_ranks([*args, *kwargs.values()][-1])
+            starts[len(outcomes)] = ranks == 1 or (records_collectives and ranks is not None)
+        outcomes.append(Outcome(waited, tree_map_only(torch.Tensor, _Result, results)))
         return results
 
-    return _handling(observe)
+    with _handling(observe):
+        yield
+    # All or none, because no graph can end while a recorded collective is in flight.
+    for number in () if all(starts.values()) else starts:
+        outcomes[number] = outcomes[number]._replace(waited=True)
 
 
 class _HostCall(NamedTuple):
@@ -91,9 +133,34 @@ class _HostCall(NamedTuple):
     results: list[Any]
 
     def replay(self) -> None:
-        for place, result in zip(self.results, tree_leaves(self.op(*self.args, **self.kwargs)), strict=True):
+        _handler.is_between_graphs = True
+        try:
+            results = self.op(*self.args, **self.kwargs)
+        finally:
+            _handler.is_between_graphs = False
+        for place, result in zip(self.results, tree_leaves(results), strict=True):
             if isinstance(place, torch.Tensor):
                 place.copy_(result)
+
+
+class _Start:
+    """A collective that runs beside the graphs. Its results are copied to their places when they are waited for."""
+
+    def __init__(self, op: Callable[..., Any], args: Any, kwargs: Any, _: Any) -> None:
+        self.call, self.in_flight = functools.partial(op, *args, **kwargs), dict[int, torch.Tensor]()
+
+    def replay(self) -> None:
+        self.in_flight = dict(enumerate(tree_leaves(self.call())))
+
+
+class _Finish(NamedTuple):
+    wait: Callable[..., Any]
+    start: _Start
+    number: int
+    place: torch.Tensor
+
+    def replay(self) -> None:
+        self.place.copy_(self.wait(self.start.in_flight.pop(self.number)))
 
 
 class Segments:
@@ -110,19 +177,28 @@ class Segments:
     @contextlib.contextmanager
     def capturing(self, pool: Pool, outcomes: list[Outcome]) -> Iterator[None]:
         """By its end, the body must have let go of all the pool's memory."""
-        pending = iter(outcomes)
+        pending, in_flight = iter(outcomes), dict[int, tuple[_Start, int]]()
 
         def unowned(tensor: torch.Tensor) -> torch.Tensor:
             return placed(alias(tensor.untyped_storage(), self.first), tensor) if tensor.is_cuda else tensor
 
-        def divide(op: Callable[..., Any], _: bool, args: Any, kwargs: Any) -> Any:
-            if not (outcome := next(pending)).waited:
+        def on_host(step: Any) -> None:
+            pool.end_capture(self.steps[-1])
+            self.steps += [step, torch.cuda.CUDAGraph()]
+            pool.begin_capture(self.steps[-1])
+
+        def divide(op: Callable[..., Any], role: Role, args: Any, kwargs: Any) -> Any:
+            outcome = next(pending)
+            if role == "finish" and (started := in_flight.pop(storage_id_of(args[0]), None)):
+                on_host(_Finish(op, *started, unowned(args[0])))
+                return args[0]
+            if not outcome.waited:
                 return op(*args, **kwargs)
             results = tree_map_only(_Result, _Result.allocate, outcome.results)
-            pool.end_capture(self.steps[-1])
-            host_call = _HostCall(op, *tree_map_only(torch.Tensor, unowned, (args, kwargs, tree_leaves(results))))
-            self.steps += [host_call, torch.cuda.CUDAGraph()]
-            pool.begin_capture(self.steps[-1])
+            parts = tree_map_only(torch.Tensor, unowned, (args, kwargs, leaves := tree_leaves(results)))
+            on_host(step := (_Start if role == "start" else _HostCall)(op, *parts))
+            if isinstance(step, _Start):
+                in_flight.update((storage_id_of(leaf), (step, number)) for number, leaf in enumerate(leaves))
             return results
 
         with pool.capturing(), _handling(divide):

@@ -10,6 +10,7 @@ from fusegen.errors import blame
 from fusegen.ir.index import volume
 from fusegen.ir.program import Loop, Operation
 from fusegen.ir.sizes import Hints
+from fusegen.scheduler.collectives.ties import Ties
 from fusegen.scheduler.cost.counts import access_bytes, arguments, buffer_bytes, traffic
 from fusegen.scheduler.fusion.groups import Group, Refused, joined
 from fusegen.scheduler.fusion.payoff import Deferred, check_column_sums, check_rows
@@ -84,6 +85,13 @@ def _check_pays(group: Group, target: Target, hints: Hints, max_arguments: int, 
         check_rows(group, hints, target, is_first_round)
 
 
+def _check_ties(first: Group, second: Group, ties: Ties) -> None:
+    if ties.waits:
+        ours, theirs = ([member.loop for member in group.members] for group in (first, second))
+        if ties.delays(ours, theirs) or ties.delays(theirs, ours):
+            raise Refused("one would have to wait for a collective that only the other needs")
+
+
 class _Graph:
     def __init__(self, operations: list[Operation]) -> None:
         self.vertices = {
@@ -130,7 +138,7 @@ def fuse(schedule: Schedule, context: Context) -> Schedule:
         with blame("fusion", operation.origins):
             is_loop = type(operation) is Loop
             operations.append(replace(normalize(operation, hints) if is_loop else operation, position=position))  # type: ignore[arg-type]
-    graph = _Graph(operations)
+    graph, ties = _Graph(operations), Ties(operations, context.options.overlap_collectives)
     pairs = _candidates([op for op in operations if type(op) is Loop and traffic(op, hints)], hints)
     refused: dict[tuple[Loop, Loop], tuple[str, Group | None, Group | None]] = {}
     for number in range(ROUNDS):  # a merge can make a refused pair legal
@@ -145,6 +153,7 @@ def fuse(schedule: Schedule, context: Context) -> Schedule:
             assert early.group and late.group
             with blame("fusion", pair[0].origins + pair[1].origins):
                 try:
+                    _check_ties(early.group, late.group, ties)
                     group = joined(early.group, late.group)
                     _check_pays(group, target := context.target_of(pair[0].device), hints, max_arguments, number == 0)
                     if group.sums_rows and early.group.inner and late.group.inner:

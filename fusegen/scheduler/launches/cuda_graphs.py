@@ -1,8 +1,12 @@
 """Decides whether and how a program can be replayed from CUDA graphs."""
 
 from fusegen.ir.buffers import Buffer
-from fusegen.ir.program import Call, Program
+from fusegen.ir.program import Call, Constant, Program
 from fusegen.runtime.cuda_graphs.replay import Replay
+
+
+def _is_attention(call: Call) -> bool:
+    return call.kind == "library" and len(call.writes) > 1 and not call.effects.is_opaque
 
 
 def _obstacle(program: Program, calls: list[Call]) -> str:
@@ -11,24 +15,27 @@ def _obstacle(program: Program, calls: list[Call]) -> str:
     inputs = [given.value for given in program.inputs if isinstance(given.value, Buffer)]
     on_gpus = {buffer.device for buffer in (*written, *inputs) if buffer.device.type == "cuda"}
     # Attention returns its random state on the CPU, and does not read it back while it is captured.
-    states = {buffer for call in calls if call.kind == "library" and len(call.writes) > 1 for buffer in call.writes}
+    states = {buffer for call in calls if _is_attention(call) for buffer in call.writes}
     on_host = [b for b in written if b.device.type != "cuda" and b not in states]
     on_host += [b for b in inputs if b.device.type != "cuda" and b.shape]
-    opaque = [call.name for call in calls if call.effects.is_opaque]
     transfers = [
         call for call in calls if call.kind != "library" and len({b.device for b in call.reads + call.writes}) > 1
     ]
+    started = {buffer for call in calls if call.effects.holds_inputs for buffer in call.writes}
     obstacles = {
+        "it does not wait for a collective": started.difference(*(c.reads for c in calls if c.effects.is_wait)),
         "it does not run on exactly one GPU": len(on_gpus) != 1,
         "it works on CPU tensors too": on_host or transfers,
         "its sizes depend on its data": any(call.effects.is_fence and call.results for call in calls),
         "it takes an object that is not a tensor or a number": any(given.value is None for given in program.inputs),
-        f"nothing is known of what {opaque[0] if opaque else ''} does on the host": opaque,
+        "a call returns an object that is not a tensor": any(
+            isinstance(result, Constant) for call in calls if call.effects.is_opaque for _, result in call.results
+        ),
     }
     return next((reason for reason, holds in obstacles.items() if holds), "")
 
 
-def plan_replay(program: Program) -> Replay:
+def plan_replay(program: Program, records_collectives: bool) -> Replay:
     calls = [operation for operation in program.operations if isinstance(operation, Call)]
     if obstacle := _obstacle(program, calls):
         return Replay(obstacle)
@@ -40,4 +47,5 @@ def plan_replay(program: Program) -> Replay:
         random_state=tuple(n for n, given in enumerate(program.inputs) if given.value in states),
         calls_libraries=any(not call.name.startswith("fusegen.") for call in calls),
         draws=any(call.effects.draws for call in calls),
+        records_collectives=records_collectives,
     )

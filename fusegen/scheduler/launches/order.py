@@ -1,11 +1,13 @@
 """Orders the operations for a low peak of memory, and gathers those that can be launched together."""
 
+from bisect import bisect_left
 from collections import Counter
 from dataclasses import replace
 
 from fusegen.errors import blame
 from fusegen.ir.buffers import Buffer
 from fusegen.ir.program import Call, Operation, Program
+from fusegen.scheduler.collectives.ties import is_start, is_wait
 from fusegen.scheduler.cost.counts import buffer_bytes, traffic
 from fusegen.scheduler.fusion.horizontal import are_siblings, pack
 from fusegen.scheduler.loops.dependencies import predecessors, reversed_edges
@@ -38,6 +40,7 @@ class _Frontier:
         }
         self.calls = sorted((op.position for op in before if isinstance(op, Call)), reverse=True)
         self.multiplies = any(isinstance(op, Nest) and op.multiplies for op in before)
+        self.collectives = sorted(op.position for op in before if is_start(op) or is_wait(op))
         self.ready: dict[Operation, None] = {}
         # Small nests that nothing depends on. They are deferred, so that they can share launches.
         self.put_off: dict[Operation, int] = {}
@@ -72,15 +75,20 @@ class _Frontier:
         if not self.ready or sum(self.put_off.values()) > 4 * self.slack:
             self.ready.update(dict.fromkeys(self.put_off))
             self.put_off.clear()
+        first = min(self.ready, key=lambda operation: operation.position, default=None)
         freeing = (op for op in self.ready if isinstance(op, Nest) and self.growth(op) < -SMALL_BYTES)
-        return next(freeing, None) or min(self.ready, key=lambda operation: operation.position, default=None)
+        return next((op for op in freeing if first and self._may_precede(op, first)), first)
+
+    def _may_precede(self, nest: Nest, other: Operation) -> bool:
+        """Work that hides a collective must not move ahead of its start, nor delay it."""
+        return bisect_left(self.collectives, nest.position) <= bisect_left(self.collectives, other.position)
 
     def companions(self, first: Nest) -> list[Nest]:
         """Ready nests to launch with it, as far as running them early costs little memory."""
         chosen, spent = [first], 0
         others = (op for op in self.ready if isinstance(op, Nest) and op is not first and op.device == first.device)
         for nest in sorted(others, key=lambda nest: nest.position):
-            if nest.combines != first.combines:
+            if nest.combines != first.combines or not self._may_precede(nest, first):
                 continue
             # Large reductions need the launch settings that suit them, unless they are members of one list.
             are_small = self.is_small[nest] and self.is_small[first]

@@ -1,8 +1,9 @@
 """Dependencies between operations, their topological order, and dead code elimination."""
 
 import heapq
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from fusegen.ir.buffers import Buffer
@@ -23,12 +24,16 @@ def users_of(operations: Iterable[Operation]) -> tuple[dict[Buffer, list[Operati
     return writers, readers
 
 
-def predecessors(operations: Sequence[Operation]) -> Edges:
+def predecessors(
+    operations: Sequence[Operation], chains: Sequence[Callable[[Call], bool]] = (lambda _: True,)
+) -> Edges:
+    """The calls of each chain keep their order. Random draws, collectives and other effects rely on that."""
     writers, readers = users_of(operations)
     calls = sorted((op for op in operations if isinstance(op, Call)), key=lambda call: call.position)
     fences = [call for call in calls if call.effects.is_fence]
-    # Calls keep their order: random draws, collectives and other effects rely on it.
-    earlier_call = dict(zip(calls[1:], calls, strict=False))
+    earlier_calls = [
+        {later: earlier for earlier, later in itertools.pairwise(filter(chain, calls))} for chain in chains
+    ]
     edges: Edges = {}
     for operation in operations:
         before: list[Operation] = [writer for buffer in operation.reads for writer in writers[buffer]]
@@ -38,8 +43,7 @@ def predecessors(operations: Sequence[Operation]) -> Edges:
                 before += [reader for reader in readers[buffer.previous] if buffer not in reader.writes]
         if operation.fences:
             before.append(fences[operation.fences - 1])
-        if operation in earlier_call:
-            before.append(earlier_call[operation])
+        before += [earlier[operation] for earlier in earlier_calls if operation in earlier]
         edges[operation] = dict.fromkeys(other for other in before if other is not operation)
     return edges
 

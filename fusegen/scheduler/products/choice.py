@@ -10,6 +10,7 @@ from fusegen.ir.buffers import Buffer
 from fusegen.ir.expr import Expr
 from fusegen.ir.program import Call, Loop, Operation, Origin
 from fusegen.ir.sizes import Hints
+from fusegen.scheduler.collectives.ties import Ties
 from fusegen.scheduler.cost.counts import arguments, buffer_bytes
 from fusegen.scheduler.cost.product_profile import product_profile
 from fusegen.scheduler.cost.products import (
@@ -66,6 +67,7 @@ class _Chooser:
             if self.hints.values
         ]
         self.order = Order(self.program.operations)
+        self.ties = Ties(self.program.operations, context.options.overlap_collectives)
         self.reasons: dict[Origin, str] = {}
         self.calls: dict[Operation, Nest] = {}  # those that may be generated, each with its bare product
         for call in self.program.operations:
@@ -124,6 +126,8 @@ class _Chooser:
 
     def _judged(self, offer: _Offer) -> _Verdict | None:
         """None if no kernel has the form of one of its products. They are tiled only if a gain is possible."""
+        if any(self.ties.of([old]) != self.ties.of(offer.old) for old in offer.old if self._is_product(old)):
+            return None  # it would wait for a collective that it can hide
         limit = self.context.options.max_kernel_args
         if any(len(loop.dots) > MAX_DOTS or len(arguments(loop)) > limit for loop in offer.new):
             return None
@@ -159,6 +163,7 @@ class _Chooser:
                 self.order.remove(operation)
             for loop, rank in new.items():
                 self.order.add(loop, rank)
+                self.ties.waits[loop] = self.ties.of(old)
 
     # Offers
 
