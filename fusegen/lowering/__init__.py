@@ -3,8 +3,16 @@
 from fusegen.lowering.builder import Support
 from fusegen.lowering.calls.emit import LIBRARY
 from fusegen.lowering.graph import lower
-from fusegen.lowering.ops.elementwise import activations, arithmetic, creation, foreach, random, special  # noqa: F401
-from fusegen.lowering.ops.movement import concatenation, indexing, padding, sampling, scatter, views  # noqa: F401
+from fusegen.lowering.ops.elementwise import (  # noqa: F401
+    activations,
+    arithmetic,
+    creation,
+    foreach,
+    quantization,
+    random,
+    special,
+)
+from fusegen.lowering.ops.movement import bags, concatenation, indexing, padding, sampling, scatter, views  # noqa: F401
 from fusegen.lowering.ops.reducing import (  # noqa: F401
     attention,
     depthwise,

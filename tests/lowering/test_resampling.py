@@ -1,12 +1,12 @@
 """Padding, upsampling and unfolding, with their gradients."""
 
 import functools
-from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+import fusegen
 from tests.lowering.checks import assert_generated, uses_atomics
 
 
@@ -47,21 +47,36 @@ def test_unfold(size, step, device):
     assert not uses_atomics(assert_generated(lambda x: x.unfold(1, size, step) * 2, x, kernels=2, exact=True))
 
 
-@pytest.mark.parametrize("padding", ["zeros", "border"])
-@pytest.mark.parametrize(("rank", "corners", "dynamic"), [(2, False, False), (2, False, True), (3, True, False)])
-def test_grid_sampling(padding, rank, corners, dynamic, device):
-    x = torch.randn(2, 3, *[5, 6, 7][:rank], device=device)
-    grid = torch.rand(2, *[4, 9, 8][:rank], rank, device=device) * 3 - 1.5
-    fn = functools.partial(F.grid_sample, padding_mode=padding, align_corners=corners)
-    with mock.patch("fusegen.lowering.ops.movement.sampling.DEVICE_TYPE", device):
-        assert_generated(lambda x, grid: fn(x, grid).relu(), x, grid, kernels=1, dynamic=dynamic)
+@pytest.mark.parametrize(
+    ("rank", "mode", "padding", "corners", "dynamic"),
+    [
+        (2, "bilinear", "zeros", True, False),  # on a GPU, eager gives this one to cuDNN
+        (2, "bilinear", "zeros", False, True),
+        (2, "bilinear", "reflection", False, False),
+        (2, "nearest", "border", False, False),
+        (2, "bicubic", "reflection", True, False),
+        (3, "bilinear", "border", True, False),
+    ],
+)
+def test_grid_sampling(rank, mode, padding, corners, dynamic, device):
+    x = torch.rand(2, 3, *[5, 6, 4][:rank], device=device, dtype=torch.float64, requires_grad=True)
+    grid = (torch.rand(2, *[4, 7, 2][:rank], rank, device=device, dtype=torch.float64) * 4 - 2).requires_grad_()
+    fn = functools.partial(F.grid_sample, mode=mode, padding_mode=padding, align_corners=corners)
+    assert_generated(fn, x, grid, dynamic=dynamic)
 
 
-@pytest.mark.gpu
+def test_grid_sampling_in_half_precision_rounds_only_the_result(device):
+    x, grid = torch.randn(2, 3, 5, 6, device=device).bfloat16(), torch.randn(2, 4, 9, 2, device=device).bfloat16()
+    fn = functools.partial(F.grid_sample, align_corners=False)
+    report = fusegen.explain(lambda x, grid: fn(x, grid).relu())(x, grid)
+    torch.testing.assert_close(report.result, fn(x.float(), grid.float()).relu().bfloat16())
+    assert len(report.kernels) == 1 and not report.fallbacks
+
+
 @pytest.mark.parametrize("padding", ["zeros", "border"])
-def test_grid_sampling_with_values_that_are_not_finite(padding):
-    odd = torch.tensor([torch.nan, torch.inf, -torch.inf, 1e30, -1e30, -1, 1, 0.3, -1.2, 1.3], device="cuda")
-    x, grid = torch.randn(1, 2, 4, 4, device="cuda"), torch.cartesian_prod(odd, odd).view(1, 10, 10, 2)
+def test_grid_sampling_with_values_that_are_not_finite(padding, device):
+    odd = torch.tensor([torch.nan, torch.inf, -torch.inf, 1e30, -1e30, -1, 1, 0.3, -1.2, 1.3], device=device)
+    x, grid = torch.randn(1, 2, 4, 4, device=device), torch.cartesian_prod(odd, odd).view(1, 10, 10, 2)
     x[0, 0, 0, 0] = torch.inf
     assert_generated(lambda x, grid: F.grid_sample(x, grid, padding_mode=padding, align_corners=False), x, grid)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fusegen.capture.own_ops import own
+from fusegen.ir.dtypes import widened
 from fusegen.torch_internals.operators import suggest_memory_format
 
 aten = torch.ops.aten
@@ -58,6 +59,28 @@ def group_norm(
     dtype = _statistics_dtype(x, weight, bias) if x.device.type == "cpu" else x.dtype
     result = own.normalize(grouped, mean, rstd, scale, shift).view(x.shape)
     return result, mean.view(batch, groups).to(dtype), rstd.view(batch, groups).to(dtype)
+
+
+def _slice_sums(x: Tensor, dim: int) -> Tensor:
+    others = [other for other in range(x.dim()) if other != dim % x.dim()]
+    return x.sum(others, keepdim=True) if others else x
+
+
+@_decomposes(aten._weight_norm_interface.default)
+def weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Any:
+    wide = direction.contiguous().to(widened(direction.dtype))
+    norm = _slice_sums(wide * wide, dim).sqrt()
+    return (wide * (length.reshape(norm.shape) / norm)).to(direction.dtype), norm.view(length.shape)
+
+
+@_decomposes(aten._weight_norm_interface_backward.default)
+def weight_norm_backward(grad: Tensor, direction: Tensor, length: Tensor, norm: Tensor, dim: int) -> Any:
+    wide = direction.to(widened(direction.dtype))
+    projection = _slice_sums(wide * grad, dim)
+    size, norm = (t.reshape(projection.shape).to(wide.dtype) for t in (length, norm))
+    of_length = projection / norm
+    of_direction = (grad - wide * (of_length / norm)) * (size / norm)
+    return of_direction.to(direction.dtype).contiguous(), of_length.view(length.shape).to(length.dtype)
 
 
 def _per_channel(x: Tensor, values: Tensor | None) -> Tensor | None:

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from fusegen.ir.buffers import axes_of, coords_of
+from fusegen.ir.buffers import Buffer, axes_of, coords_of
 from fusegen.ir.expr import Expr, apply, as_index, checked, const, value_of, where
 from fusegen.ir.index import Index, Loaded, index_of
-from fusegen.ir.sizes import Size
+from fusegen.ir.sizes import Size, canon
 from fusegen.lowering.builder import Builder
 from fusegen.lowering.ops.movement.views import reshaped
 from fusegen.lowering.registry import Unsupported, aten, lowers
@@ -41,7 +41,7 @@ def clamped(value: Expr, extent: Size) -> Index:
     return index_of(Loaded(apply("minimum", apply("maximum", value, 0), value_of(extent - 1)), extent))
 
 
-def _read_checked(x: Value, coords: Sequence[Index]) -> Expr:
+def read_checked(x: Value, coords: Sequence[Index]) -> Expr:
     """A dimension of size 1, or a broadcast one, ignores its coordinate. The check on it must still happen."""
     element = x.at(coords)
     for coord, axis in zip(coords, axes_of(x.shape), strict=True):
@@ -75,7 +75,7 @@ def advanced_index(
 @lowers(aten.index.Tensor)
 def index(builder: Builder, x: Value, indices: Sequence[Value | None], trusted: bool = False) -> Value:
     shape, coords = advanced_index(x.shape, indices, trusted)
-    return Value(shape, x.at(coords) if trusted else _read_checked(x, coords))
+    return Value(shape, x.at(coords) if trusted else read_checked(x, coords))
 
 
 # PyTorch takes upsampling apart into these, with positions that it has worked out itself.
@@ -88,7 +88,7 @@ def gather(builder: Builder, x: Value, dim: int, index: Value, sparse_grad: bool
         return Value((), index.expr)
     x = x if x.rank else x.broadcast([1])
     coords = coords_of(index.shape or [1])
-    return Value(index.shape, _read_checked(x, replaced(coords, x.dim(dim), position(index.expr, x.shape[dim]))))
+    return Value(index.shape, read_checked(x, replaced(coords, x.dim(dim), position(index.expr, x.shape[dim]))))
 
 
 @lowers(aten.index_select.default)
@@ -96,22 +96,55 @@ def index_select(builder: Builder, x: Value, dim: int, index: Value) -> Value:
     x = x if x.rank else x.broadcast([1])
     dim, coords = x.dim(dim), coords_of(builder.out.shape or [1])
     chosen = position(index.at([coords[dim]] * index.rank), x.shape[dim])
-    return Value(builder.out.shape, _read_checked(x, replaced(coords, dim, chosen)))
+    return Value(builder.out.shape, read_checked(x, replaced(coords, dim, chosen)))
 
 
 @lowers(aten.embedding)
 def embedding(builder: Builder, weight: Value, ids: Value, *_: Any, **__: Any) -> Value:
     *rows, column = coords_of(builder.out.shape)
-    return Value(builder.out.shape, _read_checked(weight, [position(ids.at(rows), weight.shape[0]), column]))
+    return Value(builder.out.shape, read_checked(weight, [position(ids.at(rows), weight.shape[0]), column]))
+
+
+def _among_chosen(builder: Builder, chosen: Value, extent: Size) -> Index:
+    """Each true element's number among the true ones."""
+    (counts,) = builder.scan("sum", [reshaped(chosen, [chosen.numel]).to(torch.int64)], 0)
+    return position(reshaped(counts, chosen.shape).expr - 1, extent, mask=chosen.expr)
 
 
 @lowers(aten.masked_scatter)
 def masked_scatter(builder: Builder, x: Value, mask: Value, source: Value) -> Value:
     shape = builder.out.shape
     chosen = mask.broadcast(shape).to(torch.bool)
-    (counts,) = builder.scan("sum", [reshaped(chosen, [chosen.numel]).to(torch.int64)], 0)
-    taken = position(reshaped(counts, shape).expr - 1, source.numel, mask=chosen.expr)
+    taken = _among_chosen(builder, chosen, source.numel)
     return Value(shape, where(chosen.expr, reshaped(source, [source.numel]).at([taken]), x.broadcast(shape).expr))
+
+
+@lowers(aten.masked_scatter_backward.default)
+def masked_scatter_backward(builder: Builder, grad: Value, mask: Value, sizes: Any) -> Buffer:
+    shape = broadcast_shape([grad, mask])
+    chosen = mask.broadcast(shape).to(torch.bool)
+    target = builder.writable(as_value(0, grad.dtype))  # it is contiguous, so an element's number is its offset
+    return builder.scatter(target, _among_chosen(builder, chosen, target.numel), grad.broadcast(shape), chosen.expr)
+
+
+def count_at_most(ascending: Value, value: Expr) -> Expr:
+    """How many of these int64 elements are at most the value, by bisection. A dynamic length must be below 2**31."""
+    length, count = ascending.numel, const(0, torch.int64)
+    for bit in reversed(range(length.bit_length() if type(length) is int else 31)):
+        more = count + 2**bit
+        count = where((more <= value_of(length)) & (ascending.at([clamped(more - 1, length)]) <= value), more, count)
+    return count
+
+
+@lowers(aten.repeat_interleave.Tensor)
+def repeat_interleave(builder: Builder, repeats: Value, output_size: Size = None) -> Value:
+    """Each number as often as it says. A negative count, or a sum that is not the size, fails a bounds check."""
+    if repeats.rank != 1 or repeats.dtype not in (torch.int32, torch.int64) or 0 in (repeats.numel, output_size):
+        raise Unsupported
+    count, (size,) = repeats.numel, builder.out.shape
+    (ends,) = builder.scan("sum", [repeats.map(lambda times: checked(times, canon(size + 1)))], 0)
+    adds_up = ends.at([index_of(count - 1)]).eq(value_of(size))
+    return Value.build([size], lambda at: checked(where(adds_up, count_at_most(ends, value_of(at[0])), -1), count))
 
 
 @lowers(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
