@@ -19,7 +19,7 @@ from fusegen.ir.index import MAX_DIVISIONS, dot
 from fusegen.ir.program import Constant, Input, Path, Program
 from fusegen.ir.sizes import Size, canon
 from fusegen.lowering.builder import Builder, Support, Window, label_of
-from fusegen.lowering.calls.control_flow import CONTROL_FLOW, Body, compilable_bodies
+from fusegen.lowering.calls.control_flow import Body, host_call, module_of, region
 from fusegen.lowering.calls.emit import Callee, emit_call, new_symbols
 from fusegen.lowering.calls.mutating import can_call_in_place, in_place_callee
 from fusegen.lowering.lifetimes import Lifetimes, overwritten_arguments
@@ -27,9 +27,9 @@ from fusegen.lowering.nodes import (
     example_of,
     guard_broadcasts,
     hints_of,
+    is_mutating_region,
     is_number,
     mistyped_nodes,
-    op_name,
     origin_of,
     results_of,
     spec_of,
@@ -43,11 +43,11 @@ _UNINITIALISED = {aten.empty.memory_format, aten.empty_like.default, aten.new_em
 _LITERALS = (bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format, sympy.Basic)
 
 
-BodyCompiler = Callable[[fx.GraphModule, str], Body]
+BodyCompiler = Callable[[fx.GraphModule, str, bool], Body]
 
 
 def lower(module: fx.GraphModule, support: Support, compile_body: BodyCompiler | None = None) -> Program:
-    """`compile_body` is given each branch and loop body, with its name. Without it they stay with ATen."""
+    """`compile_body` is given each body, its name, and whether it is a region. Without it they stay with ATen."""
     guard_broadcasts(module.graph)
     return _GraphLowering(module, Builder(hints_of(module.graph), support), compile_body).run()
 
@@ -93,6 +93,7 @@ class _GraphLowering:
         self.placeholders: dict[Buffer, fx.Node] = {}
         self.constants: dict[str, Any] = {}
         self.constant_buffers: list[Buffer] = []
+        self.bodies: dict[fx.GraphModule, Constant] = {}  # each is compiled once, however many nodes call it
 
     def run(self) -> Program:
         handlers = {"placeholder": self._input, "get_attr": self._attribute, "call_function": self._call}
@@ -161,7 +162,13 @@ class _GraphLowering:
                 return self._generate(node)
             except Unsupported:
                 pass  # any loops that the rule emitted are dead code
-        if can_call_in_place(node) and node not in self.mistyped:
+        if (
+            can_call_in_place(node)
+            and node not in self.mistyped
+            and (self.compile_body or not is_mutating_region(node))
+        ):
+            if is_mutating_region(node):
+                self._compile(node.kwargs["subgraph"], is_region=True)
             return self._call_in_place(node)
         if node.target is aten.addmm.default and (total := self._running_sum(node)):
             args, effects = (
@@ -171,14 +178,21 @@ class _GraphLowering:
             callee = Callee(aten.addmm_.default, args, self._for_call(node.kwargs), None, effects=effects)
             emit_call(self.builder, node, callee, self._keep)
             return self.builder.latest(total)
-        target = node.target
-        if self.compile_body and node not in self.mistyped and (bodies := compilable_bodies(node)):
-            target = CONTROL_FLOW[op_name(target)]
-            self.results |= {arg: self._keep(self.compile_body(body, arg.name)) for arg, body in bodies.items()}
+        target, args = node.target, node.args
+        if self.compile_body and node not in self.mistyped and (on_host := host_call(node)):
+            target, args, bodies = on_host
+            for body in bodies:
+                self._compile(body, is_region=target is region)
         if "val" not in node.meta and node.users:  # the partitioner adds calls without saying what they return
             example = object()
-        callee = Callee(target, self._for_call(node.args), self._for_call(node.kwargs), example)
+        callee = Callee(target, self._for_call(args), self._for_call(node.kwargs), example)
         return emit_call(self.builder, node, callee, self._keep)
+
+    def _compile(self, body: fx.Node, is_region: bool) -> None:
+        assert self.compile_body
+        if (module := module_of(body)) not in self.bodies:
+            self.bodies[module] = self._keep(self.compile_body(module, body.name, is_region))
+        self.results[body] = self.bodies[module]
 
     def _running_sum(self, node: fx.Node) -> Buffer | None:
         """The buffer of addmm's addend, if the product can be added to it in place. ATen would copy it first."""

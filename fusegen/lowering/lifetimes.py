@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from fusegen.capture.effects import effects_of, shares_memory
-from fusegen.lowering.nodes import SYMBOLIC, example_of, op_name, results_of, spec_of, to_sympy
+from fusegen.lowering.nodes import SYMBOLIC, example_of, is_mutating_region, op_name, results_of, spec_of, to_sympy
 from fusegen.lowering.registry import LOWERINGS, aten
 from fusegen.torch_internals.aot_autograd import input_views
 from fusegen.torch_internals.operators import OpOverload, schema_of
@@ -77,12 +77,15 @@ def _nested(update: fx.Node) -> Nested | None:
 
 
 def overwritten_arguments(node: fx.Node) -> dict[Any, fx.Node]:
-    """For the functional form of a mutating custom op or Triton kernel: which result updates which argument."""
+    """For the functional form of a mutating custom op, Triton kernel or region: which result updates which argument."""
     name = op_name(node.target)
     if name == "triton_kernel_wrapper_functional":
         return {key: node.kwargs["kwargs"][key] for key in node.kwargs["tensors_to_clone"]}
     if name == "auto_functionalized_v2" and isinstance(node.args[0], OpOverload):
         return dict(enumerate(node.kwargs.get("_all_bases", ()), max(len(schema_of(node.args[0]).returns), 1)))
+    if is_mutating_region(node):
+        bases = node.kwargs["_all_bases"]
+        return dict(enumerate(bases, len(example_of(node)) - len(bases)))
     return {}
 
 

@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import guard_bool
 from fusegen.capture.effects import shares_memory
 from fusegen.capture.nodes import extents, may_be_one
 from fusegen.ir.program import Origin
-from fusegen.ir.sizes import Hints, Size, canon, exact_quotient
+from fusegen.ir.sizes import Hints, Size, canon, exact_quotient, is_nonnegative
 from fusegen.lowering.registry import aten
 from fusegen.lowering.values import Spec
 from fusegen.torch_internals.operators import FloorDiv, OpOverload
@@ -39,6 +39,8 @@ def _multiples(shape_env: Any) -> dict[sympy.Symbol, sympy.Expr]:
 def _without_exact_divisions(expr: sympy.Basic) -> sympy.Basic:
     def divided(size: Size, divisor: Size) -> sympy.Expr:
         exact = exact_quotient(canon(size), canon(divisor))
+        if exact is None and is_nonnegative(divisor - 1):  # a division that rounds up, such as `arange`'s length
+            exact = exact_quotient(canon(size - divisor + 1), canon(divisor))
         return FloorDiv(size, divisor) if exact is None else sympy.sympify(exact)
 
     return expr.replace(FloorDiv, divided)
@@ -123,6 +125,11 @@ def op_name(target: Any) -> str:
     if isinstance(target, OpOverload):
         return str(target)
     return getattr(target, "__name__", str(target))
+
+
+def is_mutating_region(node: fx.Node) -> bool:
+    """The functional form of a nested compile region that writes to its operands."""
+    return op_name(node.target) == "auto_functionalized_v2" and op_name(node.args[0]) == "invoke_subgraph"
 
 
 def origin_of(node: fx.Node) -> Origin:

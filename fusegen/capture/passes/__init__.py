@@ -24,6 +24,7 @@ from fusegen.capture.passes.cumprod import replace_cumprod
 from fusegen.capture.passes.depthwise import replace_depthwise
 from fusegen.capture.passes.matmul_padding import pad_matmuls
 from fusegen.capture.passes.redundancy import drop_clones, drop_clones_and_repeats
+from fusegen.capture.passes.regions import expose_regions, inline_inner_regions
 from fusegen.capture.passes.rewrites import drop_unread_statistics, mask_relu_from_norm, route_by_offsets, share_seeds
 
 
@@ -43,6 +44,10 @@ GRAPH_PASSES = (
     GraphPass(generate_attention, ("dynamo",), needs_support=True),
     # Must precede autograd, whose own formula it replaces.
     GraphPass(replace_cumprod, ("dynamo",)),
+    # Before AOTAutograd, which keeps the first trace that it makes of each region.
+    GraphPass(inline_inner_regions, ("dynamo",)),
+    # Before the choice of what to save, which must know what a region's results are.
+    GraphPass(expose_regions, ("joint",)),
     # Numbers the random draws. It must precede any merging of equal nodes, which would take two draws for one.
     GraphPass(share_seeds, _WHOLE),
     # After autograd, whose formulas are complex too, and before the choice of what to save, which must see real ops.

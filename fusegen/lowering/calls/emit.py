@@ -17,7 +17,7 @@ from fusegen.ir.program import Call, Constant, Path, views_in
 from fusegen.lowering.builder import Builder
 from fusegen.lowering.calls.control_flow import CONTROL_FLOW
 from fusegen.lowering.calls.products import with_loop
-from fusegen.lowering.nodes import SYMBOLIC, example_of, op_name, spec_of, to_sympy
+from fusegen.lowering.nodes import SYMBOLIC, example_of, is_mutating_region, op_name, spec_of, to_sympy
 from fusegen.lowering.registry import aten, overloads
 from fusegen.torch_internals.operators import OpOverload, base_name, detect_fake_mode, named_arguments, schema_of
 
@@ -56,8 +56,10 @@ def _is_users_own(target: Any) -> bool:
 
 
 def _kind(node: fx.Node, target: Any) -> str:
-    if target in CONTROL_FLOW.values() or target in (aten.empty_strided.default, operator.getitem):
+    if target in (*CONTROL_FLOW, aten.empty_strided.default, operator.getitem):
         return "support"
+    if is_mutating_region(node):
+        return "fallback"
     if (
         target in LIBRARY
         or node.target in LIBRARY

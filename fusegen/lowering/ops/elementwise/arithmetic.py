@@ -298,7 +298,7 @@ def masked_fill(builder: Builder, x: Value, mask: Value, value: Any) -> Value:
     return select(builder, mask, value, x)
 
 
-@lowers(aten.clone, aten._to_copy, aten.lift_fresh_copy, prims.convert_element_type, prims.clone)
+@lowers(aten.detach_copy, aten.clone, aten._to_copy, aten.lift_fresh_copy, prims.convert_element_type, prims.clone)
 def convert(builder: Builder, x: Any, *_: Any, pin_memory: bool | None = None, **__: Any) -> Value:
     if pin_memory:
         raise Unsupported

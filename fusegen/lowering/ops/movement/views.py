@@ -118,6 +118,9 @@ def select(builder: Builder, x: Value, dim: int, position: Size) -> Value:
     return x.reindex(builder.out.shape, lambda c: [*c[:dim], fixed, *c[dim:]])
 
 
+lowers(aten.select_copy.int)(select)  # the gradient of a `scan` uses it
+
+
 @lowers(aten.split.Tensor, aten.split_with_sizes, view=True)
 def split(builder: Builder, x: Value, _: Any, dim: int = 0) -> list[Value]:
     dim, start, parts = x.dim(dim), 0, []
