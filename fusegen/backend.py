@@ -54,9 +54,9 @@ class Compiler:
     def _run_stages(self, stages: Stages, is_body: bool) -> Artifact:
         options = self.options
 
-        def compile_body(body: fx.GraphModule, name: str) -> Callable[[list[Any]], Any]:
+        def compile_body(body: fx.GraphModule, name: str, is_region: bool) -> Callable[[list[Any]], Any]:
             inner = dataclasses.replace(self, options=dataclasses.replace(options, cuda_graphs=False), earlier=[])
-            compiled = inner.compile(body, stages.role, f"{stages.name}_{name}", is_body=True)
+            compiled = inner.compile(body, stages.role, f"{stages.name}_{name}", is_body=not is_region)
             return compiled.load() if isinstance(compiled, Artifact) else compiled
 
         if not is_body:
