@@ -16,7 +16,7 @@ GENERATED = """
     index_select gather scatter_add index_add slice_scatter nn.functional.embedding nn.functional.cross_entropy tril
     _foreach_addcmul _foreach_sqrt
 """
-EXPECTED = {**dict.fromkeys(GENERATED.split(), "generated"), "addmm": "library call", "sort": "fallback"}
+EXPECTED = {**dict.fromkeys(GENERATED.split(), "generated"), "addmm": "library call", "kthvalue": "fallback"}
 
 
 @pytest.mark.parametrize("op", EXPECTED)
