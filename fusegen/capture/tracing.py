@@ -16,7 +16,8 @@ from fusegen.errors import blame
 from fusegen.runtime.artifact import Artifact
 from fusegen.runtime.collector import without_garbage_collection
 from fusegen.torch_internals import aot_autograd
-from fusegen.torch_internals.dynamo import frame_name, guard_every_tensor, guard_settings
+from fusegen.torch_internals.dynamo import guard_every_tensor, guard_settings
+from fusegen.torch_internals.naming import attribute_name, frame_name, optimizer_names
 
 
 class Compiler(Protocol):
@@ -60,12 +61,16 @@ def trace(
     guard_every_tensor(graph)
     guard_settings(settings_read_by(graph))
     compiler.improve(graph, "dynamo", name)
-    input_names = [_user_name(node) for node in graph.graph.find_nodes(op="placeholder")]
+    known, placeholders = optimizer_names(), graph.graph.find_nodes(op="placeholder")
+    input_names = [known.get(id(example)) or _user_name(node) for node, example in zip(placeholders, example_inputs)]
+    attribute_names = {key: known.get(id(tensor)) for key, tensor in aot_autograd.attributes_of(graph).items()}
 
     def compile_as(module: fx.GraphModule, role: str) -> Any:
         for node in module.graph.find_nodes(op="placeholder"):
             if (position := aot_autograd.input_position(node)) is not None and position < len(input_names):
                 node.meta["user_name"] = input_names[position]
+            elif known_as := attribute_names.get(attribute_name(node) or ""):
+                node.meta["user_name"] = known_as
             if role == "backward":
                 node.meta["description"] = _description(node)
         if not isinstance(compiled := compiler.compile(module, role, name), Artifact):

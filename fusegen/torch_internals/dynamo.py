@@ -1,4 +1,4 @@
-"""Dynamo: the guards that it leaves out, its names for frames, and its logs."""
+"""Dynamo: the guards that it leaves out, and its logs."""
 
 import contextlib
 import functools
@@ -60,14 +60,6 @@ def guard_settings(getters: Sequence[str]) -> None:
     for path in getters if torch._guards.CompileContext.try_get() else ():
         getter = functools.reduce(sources.AttrSource, path.split("."), sources.ImportSource("torch"))
         install_guard(sources.CallFunctionNoArgsSource(getter).make_guard(GuardBuilder.EQUALS_MATCH))
-
-
-def frame_name() -> str:
-    """The user's function, with Dynamo's numbers for the frame and for the recompile."""
-    context = torch._guards.TracingContext.try_get()
-    code = context.traced_code[0].co_name if context and context.traced_code else "graph"
-    number = torch._guards.CompileContext.current_compile_id()
-    return f"{code.strip('<>')}_{number.frame_id}_{number.frame_compile_id}" if number else code
 
 
 @contextlib.contextmanager
