@@ -1,6 +1,7 @@
 """C++ kernels as wrappers see them. All of a wrapper's kernels are built together."""
 
 import ctypes
+import functools
 import os
 import re
 import struct
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 
 from fusegen.runtime.cpp import toolchain
+from fusegen.torch_internals import profiler
 
 WORTH_TWO_BUILDS = 4000  # characters of source
 # By the Fault that a kernel returns; see threads.h. The second is eager's own error.
@@ -21,6 +23,11 @@ _FAULTS = {1: (IndexError, "index out of range"), 2: (RuntimeError, "ZeroDivisio
 def _raise(fault: int) -> None:
     kind, message = _FAULTS[fault]
     raise kind(message)
+
+
+def _profiled(name: str, entry: Callable[[bytes], int], arguments: bytes) -> int:
+    with profiler.event(name):
+        return entry(arguments)
 
 
 class CppKernel:
@@ -41,11 +48,15 @@ class CppKernel:
         names = [f"a{position}" for position in range(len(codes))]
         passed = (f"{name}.data_ptr()" if code == "Q" else name for name, code in zip(names, codes, strict=True))
         source = f"""def launch(stream, grid, {", ".join(names)}):
-    if fault := entry(pack(threads(), grid[0], {", ".join(passed)})):
+    arguments = pack(threads(), grid[0], {", ".join(passed)})
+    if fault := profiled(arguments) if is_profiling() else entry(arguments):
         fail(fault)
 """
+        entry = built[f"launch_{self.name}"]
         scope = {
-            "entry": built[f"launch_{self.name}"],
+            "entry": entry,
+            "profiled": functools.partial(_profiled, self.name, entry),
+            "is_profiling": profiler.is_profiling,
             "pack": struct.Struct(f"qq{''.join(codes)}").pack,
             "threads": torch.get_num_threads,
             "fail": _raise,
