@@ -170,6 +170,7 @@ class Program:
     constant_buffers: tuple[Buffer, ...] = ()
     saved: frozenset[Buffer] = frozenset()  # inputs that the forward pass made for this program alone
     results: Mapping[str, str] = field(default_factory=dict)  # by graph node: the name of the buffer with its value
+    lowered: tuple[Operation, ...] = ()  # the operations before any was fused, each with its own origin
 
     @cached_property
     def given(self) -> frozenset[Buffer]:

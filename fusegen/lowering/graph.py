@@ -117,6 +117,7 @@ class _GraphLowering:
             tuple(self.constant_buffers),
             frozenset(buffer for buffer, node in self.placeholders.items() if node.meta.get("is_donated")),
             results={node.name: result.name for node, result in self.results.items() if isinstance(result, Buffer)},
+            lowered=tuple(self.builder.operations),
         )
 
     def _input(self, node: fx.Node) -> Any:

@@ -37,6 +37,7 @@ from fusegen.scheduler.target import Cpu, Gpu, Target
 from fusegen.scheduler.tiling import cpu_reductions
 from fusegen.scheduler.tiling.candidates import ranked, step_of
 from fusegen.scheduler.tiling.gpu import profile_on
+from fusegen.scheduler.tiling.origins import makers_of, with_own_origins
 
 FAMILY = 4  # this many independent reductions of one structure are divided alike, so that they can share launches
 
@@ -220,5 +221,7 @@ def split_reductions(schedule: Schedule, context: Context) -> Schedule:
     for number, nests in enumerate(_families(program)):
         with blame("tiling", nests[0].origins):
             steps |= _split(nests, f"_partial_{number}", program.hints, target_of(nests[0].device))
+    makers = makers_of(program)
+    steps = {nest: with_own_origins(own, makers) for nest, own in steps.items()}
     operations = [step for operation in program.operations for step in steps.get(operation, [operation])]
     return schedule.with_operations(in_order(operations))
