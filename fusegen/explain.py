@@ -1,11 +1,13 @@
-"""`fusegen.explain`: runs a function and reports what it was compiled to."""
+"""`fusegen.explain`: reports what a function, or everything in a `with` block, is compiled to."""
 
-import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, overload
 
 if TYPE_CHECKING:
     from fusegen.debug.summary import Report
+
+# Dumped wrappers import this package too, and should not have to load the compiler. Hence the late imports.
 
 
 def _run_backward(result: Any) -> None:
@@ -24,40 +26,56 @@ def _run_backward(result: Any) -> None:
         torch.autograd.grad(outputs, leaves, [torch.ones_like(output) for output in outputs], allow_unused=True)
 
 
-def explain(fn: Callable[..., Any], *, measure: bool = False, **compile_kwargs: Any) -> Callable[..., "Report"]:
-    """`explain(fn)(*args)` compiles and runs `fn`, and returns a report of its forward and backward graphs.
+@contextlib.contextmanager
+def _reporting(measure: bool) -> Iterator["Report"]:
+    import torch
 
-    `measure` also times each kernel, for which it runs the backward pass too.
-    The other keywords are those of `torch.compile`. It clears Dynamo's caches.
-    """
-    # Dumped wrappers import this package too, and should not have to load the compiler.
+    from fusegen.debug.observe import Watcher, watching
+    from fusegen.debug.summary import Report
+
+    report = Report()
+    torch.compiler.reset()  # what was compiled earlier would not be seen
+    with watching(Watcher(report.add, report.add_times if measure else None)):
+        yield report
+
+
+def _explained(fn: Callable[..., Any], measure: bool, compile_kwargs: dict[str, Any]) -> Callable[..., "Report"]:
     import torch
 
     from fusegen.backend import compile_graph
     from fusegen.config import resolve
-    from fusegen.debug.dump import assembly
-    from fusegen.debug.observe import MEASURES
-    from fusegen.debug.summary import summarize
 
     if compile_kwargs.pop("backend", "fusegen") != "fusegen":
         raise ValueError("fusegen.explain works only with the backend 'fusegen'")
-    options = resolve(compile_kwargs.get("mode"), compile_kwargs.get("options"))
+    resolve(compile_kwargs.get("mode"), compile_kwargs.get("options"))  # reports a bad option at once
 
     def run(*args: Any, **kwargs: Any) -> "Report":
-        graphs: list[Any] = []
-        backend = functools.partial(compile_graph, observer=graphs.append)
-        torch.compiler.reset()
-        earlier = MEASURES.set(measure)
         try:
-            result = torch.compile(fn, backend=backend, **compile_kwargs)(*args, **kwargs)
-            if measure:
-                _run_backward(result)
+            with _reporting(measure) as report:
+                report.result = torch.compile(fn, backend=compile_graph, **compile_kwargs)(*args, **kwargs)
+                if measure:
+                    _run_backward(report.result)
         finally:
-            MEASURES.reset(earlier)
             torch.compiler.reset()
-        for stages in graphs:
-            if measure and options.target in assembly.CARDS and not stages.resources:
-                assembly.assemble(stages, options.target)
-        return summarize(graphs, result)
+        return report
 
     return run
+
+
+@overload
+def explain(*, measure: bool = False) -> contextlib.AbstractContextManager["Report"]: ...
+@overload
+def explain(fn: Callable[..., Any], *, measure: bool = False, **compile_kwargs: Any) -> Callable[..., "Report"]: ...
+def explain(fn: Callable[..., Any] | None = None, *, measure: bool = False, **compile_kwargs: Any) -> Any:
+    """`explain(fn)(*args)` compiles and runs `fn`, and returns a report of its forward and backward graphs.
+
+    `with explain() as report:` reports every graph that fusegen compiles inside the block, whoever asks for it.
+    `measure` also times each kernel; given a function, it runs the backward pass for that.
+    The other keywords are those of `torch.compile`, and need a function. Both forms clear Dynamo's caches.
+    """
+    if fn is not None:
+        return _explained(fn, measure, compile_kwargs)
+    if compile_kwargs:
+        keywords = ", ".join(compile_kwargs)
+        raise TypeError(f"`with fusegen.explain()` compiles nothing itself, so pass {keywords} to torch.compile")
+    return _reporting(measure)

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -24,7 +24,24 @@ from fusegen.torch_internals.operators import unset_fake_temporarily
 
 Function = Callable[[list[Any]], Any]
 
-MEASURES = ContextVar("measures", default=False)  # graphs compiled while it is set time their kernels on first use
+
+@dataclass(eq=False)
+class Watcher:
+    compiled: Callable[[Stages], None]
+    measured: Callable[[Stages], None] | None = None  # if given, each graph times its kernels on first use
+
+
+_watchers: list[Watcher] = []  # for all threads, since a library may compile on one of its own
+
+
+@contextlib.contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    """Shows it every graph that is compiled meanwhile."""
+    _watchers.append(watcher)
+    try:
+        yield
+    finally:
+        _watchers.remove(watcher)
 
 
 def _dump_root(options: Options) -> str | None:
@@ -37,9 +54,13 @@ def _logs_code() -> bool:
     return output_code_log.propagate and output_code_log.isEnabledFor(logging.DEBUG)
 
 
+def _is_inspected(options: Options) -> bool:
+    return _dump_root(options) is not None or options.edits_dir is not None or options.check or _logs_code()
+
+
 def is_wanted(options: Options) -> bool:
     """Whether anything needs to see the stages."""
-    return _dump_root(options) is not None or options.edits_dir is not None or options.check or _logs_code()
+    return bool(_watchers) or _is_inspected(options)
 
 
 @contextlib.contextmanager
@@ -72,9 +93,13 @@ def _before_first_call(call: Function, look: Callable[[list[Any]], None]) -> Fun
     return watched
 
 
-def _measure(stages: Stages, artifact: Artifact, args: list[Any]) -> None:
+def _measure(stages: Stages, artifact: Artifact, watchers: list[Watcher], args: list[Any]) -> None:
+    if not (waiting := [watcher.measured for watcher in watchers if watcher.measured and watcher in _watchers]):
+        return
     with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
         stages.microseconds = timing.time_kernels(load_wrapper(artifact.files, artifact.constants), args)
+    for measured in waiting:
+        measured(stages)
 
 
 def _apply_edits(stages: Stages, options: Options) -> None:
@@ -99,15 +124,9 @@ def _show(stages: Stages, options: Options, dump: Dump | None, unedited: dict[st
             logging.getLogger("torch.fusegen").warning("fusegen dumped %s to %s", stages.name, dump.folder)
 
 
-def compile_watched(stages: Stages, options: Options, run_stages: Callable[[], Artifact]) -> Artifact | Function:
-    """The artifact, or a function of the list of inputs that runs in its place."""
-    root = _dump_root(options)
-    with unset_fake_temporarily():
-        dump = None if root is None else Dump(root, stages)
-    with leaving_evidence(stages, options, dump):
-        artifact = run_stages()
-    if not (is_wanted(options) or MEASURES.get()):
-        return artifact
+def _instrumented(
+    stages: Stages, options: Options, artifact: Artifact, dump: Dump | None, timers: list[Watcher]
+) -> Function:
     assert stages.generated
     unedited = stages.generated.files
     if options.edits_dir is not None:
@@ -115,10 +134,26 @@ def compile_watched(stages: Stages, options: Options, run_stages: Callable[[], A
     artifact = artifact._replace(files=stages.generated.files, folder=str(dump.folder) if dump else None)
     with unset_fake_temporarily():
         _show(stages, options, dump, unedited)
+        if timers and options.target in assembly.CARDS and not stages.resources:
+            assembly.assemble(stages, options.target)
     with leaving_evidence(stages, options, dump), blame("loading the generated code"):
-        call = checked(stages, artifact, root or "fusegen_debug") if options.check else artifact.load()
+        call = checked(stages, artifact, _dump_root(options) or "fusegen_debug") if options.check else artifact.load()
     if dump:
         call = _before_first_call(call, dump.record)
-    if MEASURES.get():
-        call = _before_first_call(call, lambda args: _measure(stages, artifact, args))
+    if timers:
+        call = _before_first_call(call, lambda args: _measure(stages, artifact, timers, args))
     return call
+
+
+def compile_watched(stages: Stages, options: Options, run_stages: Callable[[], Artifact]) -> Artifact | Function:
+    """The artifact, or a function of the list of inputs that runs in its place."""
+    root, watchers = _dump_root(options), list(_watchers)
+    with unset_fake_temporarily():
+        dump = None if root is None else Dump(root, stages)
+    with leaving_evidence(stages, options, dump):
+        artifact = run_stages()
+    timers = [watcher for watcher in watchers if watcher.measured]
+    call = _instrumented(stages, options, artifact, dump, timers) if timers or _is_inspected(options) else None
+    for watcher in watchers:
+        watcher.compiled(stages)
+    return call or artifact

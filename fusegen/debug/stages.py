@@ -1,8 +1,9 @@
 """What each stage made of one graph."""
 
 import contextlib
+import os
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -29,6 +30,14 @@ class Resources(NamedTuple):
 
 def launches_of(step: Step) -> tuple[Launch, ...]:
     return (step.at_most, step.beyond) if isinstance(step, Choice) else (step,) if isinstance(step, Launch) else ()
+
+
+def places(lines: Iterable[tuple[str, int]], most: int = 6) -> str:
+    """Such as "model.py:12,14 loss.py:3"."""
+    by_file, known = defaultdict(list), sorted({place for place in lines if place[0]})
+    for file, line in known[:most]:
+        by_file[os.path.basename(file)].append(str(line))
+    return " ".join(f"{file}:{','.join(numbers)}" for file, numbers in by_file.items()) + ",..." * (len(known) > most)
 
 
 class PassRun(NamedTuple):

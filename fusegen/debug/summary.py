@@ -1,16 +1,16 @@
 """The facts about compiled graphs that `fusegen.explain` returns and a dump's page shows."""
 
-import os
 import textwrap
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from fusegen.codegen.kernels import short_op
-from fusegen.debug.stages import Resources, Stages, launches_of
+from fusegen.debug.refusals import RefusalInfo, actionable, refusals_of
+from fusegen.debug.stages import PassRun, Resources, Stages, launches_of, places
 from fusegen.debug.timing import bandwidth_share
-from fusegen.ir.program import Call, Origin
+from fusegen.ir.program import Call
 from fusegen.scheduler.plans import Launch
 
 
@@ -27,6 +27,7 @@ class KernelInfo:
     microseconds: float | None = None
     bandwidth_share: float | None = None
     resources: Resources | None = None
+    region: str = ""  # the module or function that was compiled, as a dump names it
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class CallInfo:
     graph: str
     file: str
     line: int
+    region: str = ""
 
     def __str__(self) -> str:
         return self.op
@@ -42,41 +44,19 @@ class CallInfo:
     __repr__ = __str__
 
 
-@dataclass(frozen=True)
-class RefusalInfo:
-    """Two ops that share memory, and why they do not share a kernel."""
-
-    first: Origin
-    second: Origin
-    reason: str
-    graph: str
-
-    def __str__(self) -> str:
-        first, second = (
-            f"{short_op(origin)} ({places([origin[2:4]])})" if origin.file else short_op(origin)
-            for origin in (self.first, self.second)
-        )
-        return f"{first} and {second} stay apart, because {self.reason}"
-
-
-def places(lines: Iterable[tuple[str, int]], most: int = 6) -> str:
-    """Such as "model.py:12,14 loss.py:3"."""
-    by_file, known = defaultdict(list), sorted({place for place in lines if place[0]})
-    for file, line in known[:most]:
-        by_file[os.path.basename(file)].append(str(line))
-    return " ".join(f"{file}:{','.join(numbers)}" for file, numbers in by_file.items()) + ",..." * (len(known) > most)
-
-
 def _table(rows: Sequence[dict[str, str]]) -> list[str]:
-    heads = ("graph", "kind", "name", "calls", "time", "bandwidth", "registers", "lines", "what")
+    heads = ("region", "graph", "kind", "name", "calls", "time", "bandwidth", "registers", "lines", "what")
     shown = [head for head in heads if any(row.get(head) for row in rows)]
+    if len({row["region"] for row in rows}) == 1:
+        shown = [head for head in shown if head != "region"]
     cells = [shown, *([row.get(head, "") for head in shown] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells] if rows else []
 
 
 def _row(kernel: KernelInfo) -> dict[str, str]:
-    row = {"graph": kernel.graph, "kind": "kernel", "name": kernel.name, "calls": str(kernel.launches)}
+    row = {"region": kernel.region, "graph": kernel.graph, "kind": "kernel", "name": kernel.name}
+    row["calls"] = str(kernel.launches)
     if kernel.microseconds is not None:
         row |= {"time": f"{kernel.microseconds:.1f} us", "bandwidth": f"{kernel.bandwidth_share:.0%}"}
     if used := kernel.resources:
@@ -84,31 +64,58 @@ def _row(kernel: KernelInfo) -> dict[str, str]:
     return row | {"lines": places(kernel.lines), "what": f"{kernel.strategy}: {', '.join(kernel.ops)}"}
 
 
-@dataclass(frozen=True)
+def _call_rows(kind: str, calls: Sequence[CallInfo]) -> Iterable[dict[str, str]]:
+    alike = defaultdict(list)
+    for call in calls:
+        alike[call.region, call.graph, call.op.removesuffix(".default")].append((call.file, call.line))
+    for (region, graph, name), lines in alike.items():
+        row = {"region": region, "graph": graph, "kind": kind, "name": name}
+        yield row | {"calls": str(len(lines)), "lines": places(lines)}
+
+
+@dataclass
 class Report:
-    kernels: list[KernelInfo]
-    library_calls: list[CallInfo]
-    fallbacks: list[CallInfo]
-    refusals: list[RefusalInfo]
-    result: Any = field(repr=False)  # what the function returned
+    """It grows as graphs are compiled."""
+
+    kernels: list[KernelInfo] = field(default_factory=list)
+    library_calls: list[CallInfo] = field(default_factory=list)
+    fallbacks: list[CallInfo] = field(default_factory=list)
+    refusals: list[RefusalInfo] = field(default_factory=list)
+    result: Any = field(default=None, repr=False)  # what the function returned
     pass_seconds: dict[str, float] = field(default_factory=dict, repr=False)  # compile time, over all the graphs
+    _runs: set[PassRun] = field(default_factory=set, repr=False)
+    _starts: dict[int, int] = field(default_factory=dict, repr=False)  # in `kernels`, by the id of a graph's stages
+
+    def add(self, stages: Stages) -> None:
+        assert stages.schedule
+        self._starts[id(stages)] = len(self.kernels)
+        self.kernels += _kernels(stages)
+        self.refusals += refusals_of(stages)
+        for step in stages.schedule.steps:
+            if isinstance(step, Call) and step.kind != "support":
+                calls = self.library_calls if step.kind == "library" else self.fallbacks
+                calls.append(CallInfo(step.name, stages.role, *step.origins[0][2:4], stages.name))
+        # A forward and a backward graph both list the passes that ran before they were partitioned.
+        for run in (run for run in stages.passes if run not in self._runs):
+            self.pass_seconds[run.name] = self.pass_seconds.get(run.name, 0) + run.seconds
+        self._runs.update(stages.passes)
+
+    def add_times(self, stages: Stages) -> None:
+        """Of a graph that was added earlier, and has since been measured."""
+        kernels, start = list(_kernels(stages)), self._starts[id(stages)]
+        self.kernels[start : start + len(kernels)] = kernels
 
     def kernels_at(self, line: int, file: str = "") -> list[KernelInfo]:
         """The kernels that compute a line of the user's. `file` is the end of its path."""
         return [k for k in self.kernels if any(n == line and path.endswith(file) for path, n in k.lines)]
 
     def __str__(self) -> str:
-        rows = [_row(kernel) for kernel in self.kernels]
-        for kind, calls in (("library", self.library_calls), ("fallback", self.fallbacks)):
-            for (graph, op), count in Counter((call.graph, call.op) for call in calls).items():
-                where = places((call.file, call.line) for call in calls if (call.graph, call.op) == (graph, op))
-                name = op.removesuffix(".default")
-                rows.append({"graph": graph, "kind": kind, "name": name, "calls": str(count), "lines": where})
-        lines = _table(rows)
-        if self.refusals:
+        calls = *_call_rows("library", self.library_calls), *_call_rows("fallback", self.fallbacks)
+        lines = _table([*map(_row, self.kernels), *calls])
+        if refusals := actionable(self.refusals):
             lines += ["", "Not fused:"]
-            for text, count in Counter(f"{refusal.graph}: {refusal}" for refusal in self.refusals).items():
-                text += f" ({count} times)" * (count > 1)
+            for refusal, count in refusals:
+                text = f"{refusal.graph}: {refusal}" + f" ({count} times)" * (count > 1)
                 lines += textwrap.wrap(text, 120, initial_indent="  ", subsequent_indent="    ")
             lines.append("")
         totals = f"{len(self.kernels)} kernels, {len(self.library_calls)} library calls, "
@@ -144,20 +151,12 @@ def _kernels(stages: Stages) -> Iterable[KernelInfo]:
             taken,
             taken and bandwidth_share(moved[name], taken, first.parts[0].nest.device),
             stages.resources.get(name),
+            stages.name,
         )
 
 
 def summarize(graphs: Sequence[Stages], result: Any = None) -> Report:
-    report = Report([], [], [], [], result)
+    report = Report(result=result)
     for stages in graphs:
-        assert stages.schedule
-        report.kernels.extend(_kernels(stages))
-        report.refusals.extend(RefusalInfo(*refusal, stages.role) for refusal in stages.schedule.refusals)
-        for step in stages.schedule.steps:
-            if isinstance(step, Call) and step.kind != "support":
-                calls = report.library_calls if step.kind == "library" else report.fallbacks
-                calls.append(CallInfo(step.name, stages.role, step.origins[0].file, step.origins[0].line))
-    # A forward and a backward graph both list the passes that ran before they were partitioned.
-    for run in {id(run): run for stages in graphs for run in stages.passes}.values():
-        report.pass_seconds[run.name] = report.pass_seconds.get(run.name, 0) + run.seconds
+        report.add(stages)
     return report

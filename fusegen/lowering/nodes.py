@@ -132,10 +132,14 @@ def is_mutating_region(node: fx.Node) -> bool:
     return op_name(node.target) == "auto_functionalized_v2" and op_name(node.args[0]) == "invoke_subgraph"
 
 
+def is_users(file: str) -> bool:
+    return bool(file) and not file.startswith(_TORCH_FOLDER)
+
+
 def origin_of(node: fx.Node) -> Origin:
     """The innermost line that is the user's and not PyTorch's."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
+    own = [frame for frame in frames if is_users(frame[0])] or frames
     file, line, code = own[-1] if own else ("", 0, "")
     return Origin(op_name(node.target), node.name, file, int(line), code.strip())
 

@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ import torch.nn.functional as F
 import fusegen
 from fusegen import scheduler, tuning
 from fusegen.capture import GRAPH_PASSES
+from fusegen.runtime.cpp import toolchain
+from fusegen.torch_internals import profiler
 from tests.debug.helpers import arguments, compiled, line_of, only, plant, run_everything, run_script, two_kernels
 
 
@@ -45,7 +48,7 @@ def test_folders_tell_role_recompile_and_rank(device, tmp_path, monkeypatch):
     fn = compiled(wave)
     fn(torch.randn(4, device=device, requires_grad=True))
     fn(torch.randn(4, device=device))
-    names = {path.name for path in (tmp_path / "mes dépôts").iterdir()}
+    names = {path.name for path in (tmp_path / "mes dépôts").glob("*/")}
     assert names == {"wave_0_0_forward_rank3", "wave_0_0_backward_rank3", "wave_0_1_inference_rank3"}
     assert run_everything(tmp_path / "mes dépôts" / "wave_0_0_backward_rank3") == {0}  # although it never ran
 
@@ -60,14 +63,14 @@ def test_wrappers_and_kernels_run_alone(device, tmp_path, capsys, dynamic):
     table = torch.randn(5, 3, device=device, requires_grad=True)
     tokens, labels = torch.randint(5, (40,), device=device), torch.randint(3, (40,), device=device)
     compiled(loss, dynamic, debug_dir=tmp_path)(table, tokens, labels, torch.zeros(7, device=device)).backward()
-    assert [run_everything(folder) for folder in tmp_path.iterdir()] == [{0}, {0}]
+    assert [run_everything(folder) for folder in tmp_path.glob("*/")] == [{0}, {0}]
     assert "of a copy's bandwidth" in capsys.readouterr().out
 
 
 def test_the_halves_of_a_split_reduction_run_alone(either_device, tmp_path):
     compiled(lambda x: x.var(), debug_dir=tmp_path, target="tiny")(torch.randn(1000, device=either_device))
     assert len(list(tmp_path.glob("*/kernels/*"))) == 2
-    assert run_everything(only(tmp_path.iterdir())) == {0}
+    assert run_everything(only(tmp_path.glob("*/"))) == {0}
 
 
 def test_an_edited_kernel_is_judged_in_a_new_process(device, tmp_path):
@@ -97,13 +100,23 @@ def test_a_program_uses_an_edit(either_device, tmp_path):
         compiled(two_kernels, edits_dir=tmp_path / "missing")(x, weight)
 
 
+def test_an_edit_outlives_its_kernels_name(either_device, tmp_path):
+    x, weight = arguments(either_device)
+    with mock.patch("fusegen.codegen.wrapper.name_stem", return_value="older"):
+        compiled(two_kernels, debug_dir=tmp_path)(x, weight)
+    assert plant(tmp_path, "2.5", "3.5").stem == "older_1"
+    with pytest.warns(UserWarning, match="runs the edited"):
+        result = compiled(two_kernels, edits_dir=tmp_path)(x, weight)
+    torch.testing.assert_close(result, (torch.relu(x + 1.5) @ weight * 3.5).softmax(-1))
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_failed_compile_leaves_a_reproducer(device, tmp_path, monkeypatch, dynamic):
     with monkeypatch.context() as patch:
         patch.setattr("fusegen.backend.generate", lambda *_, **__: 1 / 0)
         with pytest.raises(Exception, match=r"repro\.py"):
             compiled(two_kernels, dynamic, debug_dir=tmp_path)(*arguments(device))
-        folder = only(tmp_path.iterdir())
+        folder = only(tmp_path.glob("*/"))
         assert {"graph.txt", "ir.txt", "schedule.txt"} < {path.name for path in folder.iterdir()}
         with pytest.raises(Exception, match="ZeroDivisionError"):
             run_script(folder / "repro.py")
@@ -149,9 +162,32 @@ def test_the_profiler_shows_kernels_by_name(device):
     assert "add_relu_0" in {event.name for event in profile.events()}
 
 
+@pytest.mark.quick
+@pytest.mark.skipif(not toolchain.compiler(), reason="needs a C++ compiler")
+def test_the_profiler_shows_cpp_kernels_and_only_then_are_events_made(tmp_path):
+    fn, args = compiled(two_kernels, cpu_target="cpp", debug_dir=tmp_path), arguments("cpu")
+    with mock.patch.object(profiler, "event", wraps=profiler.event) as event:
+        fn(*args)
+        assert not event.called
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            fn(*args)
+        fn(*args)
+        assert event.call_count == 2
+    dumped = {path.stem for path in tmp_path.glob("*/kernels/*.cpp")}
+    assert len(dumped) == 2 and dumped < {event.name for event in profile.events()}
+
+
+def test_the_index_spares_a_page_of_the_users(device, tmp_path):
+    (tmp_path / "index.html").write_text("mine")
+    compiled(lambda x: x.sin(), debug_dir=tmp_path)(torch.ones(2, device=device))
+    assert (tmp_path / "index.html").read_text() == "mine"
+    assert "lambda_0_0_inference/index.html" in (tmp_path / "fusegen_index.html").read_text()
+    assert "../fusegen_index.html" in only(tmp_path.glob("*/index.html")).read_text()
+
+
 def test_every_pass_is_timed_and_its_changes_are_shown(device, tmp_path):
     report = fusegen.explain(two_kernels, options={"debug_dir": tmp_path})(*arguments(device))
-    folder = only(tmp_path.iterdir())
+    folder = only(tmp_path.glob("*/"))
     listed = re.findall(r"(.+?)  +(.+)", (folder / "passes.txt").read_text())
     on_graphs = [run.__name__ for run, roles, *_ in GRAPH_PASSES if {"dynamo", "inference"} & set(roles)]
     on_schedules = [run.__name__ for run in (*scheduler.PASSES, *tuning.PASSES)]

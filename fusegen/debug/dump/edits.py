@@ -44,6 +44,27 @@ def _changed(root: Path) -> Iterator[tuple[Path, str, str, str]]:
                 yield file, path, key, code
 
 
+def _renamed(files: Mapping[str, str], path: str, key: str, code: str) -> tuple[str, str] | None:
+    """The path and code of an edit whose kernel now has the same code and number, under another name."""
+    old = Path(path).stem
+    for candidate, text in files.items():
+        new = Path(candidate).stem
+        is_same_number = new.rpartition("_")[2] == old.rpartition("_")[2]
+        if is_same_number and _keys({path: _rename(text, new, old)})[path] == key:
+            return candidate, _rename(code, old, new)
+    return None
+
+
+def _rename(code: str, old: str, new: str) -> str:
+    return re.sub(rf"\b(launch_)?{re.escape(old)}\b", rf"\g<1>{new}", code)
+
+
+def _is_of(folder: str, graph: str) -> bool:
+    """By Dynamo's numbers and the role, because earlier versions gave a module's graphs another name."""
+    numbers = re.search(r"_\d+_\d+_[a-z]+$", graph)
+    return numbers[0] in folder if numbers else folder.startswith(graph)
+
+
 def find(edits_dir: str, graph: str, files: Mapping[str, str]) -> dict[str, str]:
     """The replacements for a graph's files. Of several edits of one file, the latest wins."""
     if not (root := Path(edits_dir).expanduser()).is_dir():
@@ -55,7 +76,9 @@ def find(edits_dir: str, graph: str, files: Mapping[str, str]) -> dict[str, str]
     for file, path, key, code in changed:
         if keys.get(path) == key:
             found[path] = file, code
-        elif file.parents[path.count("/")].name.startswith(graph):
+        elif renamed := _renamed(files, path, key, code):
+            found[renamed[0]] = file, renamed[1]
+        elif _is_of(file.parents[path.count("/")].name, graph):
             warnings.warn(f"fusegen ignores {file}: the code that it was edited from has changed", stacklevel=1)
     for file, _ in found.values():
         warnings.warn(f"fusegen runs the edited {file}", stacklevel=1)

@@ -15,7 +15,8 @@ from torch import fx
 from fusegen.codegen.kernels import describe
 from fusegen.debug import samples
 from fusegen.debug.check.cases import Cases, whole_reference
-from fusegen.debug.dump import edits, page
+from fusegen.debug.dump import edits
+from fusegen.debug.page.site import write_pages
 from fusegen.debug.stages import Stages
 from fusegen.ir.printer import format_operation, format_program
 from fusegen.ir.program import Call
@@ -159,5 +160,6 @@ class Dump:
         """Writes the eager reference, the cases, the manifest of edits and the report."""
         assert self.stages.generated
         files = {edits.MANIFEST: edits.manifest(unedited, self.stages.generated.files)}
-        files |= {"eager.py": whole_reference(self.stages), "index.html": page.render(self.stages)}
+        files |= {"eager.py": whole_reference(self.stages)}
         write(self.folder, files | _case_files(self.stages))
+        write_pages(self.folder, self.stages)

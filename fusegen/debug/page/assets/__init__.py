@@ -1,0 +1,1 @@
+"""Templates, styles and scripts. This file makes them part of the wheel."""
