@@ -91,7 +91,7 @@ def race(eager, compiled, batch):
 def main():
     warnings.filterwarnings("ignore", message=".*interpreter")
     logging.getLogger("torch._dynamo").setLevel(logging.ERROR)  # it remarks on the optimizer's profiler hook
-    earlier = set(DUMP.glob("*/*"))
+    earlier = set(DUMP.glob("*/*/"))
     if torch.cuda.is_available():
         device, shape, options = "cuda", (32, 512, 256), {}
         print(f"Training on {torch.cuda.get_device_name()}")
@@ -110,7 +110,7 @@ def main():
     shown = next((kernel for kernel in report.kernels if "silu" in kernel.name), report.kernels[0])
     print(f"\nThe kernel {shown.name}:\n\n{shown.source}")
     print("Each graph has a folder with its kernels. Open a report, or run the wrapper.py beside it:")
-    for folder in sorted(set(DUMP.glob("*/*")) - earlier):
+    for folder in sorted(set(DUMP.glob("*/*/")) - earlier):
         print(f"  {folder.resolve() / 'index.html'}  ({len(list(folder.glob('kernels/*')))} kernels)")
 
 
