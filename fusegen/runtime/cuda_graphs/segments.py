@@ -14,8 +14,8 @@ import torch
 
 from fusegen.runtime.cuda_graphs.pool import Pool, alias, placed
 from fusegen.torch_internals.cuda import nccl_ranks
-from fusegen.torch_internals.operators import tree_leaves, tree_map_only
 from fusegen.torch_internals.tensors import empty_cuda, set_lazy_bits, storage_id_of
+from fusegen.torch_internals.trees import tree_leaves, tree_map_only
 
 
 class _Handler(threading.local):
