@@ -10,6 +10,7 @@ from torch import fx
 from fusegen import capture, lowering, scheduler, tuning
 from fusegen.capture.attention.matching import AttentionSupport
 from fusegen.capture.boundary.global_state import allows_tf32
+from fusegen.capture.tracing import trace_whole
 from fusegen.codegen import entry_of, generate
 from fusegen.config import Options, resolve
 from fusegen.debug import observe
@@ -22,6 +23,8 @@ from fusegen.scheduler.launches.cuda_graphs import plan_replay
 from fusegen.scheduler.plans import Context, Schedule
 from fusegen.targets import attention_readiness, generates_for, machine_facts, target_of
 from fusegen.torch_internals import warn_of_unchecked_version
+from fusegen.torch_internals.aot_cache import is_precompiling
+from fusegen.tuning.variants import possible_launches
 
 Observer = Callable[[Stages], None]
 NODES_PER_WORKER = 40
@@ -38,6 +41,7 @@ class Compiler:
     earlier: list[PassRun] = dataclasses.field(default_factory=list)  # the passes on Dynamo's and the joint graph
     # Read now, while Dynamo's guard for it holds. A backward graph is compiled later.
     allows_tf32: bool = dataclasses.field(default_factory=allows_tf32)
+    builds_ahead: bool = False  # every graph gives an Artifact with its binaries, for a process with no compiler
 
     def improve(self, graph: fx.GraphModule, role: str, name: str) -> None:
         with observe.leaving_evidence(stages := Stages(name, role, graph, self.earlier), self.options):
@@ -46,9 +50,14 @@ class Compiler:
     def compile(self, graph: fx.GraphModule, role: str, name: str, is_body: bool = False) -> Any:
         """An Artifact, or a function of the list of inputs. The body of a branch or loop skips the graph passes."""
         stages = Stages(name, role, graph, list(self.earlier))
-        compiled = observe.compile_watched(stages, self.options, lambda: self._run_stages(stages, is_body))
+        run_stages = functools.cache(lambda: self._run_stages(stages, is_body))
+        compiled = observe.compile_watched(stages, self.options, run_stages)
         if self.observer:
             self.observer(stages)
+        if self.builds_ahead and not is_body:
+            assert stages.schedule and stages.generated
+            with stages.running("building the kernels"):
+                return run_stages().with_builds(possible_launches(stages.schedule, stages.generated))
         return compiled
 
     def _run_stages(self, stages: Stages, is_body: bool) -> Artifact:
@@ -108,7 +117,16 @@ def compile_graph(
     # A cached graph has no stages to show, so a watched compile skips that cache. Its kernels are still cached.
     is_watched = observer is not None or observe.is_wanted(chosen)
     key = None if is_watched else cache.digest(chosen, machine_facts(chosen), cache.source_digest())
-    return capture.trace(graph, example_inputs, Compiler(chosen, observer), _OPS, chosen, key)
+    compiler = Compiler(chosen, observer, builds_ahead=is_precompiling())
+    return capture.trace(graph, example_inputs, compiler, _OPS, chosen, key)
+
+
+def compile_whole(
+    graph: fx.GraphModule, fakes: Sequence[Any], options: Options, name: str
+) -> tuple[Artifact, list[int]]:
+    """What `fusegen.save` calls. It also gives the positions of the inputs that the graph mutates."""
+    warn_of_unchecked_version()
+    return trace_whole(graph, fakes, Compiler(options, builds_ahead=True), _OPS, options, name)
 
 
 compile_graph.reset = forget_recordings  # type: ignore[attr-defined]  # torch.compiler.reset() calls it

@@ -15,8 +15,8 @@ MAX_FILES = 12
 
 # Each may import those before it.
 LAYERS = """
-    torch_internals runtime ir errors config capture lowering scheduler codegen targets tuning debug backend repro
-    explain switch doctor cli
+    torch_internals runtime ir errors config capture lowering scheduler codegen targets tuning debug backend shipping
+    repro explain switch doctor cli
 """.split()
 # These patch Triton, or name its private modules.
 OTHERS_PRIVATE_NAMES = {Path("runtime/triton/interpreter.py"), Path("runtime/device.py")}

@@ -7,8 +7,9 @@ from typing import Any, Protocol
 from torch import fx
 
 from fusegen.capture.boundary.cache_key import graph_store
-from fusegen.capture.boundary.eager_calls import refuse_streams, refuses_inputs, with_call_checks
+from fusegen.capture.boundary.eager_calls import call_checks, refuse_streams, refuses_inputs
 from fusegen.capture.boundary.global_state import settings_read_by
+from fusegen.capture.boundary.precompiled import Precompiled, entry_store
 from fusegen.capture.decompositions.table import OpSupport, decompositions
 from fusegen.capture.saving import choose_saved, with_draws_saved
 from fusegen.config import Options
@@ -16,6 +17,8 @@ from fusegen.errors import blame
 from fusegen.runtime.artifact import Artifact
 from fusegen.runtime.collector import without_garbage_collection
 from fusegen.torch_internals import aot_autograd
+from fusegen.torch_internals.aot_cache import is_precompiling
+from fusegen.torch_internals.aot_export import compile_inference
 from fusegen.torch_internals.dynamo import guard_every_tensor, guard_settings
 from fusegen.torch_internals.naming import attribute_name, frame_name, optimizer_names
 
@@ -84,10 +87,31 @@ def trace(
         return aot_autograd.min_cut_partition(joint, inputs, choose, with_draws_saved, **settings)
 
     table, store = decompositions(ops, options.eager_random), graph_store(cache_salt) if cache_salt else None
+    entries: list[bytes] = []
+    if is_precompiling():
+        store = entry_store(entries)
     # Tracing makes millions of objects that stay alive, and the collector would walk them again and again.
     with without_garbage_collection():
         compiled, mutated = aot_autograd.run_aot_autograd(
             graph, example_inputs, compile_as, store, partition_fn=partition, decompositions=table
         )
     inputs = [*aot_autograd.attributes_of(graph).values(), *example_inputs]
-    return with_call_checks(compiled, graph, inputs, mutated, name)
+    checks = call_checks(graph, inputs, mutated, name)
+    call = checks.around(compiled, graph)
+    return Precompiled(call, entries, checks) if is_precompiling() else call
+
+
+def trace_whole(
+    graph: fx.GraphModule, fakes: Sequence[Any], compiler: Compiler, ops: OpSupport, options: Options, name: str
+) -> tuple[Artifact, list[int]]:
+    """An exported graph as one artifact for inference, and the positions of the inputs that it mutates."""
+    compiler.improve(graph, "dynamo", name)
+    names = [node.name for node in graph.graph.find_nodes(op="placeholder")]
+
+    def compile_named(module: fx.GraphModule) -> Any:
+        for node, user_name in zip(module.graph.find_nodes(op="placeholder"), names, strict=True):
+            node.meta["user_name"] = user_name
+        return compiler.compile(module, "inference", name)
+
+    with without_garbage_collection():
+        return compile_inference(graph, fakes, compile_named, decompositions=decompositions(ops, options.eager_random))

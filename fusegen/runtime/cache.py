@@ -11,6 +11,8 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+from fusegen.torch_internals import aot_artifacts
+
 FORMAT = b"fusegen cache 1\n"
 KINDS = ("graphs", "kernels", "libraries", "tuning")
 DEFAULT_MEGABYTES = 2048
@@ -74,8 +76,21 @@ def _read(path: Path) -> bytes | None:
     return content
 
 
+def _shared_key(kind: str, key: str) -> str:
+    return key if kind == "graphs" else f"fusegen-{kind}-{key}"
+
+
+def _share(kind: str, key: str, content: bytes) -> None:
+    """With `torch.compiler.save_cache_artifacts`. AOTAutograd does so itself for the graphs that it uses."""
+    if kind != "graphs":
+        aot_artifacts.record(_shared_key(kind, key), content)
+
+
 def read(kind: str, key: str) -> bytes | None:
-    return _read(root() / kind / f"{key}.entry")
+    content = _read(root() / kind / f"{key}.entry") or next(aot_artifacts.received(_shared_key(kind, key)), None)
+    if content:
+        _share(kind, key, content)
+    return content
 
 
 def read_all(kind: str, key: str) -> Iterator[bytes]:
@@ -84,6 +99,7 @@ def read_all(kind: str, key: str) -> Iterator[bytes]:
         for path in sorted((root() / kind).glob(f"{key}.*.entry")):
             if (content := _read(path)) is not None:
                 yield content
+    yield from aot_artifacts.received(_shared_key(kind, key))
 
 
 def _trim(limit: int) -> None:
@@ -110,6 +126,7 @@ def _count_written(size: int) -> None:
 
 def write(kind: str, key: str, content: bytes) -> None:
     """Readers see the whole entry or none of it."""
+    _share(kind, key, content)
     folder, partial = root() / kind, None
     try:
         root().mkdir(mode=0o700, parents=True, exist_ok=True)

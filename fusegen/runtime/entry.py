@@ -4,6 +4,7 @@ Dynamo guards the inputs of a forward graph. Nothing guards those of a backward 
 autograd's own formulas can hand it tensors with other strides, dtypes or dispatch bits than were traced.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -121,4 +122,12 @@ def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...
     """A fast function that gives the items at these positions, always as a tuple."""
     if len(positions) > 1:
         return operator.itemgetter(*positions)
-    return (lambda items: (items[positions[0]],)) if positions else (lambda items: ())
+    return functools.partial(_pick_one, positions[0]) if positions else _pick_none  # a lambda could not be pickled
+
+
+def _pick_one(position: int, items: Sequence[Any]) -> tuple[Any, ...]:
+    return (items[position],)
+
+
+def _pick_none(_: Sequence[Any]) -> tuple[Any, ...]:
+    return ()

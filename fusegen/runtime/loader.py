@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 
-from fusegen.runtime.cpp.library import Library
+from fusegen.runtime.builds import Builds, BuiltKernel, platform_facts
+from fusegen.runtime.cpp.library import CppKernel, Library
 
 CONSTANTS_FILE = "constants.pt"
-_loading: dict[str, tuple[Mapping[str, str], Mapping[str, Any]]] = {}  # by folder: files and constants
+_loading: dict[str, tuple[Mapping[str, str], Mapping[str, Any], Builds | None]] = {}  # by folder; see load_wrapper
 
 
 def _run(path: str, source: str) -> types.ModuleType:
@@ -43,19 +44,34 @@ class Kernels:
         self.folder = os.path.dirname(os.path.abspath(wrapper_path))
         self._files: Mapping[str, str] = {}
         self._constants: Any = None
+        builds = None
         if self.folder in _loading:
-            self._files, self._constants = _loading[self.folder]
+            self._files, self._constants, builds = _loading[self.folder]
+        self._built, self._built_library = (builds.kernels, builds.open_library()) if builds else ({}, None)
         self.loaded: dict[str, Any] = {}
         self.library = Library()  # of the C++ kernels
 
     def load(self, name: str) -> Any:
         if (source := self._source(f"kernels/{name}.cpp")) is not None:
-            self.loaded[name] = self.library.add(name, source)
-        elif (source := self._source(relative := f"kernels/{name}.py")) is not None:
-            self.loaded[name] = getattr(_run(os.path.join(self.folder, relative), source), name)
+            self.loaded[name] = self._cpp_kernel(name, source)
+        elif (source := self._source(f"kernels/{name}.py")) is not None:
+            self.loaded[name] = self._triton_kernel(name, source)
         else:
             raise FileNotFoundError(f"{self.folder} has neither kernels/{name}.py nor kernels/{name}.cpp")
         return self.loaded[name]
+
+    def _cpp_kernel(self, name: str, source: str) -> CppKernel:
+        if self._built_library is None:
+            return self.library.add(name, source)
+        kernel = CppKernel(name, source, self.library)
+        kernel.bind(self._built_library)
+        return kernel
+
+    def _triton_kernel(self, name: str, source: str) -> Any:
+        def from_source() -> Any:
+            return getattr(_run(os.path.join(self.folder, f"kernels/{name}.py"), source), name)
+
+        return BuiltKernel(name, source, self._built[name], from_source) if name in self._built else from_source()
 
     def _source(self, relative: str) -> str | None:
         if self._files:
@@ -69,10 +85,12 @@ class Kernels:
         return self._constants[name]
 
 
-def load_wrapper(files: Mapping[str, str], constants: Mapping[str, Any], folder: str | None = None) -> types.ModuleType:
+def load_wrapper(
+    files: Mapping[str, str], constants: Mapping[str, Any], folder: str | None = None, builds: Builds | None = None
+) -> types.ModuleType:
     """Run the wrapper's module. `folder` is where the same files have been written, if anywhere."""
     folder = os.path.abspath(folder or _in_memory(files.values()))
-    _loading[folder] = (files, constants)
+    _loading[folder] = (files, constants, builds if builds and builds.platform == platform_facts() else None)
     try:
         return _run(os.path.join(folder, "wrapper.py"), files["wrapper.py"])
     finally:

@@ -124,8 +124,9 @@ def run_aot_autograd(
         "force_non_lazy_backward_lowering": True,  # its kernels then build while the forward pass runs
         "donated_buffer": True,
         "bundled_autograd_cache": True,
-        "enable_autograd_cache": torch._functorch.config.enable_autograd_cache and store is not None,
+        "enable_autograd_cache": store is not None and (torch._functorch.config.enable_autograd_cache or not store.key),
         "enable_remote_autograd_cache": False,
+        "autograd_cache_allow_custom_autograd_functions": True,  # our key covers both of their graphs
     }
     if torch._functorch.config.backward_pass_autocast == "same_as_forward":
         config["backward_pass_autocast"] = "off"  # as in eager, where `backward()` is called outside autocast

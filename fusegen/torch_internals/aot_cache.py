@@ -9,13 +9,20 @@ from unittest import mock
 import torch
 import torch._functorch.config
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.aot_compile_types import SerializableCallable
 from torch._functorch._aot_autograd import autograd_cache
+from torch._functorch._aot_autograd.aot_autograd_result import deserialize_bundled_cache_entry
+from torch._higher_order_ops.effects import _get_effect
 from torch._inductor.output_code import OutputCode
+
+__all__ = ["SerializableCallable"]
 
 
 class Store(NamedTuple):
     # Takes Dynamo's graph, its inputs and torch's settings. None means that the graph must not be cached.
-    key: Callable[[fx.GraphModule, Sequence[Any], Any], str | None]
+    # With no function, nothing is looked up, and every graph is written.
+    key: Callable[[fx.GraphModule, Sequence[Any], Any], str | None] | None
     read: Callable[[str], Iterable[bytes]]  # a key has one entry for each set of guards on sizes
     write: Callable[[str, bytes], None]
 
@@ -49,6 +56,38 @@ class Compiled(OutputCode):
         """Kernels have cache entries of their own."""
 
 
+def is_precompiling() -> bool:
+    """Whether the backend has been called by `aot_compile`."""
+    return torch._functorch.config.force_autograd_cache and torch._functorch.config.bypass_autograd_cache_key
+
+
+def function_of(entry: bytes) -> Callable[..., Any]:
+    """What was written to a Store, without its guards."""
+    return deserialize_bundled_cache_entry(pickle.loads(entry))
+
+
+def checkpoint_context_of(region: fx.GraphModule) -> Any:
+    """The `context_fn` that was given to `checkpoint`, if any."""
+    return region.meta.get("_checkpoint_context_fn")
+
+
+def declared_effect(op: Any) -> str:
+    return str(_get_effect(op))
+
+
+@contextlib.contextmanager
+def probing() -> Iterator[None]:
+    """New tensors are fake, in the mode of the graph that is being compiled, and autograd stays on this thread."""
+    mode = torch._guards.TracingContext.get().fake_mode
+    with (
+        mode,
+        enable_python_dispatcher(),
+        mode.shape_env.ignore_fresh_unbacked_symbols(),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        yield
+
+
 @contextlib.contextmanager
 def caching_in(store: Store, results: list[Compiled]) -> Iterator[None]:
     """AOTAutograd stores its results and checks their guards, but under our keys and in our cache.
@@ -60,7 +99,11 @@ def caching_in(store: Store, results: list[Compiled]) -> Iterator[None]:
 
     def key(graph: fx.GraphModule, inputs: Sequence[Any], *_: Any, **__: Any) -> tuple[str, list[str]]:
         # PyTorch's own key imports all of Inductor, which takes seconds.
-        autograd_cache.check_cacheable(graph)
+        if store.key is None:
+            return "fusegen-precompiled", []
+        for module in graph.modules():
+            if isinstance(module, fx.GraphModule):
+                autograd_cache.check_cacheable(module)
         guarded = torch._C._dynamo.guards.GlobalStateGuard().__getstate__()
         if (found := store.key(graph, inputs, (guarded, torch._functorch.config.save_config_portable()))) is None:
             raise autograd_cache.BypassAOTAutogradCache("its meaning may differ in another process")

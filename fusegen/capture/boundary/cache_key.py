@@ -1,5 +1,6 @@
 """Everything about one of Dynamo's graphs and its inputs that decides what it compiles to, as a cache key."""
 
+import functools
 import hashlib
 from collections import Counter
 from collections.abc import Container, Sequence
@@ -7,29 +8,41 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
+from fusegen.capture.boundary import custom_ops
 from fusegen.capture.boundary.global_state import ambient_facts
 from fusegen.runtime import cache
 from fusegen.torch_internals.aot_autograd import attributes_of
-from fusegen.torch_internals.aot_cache import Store
-from fusegen.torch_internals.operators import FakeTensor, HigherOrderOperator, OpOverload, OpOverloadPacket
+from fusegen.torch_internals.aot_cache import Store, checkpoint_context_of
+from fusegen.torch_internals.operators import FakeTensor, HigherOrderOperator, OpOverload
 from fusegen.torch_internals.tensors import base_of, storage_id_of
 
 _ANNOTATIONS = ("custom", "memory_budget", "recompute")
+_HIGHER_ORDER_OPS = ("autograd_function_apply", "tag_activation_checkpoint")  # which tracing takes apart
 
 
 def _is_self_contained(module: fx.GraphModule, node: fx.Node, attributes: Container[str]) -> bool:
-    """Whether the graph's source determines what the node does. A custom op's implementation, for one, may change."""
+    """Whether the graph's source determines what the node does. Custom ops are looked into apart."""
     if isinstance(node.meta.get("example_value"), torch.SymFloat):
         return False  # tracing may fix its value, and the cache keeps guards only on integers
     if node.op in ("get_attr", "call_module"):
         is_input = node.target in attributes  # AOTAutograd passes those in
         return is_input or isinstance(getattr(module, node.target, None), fx.GraphModule)
-    if isinstance(node.target, HigherOrderOperator):
-        return node.target.name() == "autograd_function_apply"
-    if isinstance(node.target, OpOverload | OpOverloadPacket):
-        return str(node.target).startswith(("aten.", "prims.", "fusegen."))
-    return True
+    return not isinstance(node.target, HigherOrderOperator) or node.target.name() in _HIGHER_ORDER_OPS
+
+
+def _checkpoint_policy(module: fx.GraphModule) -> str | None:
+    """A region's `context_fn`, which is not in the source. None if it is code that may change."""
+    if (policy := checkpoint_context_of(module)) is None:
+        return ""
+    if getattr(policy, "cache_hash", None) is not None:  # PyTorch's way for the user to vouch for it
+        return repr(policy.cache_hash)
+    if isinstance(policy, functools.partial) and policy.func is create_selective_checkpoint_contexts:
+        saved = policy.args[0] if policy.args else None
+        if isinstance(saved, list) and all(isinstance(op, OpOverload) for op in saved):
+            return repr((policy.args, policy.keywords))
+    return None
 
 
 def _layout(tensor: torch.Tensor) -> object:
@@ -62,10 +75,16 @@ def _fingerprint(graph: fx.GraphModule, inputs: Sequence[Any]) -> object:
     facts = [_input_facts(example, seen) for example in inputs]
     attributes = attributes_of(graph)
     is_self_contained = all(_is_self_contained(*pair, attributes) for pair in nodes)
-    if None in facts or hasattr(graph, "saved_tensors_hooks_pack_0") or not is_self_contained:
+    policies = [*map(_checkpoint_policy, modules)]
+    if None in (*facts, *policies) or hasattr(graph, "saved_tensors_hooks_pack_0") or not is_self_contained:
+        return None
+    calls = {custom_ops.call_facts(node): node for _, node in nodes if custom_ops.is_custom(node.target)}
+    behaviours = {call: custom_ops.behaviour(node) for call, node in calls.items()}
+    if None in behaviours.values():
         return None
     notes = [(node.name, key, repr(node.meta[key])) for _, node in nodes for key in _ANNOTATIONS if key in node.meta]
-    return [module.code for module in modules], notes, facts, _base_facts(inputs), ambient_facts(graph)
+    sources = [module.code for module in modules]
+    return sources, notes, policies, behaviours, facts, _base_facts(inputs), ambient_facts(graph)
 
 
 def graph_store(salt: str) -> Store:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -32,23 +32,34 @@ def refuses_inputs(inputs: Sequence[Any], name: str) -> bool:
     return is_refused
 
 
-def with_call_checks(
-    compiled: Callable[..., Any], graph: fx.GraphModule, inputs: Sequence[Any], mutated: Collection[int], name: str
-) -> Callable[..., Any]:
-    """`inputs` and `mutated` count the tensors that Dynamo keeps on the module, which come before the arguments."""
+class CallChecks(NamedTuple):
+    name: str
+    aliasing: Aliasing | None
+    attributes: tuple[Any, ...]  # the tensors that Dynamo keeps on the module, which come before the arguments
+
+    def around(self, compiled: Callable[..., Any], eager: Callable[..., Any] | None) -> Callable[..., Any]:
+        name, attributes = self.name, self.attributes
+        overlaps_as_traced = self.aliasing.holds if self.aliasing else None
+
+        def call(*args: Any) -> Any:
+            if has_tangent(attributes + args):
+                reason = "its inputs carry tangents of forward-mode AD"
+            elif overlaps_as_traced and not overlaps_as_traced(attributes + args):
+                reason = "it mutates inputs that overlap in memory otherwise than when it was compiled"
+            else:
+                return compiled(*args)
+            if eager is None:
+                raise RuntimeError(f"fusegen cannot run this call of the loaded {name}, because {reason}")
+            _warn(f"a call of {name}", reason)
+            return eager(*args)
+
+        return call
+
+
+def call_checks(graph: fx.GraphModule, inputs: Sequence[Any], mutated: Collection[int], name: str) -> CallChecks:
+    """`inputs` and `mutated` count the tensors that Dynamo keeps on the module."""
     placeholders = graph.graph.find_nodes(op="placeholder")
     attributes = tuple(inputs[: len(inputs) - len(placeholders)])
     traced = [*attributes, *(node.meta.get("example_value") for node in placeholders)]
     aliasing = Aliasing(inputs, traced, mutated) if mutated else None
-    overlaps_as_traced = aliasing.holds if aliasing and len(aliasing.positions) > 1 else None
-
-    def call(*args: Any) -> Any:
-        if has_tangent(attributes + args):
-            _warn(f"a call of {name}", "its inputs carry tangents of forward-mode AD")
-        elif overlaps_as_traced and not overlaps_as_traced(attributes + args):
-            _warn(f"a call of {name}", "it mutates inputs that overlap in memory otherwise than when it was compiled")
-        else:
-            return compiled(*args)
-        return graph(*args)
-
-    return call
+    return CallChecks(name, aliasing if aliasing and len(aliasing.positions) > 1 else None, attributes)

@@ -74,10 +74,14 @@ def _shares(kernels: Sequence[CppKernel]) -> list[list[CppKernel]]:
     return [share for share in shares if share]
 
 
-def _build(kernels: Sequence[CppKernel]) -> None:
+def joined_source(kernels: Sequence[CppKernel]) -> str:
     source = "".join(f'#line 1 "{kernel.name}.cpp"\n{kernel.source}\n' for kernel in kernels)
     # Headers name the user's lines, and moving those should not cost a build.
-    built = toolchain.build(re.sub(r"^//.*", "", source, flags=re.MULTILINE))
+    return re.sub(r"^//.*", "", source, flags=re.MULTILINE)
+
+
+def _build(kernels: Sequence[CppKernel]) -> None:
+    built = toolchain.build(joined_source(kernels))
     for kernel in kernels:
         kernel.bind(built)
 

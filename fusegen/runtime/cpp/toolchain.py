@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import hashlib
 import os
 import platform
 import re
@@ -23,6 +24,8 @@ _FLAGS = (
     " -fno-exceptions -fno-rtti -fvisibility=hidden -fPIC -shared -pipe -w -Wno-psabi"
 )
 _MACHINE_FLAGS = {"x86_64": "-march=native -mprefer-vector-width=512"}
+# The flags of an x86 processor that a compiler may rely on. The rest differ between hosts of one kind.
+_INSTRUCTION_SETS = re.compile(r"s?sse.*|avx.*|apx.*|fma4?|bmi[12]|pni|f16c|abm|adx|popcnt|movbe|gfni|xop|tbm")
 
 
 class BuildError(RuntimeError):
@@ -52,17 +55,29 @@ def _own_flags() -> tuple[str, ...]:
     )
 
 
+def _processor() -> list[str]:
+    try:
+        facts = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    except OSError:
+        return [platform.processor()]
+    return re.findall(r"^(?:model name|flags|Features)\s*:.*", facts, re.MULTILINE)
+
+
+@functools.cache
+def instruction_sets() -> frozenset[str]:
+    """Those that a library built here may use."""
+    facts = {key.strip(): words.split() for key, _, words in (line.partition(":") for line in _processor())}
+    if "flags" in facts:
+        return frozenset(filter(_INSTRUCTION_SETS.fullmatch, facts["flags"]))
+    return frozenset(facts.get("Features") or facts)
+
+
 @functools.cache
 def _identity(command: tuple[str, ...]) -> str:
     """All but the source that decides what a build gives: the compiler, the processor and our headers."""
     programs = [os.stat(found) for found in map(shutil.which, command) if found]
-    try:
-        facts = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
-        processor = re.findall(r"^(?:model name|flags|Features)\s*:.*", facts, re.MULTILINE)
-    except OSError:
-        processor = [platform.processor()]
     headers = [path.read_bytes() for path in sorted(_HEADERS.glob("*.h"))]
-    return cache.digest(command, _own_flags(), [(p.st_size, p.st_mtime) for p in programs], processor, headers)
+    return cache.digest(command, _own_flags(), [(p.st_size, p.st_mtime) for p in programs], _processor(), headers)
 
 
 def _compile(command: tuple[str, ...], source: str, path: Path) -> None:
@@ -75,16 +90,25 @@ def _compile(command: tuple[str, ...], source: str, path: Path) -> None:
         raise BuildError(f"fusegen could not build its C++ kernels with {program[-1]}:\n{done.stderr[:4000]}")
 
 
-def build(source: str) -> ctypes.CDLL:
-    """Calls into the library release the GIL."""
+def image(source: str) -> bytes:
+    """The contents of the library's file."""
     if (command := compiler()) is None:
         raise BuildError(f"fusegen found no C++ compiler. {ADVICE}.")
     key = cache.digest(source, _identity(command))
+    if stored := cache.read("libraries", key):
+        return stored
     with tempfile.TemporaryDirectory(prefix="fusegen-") as folder:
-        path = Path(folder, f"{key[:16]}.so")
-        if stored := cache.read("libraries", key):
-            path.write_bytes(stored)
-        else:
-            _compile(command, source, path)
-            cache.write("libraries", key, path.read_bytes())
+        _compile(command, source, path := Path(folder, f"{key[:16]}.so"))
+        cache.write("libraries", key, built := path.read_bytes())
+    return built
+
+
+def open_library(built: bytes) -> ctypes.CDLL:
+    """Calls into the library release the GIL."""
+    with tempfile.TemporaryDirectory(prefix="fusegen-") as folder:
+        (path := Path(folder, f"{hashlib.sha256(built).hexdigest()[:16]}.so")).write_bytes(built)
         return ctypes.CDLL(str(path))
+
+
+def build(source: str) -> ctypes.CDLL:
+    return open_library(image(source))

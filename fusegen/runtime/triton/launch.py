@@ -49,18 +49,21 @@ class Settings(NamedTuple):
 
 class Kernel:
     def __init__(self, function: Any, settings: Settings) -> None:
-        self.function, self.kinds, self.settings = function, settings.signature.split(), settings
-        self.warps, self.checks_bounds = settings.warps, settings.checks_bounds
-        self.name: str = function.__name__
+        self.function = function
         # The whole file, since the kernel may call other functions in it.
-        self.source = "".join(linecache.getlines(function.fn.__code__.co_filename))
+        source = "".join(linecache.getlines(function.fn.__code__.co_filename))
+        self._describe(function.__name__, source, function.arg_names, settings)
+
+    def _describe(self, name: str, source: str, parameters: Sequence[str], settings: Settings) -> None:
+        self.name, self.source, self.parameters, self.settings = name, source, list(parameters), settings
+        self.kinds, self.warps, self.checks_bounds = settings.signature.split(), settings.warps, settings.checks_bounds
         self._builds: dict[tuple[Variant, Card], Future[Any]] = {}
         self._loaded: dict[Any, Callable[..., None]] = {}
         self.launch: Callable[..., None] = self._make_launcher()
 
     def variant(self, args: Sequence[Any]) -> Variant:
         """For these arguments, in which an address stands for each tensor."""
-        named = dict(zip(self.function.arg_names, args, strict=True))
+        named = dict(zip(self.parameters, args, strict=True))
         types = tuple(("i64" if named.get("WIDE") else "i32") if kind == "size" else kind for kind in self.kinds)
         described = list(enumerate(zip(self.kinds, args, strict=True)))
         return Variant(
@@ -79,6 +82,15 @@ class Kernel:
         if (variant, card) not in self._builds:
             self._builds[variant, card] = pool().submit(runnable, self.function, variant, card, self.source)
         return self._builds[variant, card]
+
+    def prepare(self, variant: Variant, device: int) -> None:
+        """Waits for the variant, and builds those that a launch would take in its place on this GPU."""
+        with torch.cuda.device(device):
+            self._launcher(variant, device)
+
+    def binaries(self) -> dict[tuple[Variant, Card], driver.Binary]:
+        """All that have been built."""
+        return {key: build.result() for key, build in self._builds.items() if not build.exception()}
 
     def _launcher(self, variant: Variant, device: int) -> Callable[..., None]:
         compiled = self.build(variant, card_of(device)).result()

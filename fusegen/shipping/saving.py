@@ -1,0 +1,95 @@
+"""`fusegen.save`: exports a module, compiles it whole, builds its kernels, and writes one file."""
+
+import inspect
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from fusegen.backend import compile_whole
+from fusegen.config import resolve
+from fusegen.runtime.artifact import Artifact
+from fusegen.runtime.builds import platform_facts
+from fusegen.shipping import archive
+from fusegen.shipping.exported import Flat, flatten
+from fusegen.torch_internals.aot_export import Tracing
+
+_HEADER = re.compile(r"\A(?:(?:# |//).*\n)+")  # a kernel's, which quotes the user's paths and lines
+
+
+def _exported(model: Any, args: Sequence[Any] | None, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
+    if isinstance(model, ExportedProgram):
+        if not (args is None and kwargs is None and dynamic_shapes is None):
+            raise TypeError("fusegen.save: an ExportedProgram already has its example inputs and dynamic shapes")
+        return model
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"fusegen.save takes a torch.nn.Module or an ExportedProgram, not a {type(model).__name__}")
+    if not isinstance(args, tuple | list) and not (args is None and kwargs):
+        raise TypeError("fusegen.save needs a module's example inputs, as a tuple: fusegen.save(module, path, (x,))")
+    with torch.no_grad():
+        return torch.export.export(model, tuple(args or ()), kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+
+
+def _positional(model: Any, known: list[str]) -> list[str]:
+    """An example's keyword argument may be passed by position later, if the module allows that."""
+    parameters = inspect.signature(model.forward).parameters.values() if isinstance(model, torch.nn.Module) else ()
+    names = [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
+    return names if names[: len(known)] == known else known
+
+
+def _ops_called(artifact: Artifact) -> list[str]:
+    if others := [thing for thing in artifact.constants.values() if type(thing) is not torch.Tensor]:
+        raise ValueError(
+            "fusegen cannot save a model that calls Python objects, as torch.cond, torch.while_loop and your own "
+            f"Triton kernels do. This one needs {others[0]!r}"
+        )
+    ops = sorted(set(re.findall(r"^\w+ = torch\.ops\.([\w.]+)$", artifact.files["wrapper.py"], re.MULTILINE)))
+    if own := [op for op in ops if op.startswith("fusegen.")]:  # they belong to the compiler, and may change
+        raise ValueError(
+            f"fusegen cannot save this model, because it has no kernel for {own[0]}. "
+            "On the CPU that needs a C++ compiler, and a cpu_target other than 'aten'"
+        )
+    return ops
+
+
+def _signature(flat: Flat, artifact: Artifact, mutated: Sequence[int]) -> dict[str, Any]:
+    specs = enumerate(flat.signature["inputs"], len(flat.weights))
+    devices = {str(tensor.device) for tensor in flat.examples if isinstance(tensor, torch.Tensor)}
+    return flat.signature | {
+        "inputs": [spec | {"is_written": position in mutated} for position, spec in specs],
+        "written_weights": [name for position, name in enumerate(flat.weights) if position in mutated],
+        "devices": sorted(devices | {str(device) for _, device, _ in artifact.expected}),
+        "ops": _ops_called(artifact),
+    }
+
+
+def save(
+    model: torch.nn.Module | ExportedProgram,
+    path: str | os.PathLike[str],
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> None:
+    """Compiles a model for inference, and writes it with its weights and built kernels for `fusegen.load`.
+
+    A module needs example inputs. They and `dynamic_shapes` are those of `torch.export.export`.
+    `mode` and `options` are those of `torch.compile`.
+    """
+    path, chosen = Path(path), resolve(mode, options)
+    if path.is_dir() or not path.resolve().parent.is_dir():  # found now, and not after the compile
+        raise OSError(f"fusegen.save needs the path of a file in a folder that exists, not {path}")
+    program, tracing = _exported(model, args, kwargs, dynamic_shapes), Tracing()
+    with tracing.compiling():
+        flat = flatten(program, tracing)
+        artifact, mutated = compile_whole(flat.graph, flat.examples, chosen, type(model).__name__)
+        signature = _signature(flat, artifact, mutated) | {"conditions": tracing.conditions()}
+    signature["positional"] = _positional(model, signature["positional"])
+    artifact = artifact._replace(files={name: _HEADER.sub("", source) for name, source in artifact.files.items()})
+    archive.write(path, archive.Saved(artifact, flat.weights, signature, platform_facts()))

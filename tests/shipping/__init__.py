@@ -1,0 +1,1 @@
+"""Saved models, and the other ways to run where nothing is compiled."""
