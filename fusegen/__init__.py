@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 # Not lazy: importing the module of the same name would then hide the function.
 from fusegen.explain import explain
+from fusegen.switch import replace_inductor
 
 if TYPE_CHECKING:
     from fusegen.errors import CheckError, CompileError
@@ -21,7 +22,7 @@ _LAZY = {
     "save": "fusegen.shipping.saving",
 }
 
-__all__ = ["CheckError", "CompileError", "LoadError", "explain", "load", "save"]
+__all__ = ["CheckError", "CompileError", "LoadError", "explain", "load", "replace_inductor", "save"]
 
 
 def __getattr__(name: str) -> Any:

@@ -60,8 +60,9 @@ _TRACE_DIR = "torch_compile_debug"
 _UNREMARKABLE = {"emulate_precision_casts", "deterministic", "trace.debug_dir"}
 _UNREMARKABLE |= {
     f"TORCHINDUCTOR_{name}"
-    for name in ("EMULATE_PRECISION_CASTS", "DETERMINISTIC", "CACHE_DIR", "FORCE_DISABLE_CACHES", "AUTOGRAD_CACHE")
+    for name in "EMULATE_PRECISION_CASTS DETERMINISTIC CACHE_DIR FORCE_DISABLE_CACHES AUTOGRAD_CACHE".split()
 }
+_UNREMARKABLE |= {"TORCHINDUCTOR_COMPILE_THREADS"}  # it sizes a pool that never starts
 _NEAREST = {
     "trace.graph_diagram": "debug_dir",
     "benchmark_kernel": "debug_dir",

@@ -208,11 +208,11 @@ class _Wrapper:
             self.lines.add(*comment(f"Fallback: {call.name} runs in ATen."))
         for state in call.random_state:
             self.lines.add(f"{state.storage} = runtime.random_state({state.storage})")
-        if self.is_replayed and (call.effects.holds_inputs or call.effects.is_wait):
-            function, arguments = f"runtime.{'finish' if call.effects.is_wait else 'start'}", [function, *arguments]
-        elif self.is_replayed and (call.effects.waits != "no" or call.effects.is_opaque):
-            is_on_host = call.effects.waits == "yes" or call.effects.is_opaque
-            function, arguments = "runtime.may_wait", [function, str(is_on_host), *arguments]
+        if self.is_replayed and call.effects.is_opaque:
+            role = "start" if call.effects.holds_inputs else "finish" if call.effects.is_wait else "custom"
+            function, arguments = f"runtime.{role}", [function, *arguments]
+        elif self.is_replayed and call.effects.waits != "no":
+            function, arguments = "runtime.may_wait", [function, str(call.effects.waits == "yes"), *arguments]
         results = call.results
         direct = next((result for path, result in results if not path and not isinstance(result, sympy.Symbol)), None)
         holder = direct.name if direct else self.names.fresh("results") if results else ""

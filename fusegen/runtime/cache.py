@@ -8,7 +8,7 @@ import re
 import stat
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from fusegen.torch_internals import aot_artifacts
@@ -17,6 +17,7 @@ FORMAT = b"fusegen cache 1\n"
 KINDS = ("graphs", "kernels", "libraries", "tuning")
 DEFAULT_MEGABYTES = 2048
 TRIMS_PER_LIMIT = 16  # a process lists the whole folder only once for each such fraction of the limit that it writes
+PATIENCE_SECONDS = 300  # for another process's build, which may have been suspended
 _OURS = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{64})?\.(entry|\w+\.partial)")
 _untrimmed: dict[Path, int] = {}  # by folder: the bytes that this process has written since it trimmed it
 
@@ -124,14 +125,18 @@ def _count_written(size: int) -> None:
         _trim(limit)
 
 
+def _made_folder(kind: str) -> Path:
+    root().mkdir(mode=0o700, parents=True, exist_ok=True)
+    (folder := root() / kind).mkdir(mode=0o700, exist_ok=True)
+    return folder
+
+
 def write(kind: str, key: str, content: bytes) -> None:
     """Readers see the whole entry or none of it."""
     _share(kind, key, content)
-    folder, partial = root() / kind, None
+    partial = None
     try:
-        root().mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder.mkdir(mode=0o700, exist_ok=True)
-        if _is_private(folder):
+        if _is_private(folder := _made_folder(kind)):
             handle, partial = tempfile.mkstemp(".partial", f"{key}.", folder)
             with open(handle, "wb") as file:
                 file.write(FORMAT + hashlib.sha256(content).digest() + content)
@@ -142,6 +147,22 @@ def write(kind: str, key: str, content: bytes) -> None:
         if partial:
             with contextlib.suppress(OSError):
                 os.unlink(partial)
+
+
+def read_or_build(kind: str, key: str, build: Callable[[], bytes]) -> bytes:
+    """Of the processes that miss at once, such as a job's ranks, one builds and the others wait for its entry."""
+    if stored := read(kind, key):
+        return stored
+    from filelock import FileLock  # slow to import, and loading a saved model does not need it
+
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError, NotImplementedError):  # without the lock, each builds its own
+            if _is_private(folder := _made_folder(kind)):
+                stack.enter_context(FileLock(path := folder / f"{key}.lock.partial", PATIENCE_SECONDS, mode=0o600))
+                stack.callback(path.unlink, missing_ok=True)
+        if not (stored := read(kind, key)):
+            write(kind, key, stored := build())
+    return stored
 
 
 def files(kind: str) -> list[Path]:

@@ -105,7 +105,7 @@ def _flat_graph(program: ExportedProgram, weights: Mapping[str, Any]) -> tuple[f
     placeholders = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
     values = {node: node.meta.get("val") for name, node in placeholders.items() if name not in weights}
     inputs = [node if isinstance(value, Tensor | torch.SymInt) else value for node, value in values.items()]
-    kept = [*map(placeholders.get, weights), *(node for node in inputs if isinstance(node, fx.Node))]
+    kept = [*(placeholders[name] for name in weights), *(node for node in inputs if isinstance(node, fx.Node))]
     copies: dict[Any, Any] = values | {node: graph.placeholder(node.name) for node in kept}
     for node in program.graph.nodes:
         # Checks of dtypes are made on entry. In the graph they would force their tensors into memory.

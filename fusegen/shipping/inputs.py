@@ -87,7 +87,7 @@ class Inputs:
     def _check_overlaps(self, given: Sequence[Any], weights: Mapping[str, Tensor], changing: Sequence[str]) -> None:
         """Kernels take it that no other tensor sees a write."""
         tensors = {self.names[slot]: given[slot] for slot, kind in enumerate(self.kinds) if kind}
-        pairs = [(self.names[slot], given[slot], tensors | weights) for slot in self.written]
+        pairs = [(self.names[slot], given[slot], {**tensors, **weights}) for slot in self.written]
         for name, tensor, others in (*pairs, *((name, weights[name], tensors) for name in changing)):
             for other_name, other in others.items():
                 if other_name != name and _overlap(tensor, other):

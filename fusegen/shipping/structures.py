@@ -93,7 +93,7 @@ def _container(tree: Tree, is_plain: bool) -> Builder:
     """What makes the container from its items."""
     kind, keys = tree["kind"], _keys(tree)
     if kind == "namedtuple":
-        cls = None if is_plain else _find_class(tree["class"])
+        cls: Any = None if is_plain else _find_class(tree["class"])
         if not (isinstance(cls, type) and fields_of(cls) == keys):
             cls = collections.namedtuple(tree["class"].replace(":", ".").rpartition(".")[2], keys or [])  # type: ignore
         return lambda items: cls(*items)

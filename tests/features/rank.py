@@ -261,9 +261,12 @@ def between_graphs(device):
 
     with segments.observing(outcomes, records_collectives=True):
         call()
-    with mock.patch("torch.cuda.CUDAGraph"), mock.patch.object(segments, "empty_cuda", runtime.empty_cpu):
-        with (parts := segments.Segments()).capturing(mock.MagicMock(), outcomes):
-            largest, total = call()
+    with (
+        mock.patch("torch.cuda.CUDAGraph"),
+        mock.patch.object(segments, "empty_cuda", runtime.empty_cpu),
+        (parts := segments.Segments()).capturing(mock.MagicMock(), outcomes),
+    ):
+        largest, total = call()
     x.fill_(dist.get_rank() + 1)
     parts.replay()
     assert largest.tolist() == [2] * 4 and total.tolist() == [3] * 4

@@ -81,6 +81,37 @@ def test_readers_never_see_a_partial_entry():
         assert set(pool.map(churn, range(200))) == {1}
 
 
+RANK = """
+import sys, time
+from fusegen.runtime import cache
+def build():
+    print("built")
+    time.sleep(1)
+    return b"content"
+print(flush=True)
+sys.stdin.read()
+assert cache.read_or_build("kernels", sys.argv[1], build) == b"content"
+"""
+
+
+def test_processes_that_miss_together_build_once(folder):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    ranks = [subprocess.Popen([sys.executable, "-c", RANK, KEY], **pipes) for _ in range(3)]
+    for rank in ranks:
+        rank.stdout.readline()
+    for rank in ranks:
+        rank.stdin.close()
+    assert sorted(rank.stdout.read() for rank in ranks) == ["", "", "built\n"]
+    assert [rank.wait() for rank in ranks] == [0] * 3
+    assert [path.name for path in (folder / "kernels").iterdir()] == [f"{KEY}.entry"]
+
+
+def test_a_failed_build_leaves_the_way_free():
+    with pytest.raises(ZeroDivisionError):
+        cache.read_or_build("kernels", KEY, lambda: 1 / 0)
+    assert not cache.files("kernels") and cache.read_or_build("kernels", KEY, lambda: b"content") == b"content"
+
+
 def test_clear_removes_only_our_files(folder):
     cache.write("kernels", KEY, b"content")
     (folder / "kernels" / f"{KEY}.left_by_a_kill.partial").write_bytes(b"cont")

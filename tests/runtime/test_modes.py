@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from fusegen.runtime import tensors
+from fusegen.runtime.cuda_graphs import segments
 from tests.runtime.helpers import replayed, reserved
 
 gpu = pytest.mark.gpu
@@ -38,6 +39,42 @@ def test_mutated_inputs_moving_or_not(replays):
     for x in xs * 2:
         compiled(x, total)
     assert total.item() == 6 * 6 * 3 and all(x.eq(2).all() for x in xs) and replays.call_count >= 10
+
+
+KEPT = []
+
+
+@torch.library.custom_op("replay_test::scaled_on_host", mutates_args=("calls",))
+def scaled_on_host(x: torch.Tensor, calls: torch.Tensor, keeps: int) -> torch.Tensor:
+    KEPT.append((None, x, x[1:])[keeps])
+    return x * calls.add_(1).item()
+
+
+scaled_on_host.register_fake(lambda x, calls, keeps: torch.empty_like(x))
+
+
+@pytest.mark.parametrize("keeps", range(3))
+def test_the_warm_up_notices_an_argument_that_is_kept(keeps):
+    with segments.observing(outcomes := [], records_collectives=False):
+        segments.custom(torch.ops.replay_test.scaled_on_host.default, torch.ones(4), torch.zeros(()), keeps)
+    assert [(each.waited, bool(each.keeper)) for each in outcomes] == [(True, keeps > 0)]
+
+
+@gpu
+def test_a_custom_op_runs_between_recorded_parts(replays):
+    compiled = replayed(lambda x, calls: scaled_on_host(x + 1, calls, 0) * 2)
+    calls = torch.zeros((), device="cuda")
+    results = [compiled(torch.full((8,), float(n), device="cuda"), calls) for n in range(6)]
+    assert [y[0].item() for y in results] == [2 * (n + 1) ** 2 for n in range(6)] and replays.call_count >= 4
+
+
+@gpu
+def test_an_argument_that_a_custom_op_keeps_is_not_overwritten():
+    compiled, calls = replayed(lambda x, calls: scaled_on_host(x + 1, calls, 2) * 2), torch.zeros((), device="cuda")
+    with pytest.warns(UserWarning, match="scaled_on_host.default keeps"):
+        for n in range(5):
+            compiled(torch.full((8,), float(n), device="cuda"), calls)
+    assert [kept[0].item() for kept in KEPT[-5:]] == [1, 2, 3, 4, 5]
 
 
 @gpu

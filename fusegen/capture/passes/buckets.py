@@ -12,6 +12,7 @@ from torch import fx
 
 from fusegen.capture.effects import effects_of
 from fusegen.capture.nodes import example, insert
+from fusegen.ir.effects import Effects
 
 aten = torch.ops.aten
 
@@ -19,6 +20,10 @@ SMALL_BYTES, BUCKET_BYTES = 2**21, 2**24  # of a member, and of a bucket, as all
 _REDUCE, _GATHER, _SCATTER = (
     f"_c10d_functional.{name}.default" for name in ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor")
 )
+
+
+def _effects(node: fx.Node) -> Effects | None:
+    return effects_of(node) if node.op == "call_function" and hasattr(node.target, "namespace") else None
 
 
 def _bytes(start: fx.Node) -> int:
@@ -46,7 +51,7 @@ def _buckets(graph: fx.Graph) -> list[list[fx.Node]]:
         needed[node] = 0
         for source in node.all_input_nodes:
             needed[node] |= needed[source]
-        effects = effects_of(node) if node.op == "call_function" and hasattr(node.target, "namespace") else None
+        effects = _effects(node)
         if effects and effects.holds_inputs:
             kind, before = _kind(node), needed[node]
             for key, bucket in list(still_open.items()):
@@ -130,7 +135,18 @@ def _join(bucket: Sequence[fx.Node]) -> None:
         node.graph.erase_node(node)
 
 
+def _drop_second_waits(graph: fx.Graph) -> None:
+    """Tracing waits for each collective, also where the user does."""
+    for node in graph.nodes:
+        if (effects := _effects(node)) and effects.is_wait and node.args[0].target is node.target:
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+
+
 def bucket_collectives(graph: fx.Graph) -> None:
     """A join moves nodes, so the buckets are found anew after each."""
+    if not any("c10d" in getattr(node.target, "namespace", "") for node in graph.nodes):
+        return
+    _drop_second_waits(graph)
     while buckets := _buckets(graph):
         _join(buckets[0])

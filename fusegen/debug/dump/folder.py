@@ -89,6 +89,10 @@ def _schedule_text(stages: Stages) -> str:
     lines = [line for step in stages.schedule.steps for line in _step_lines(step, kernel_of)]
     lines = lines or format_program(stages.schedule.program).splitlines()
     lines += [f"product {origin.node} is {verdict}" for origin, verdict in stages.schedule.verdicts]
+    lines += [
+        f"collective {start.origins[0].node} is predicted to take {taken:.0f} us, of which {exposed:.0f} us are exposed"
+        for start, taken, exposed, *_ in stages.schedule.exchanges
+    ]
     lines += [f"not fused: {a.node} and {b.node}, because {reason}" for a, b, reason in stages.schedule.refusals]
     return "\n".join(lines) + "\n"
 

@@ -106,5 +106,5 @@ def render(facts: Facts, index: str, forward: str | None) -> str:
         traced={(origin.file, origin.line) for origin in origins},
         line_id=lambda file, line: f"{numbers[file]}-{line}" if file in numbers else "",
         articles=articles,
-        tabs=[(tab, rows_of(tab, facts)) for tab in TABS],
+        tabs=[(tab, rows) for tab in TABS if (rows := rows_of(tab, facts)) or tab.empty],
     )

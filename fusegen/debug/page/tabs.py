@@ -28,7 +28,7 @@ class Tab(NamedTuple):
     title: str
     rows: Callable[[Facts], Iterable[Row]]
     note: str  # above the table
-    empty: str  # in place of a table with no rows
+    empty: str  # in place of a table with no rows. Without it, the tab is left out
     largest_first: str = ""  # the heading that it is sorted by at first
     figure: str = ""  # a template to show above the table. The tab's title then has no count
 
@@ -92,6 +92,24 @@ def _calls(facts: Facts) -> Iterator[Row]:
         }
 
 
+def _microseconds(number: float) -> Cell:
+    return Cell(f"{number:,.0f} µs", number=number)
+
+
+def _collectives(facts: Facts) -> Iterator[Row]:
+    for exchange in facts.schedule.exchanges:
+        works = dict.fromkeys(filter(None, map(facts.work_of, exchange.hidden_by)))
+        nothing = "nothing" if exchange.independent else "nothing: all other work feeds it or needs it"
+        yield {
+            "Collective": Cell(
+                links=[facts.link(facts.work_of(exchange.start))], note=", ".join(tensors_text(exchange.start.reads))
+            ),
+            "On the link": _microseconds(exchange.on_the_link),
+            "Exposed": _microseconds(exchange.exposed),
+            "Hidden by": Cell(links=[facts.link(work) for work in works]) if works else Cell(nothing),
+        }
+
+
 def _partitions(facts: Facts) -> Iterator[Row]:
     for name, launches in facts.launches.items():
         for launch in (launch for launch in launches if len(launch.nests) > 1):
@@ -134,6 +152,13 @@ TABS = (
         "No matrix products.",
     ),
     Tab("calls", "Calls", _calls, "Library calls, and fallbacks: ops that fusegen cannot generate.", "No calls."),
+    Tab(
+        "collectives",
+        "Collectives",
+        _collectives,
+        "Times are predicted by the link model. Exposed is the part for which the processor stands idle.",
+        "",
+    ),
     Tab(
         "partitions",
         "Partitions",

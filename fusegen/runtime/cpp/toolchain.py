@@ -80,14 +80,17 @@ def _identity(command: tuple[str, ...]) -> str:
     return cache.digest(command, _own_flags(), [(p.st_size, p.st_mtime) for p in programs], _processor(), headers)
 
 
-def _compile(command: tuple[str, ...], source: str, path: Path) -> None:
+def _compile(command: tuple[str, ...], source: str) -> bytes:
     program, flags = command[:1], command[1:]
     if flags and not flags[0].startswith("-"):  # a launcher, such as ccache
         program, flags = command[:2], command[2:]
-    arguments = [*program, *_own_flags(), *flags, "-iquote", str(_HEADERS), "-x", "c++", "-", "-o", str(path)]
-    done = subprocess.run(arguments, input=source, capture_output=True, encoding="utf-8", errors="replace")
-    if done.returncode:
-        raise BuildError(f"fusegen could not build its C++ kernels with {program[-1]}:\n{done.stderr[:4000]}")
+    with tempfile.TemporaryDirectory(prefix="fusegen-") as folder:
+        path = Path(folder, "kernels.so")
+        arguments = [*program, *_own_flags(), *flags, "-iquote", str(_HEADERS), "-x", "c++", "-", "-o", str(path)]
+        done = subprocess.run(arguments, input=source, capture_output=True, encoding="utf-8", errors="replace")
+        if done.returncode:
+            raise BuildError(f"fusegen could not build its C++ kernels with {program[-1]}:\n{done.stderr[:4000]}")
+        return path.read_bytes()
 
 
 def image(source: str) -> bytes:
@@ -95,12 +98,7 @@ def image(source: str) -> bytes:
     if (command := compiler()) is None:
         raise BuildError(f"fusegen found no C++ compiler. {ADVICE}.")
     key = cache.digest(source, _identity(command))
-    if stored := cache.read("libraries", key):
-        return stored
-    with tempfile.TemporaryDirectory(prefix="fusegen-") as folder:
-        _compile(command, source, path := Path(folder, f"{key[:16]}.so"))
-        cache.write("libraries", key, built := path.read_bytes())
-    return built
+    return cache.read_or_build("libraries", key, lambda: _compile(command, source))
 
 
 def open_library(built: bytes) -> ctypes.CDLL:

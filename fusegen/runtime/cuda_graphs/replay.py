@@ -203,10 +203,13 @@ class Replayer:
         with _turns_of(self.facts.device).taken():
             return recording.replay(args, self.facts.mutated)
 
-    def _give_up(self, reason: str, args: list[Any]) -> Sequence[Any]:
+    def _stop(self, reason: str) -> None:
         self.has_given_up = True
         self.layers.clear()
         warn_not_captured(reason)
+
+    def _give_up(self, reason: str, args: list[Any]) -> Sequence[Any]:
+        self._stop(reason)
         return self.call(args)
 
     def _warm_up(self, layer: _Layer, key: tuple[Any, ...], args: list[Any]) -> Sequence[Any]:
@@ -224,6 +227,9 @@ class Replayer:
         given = {StorageWeakRef(arg.untyped_storage()) for arg in args if on_gpu(arg)}
         with observing(site.outcomes, self.facts.records_collectives):
             results = self.call(args)
+        if keeper := next((outcome.keeper for outcome in site.outcomes if outcome.keeper), ""):
+            self._stop(f"{keeper} keeps or returns the memory of an argument")
+            return results
         layer.sites[key] = site  # only now, so that a call that raises leaves no half-known site
         tensors = {n: result for n, result in enumerate(results) if isinstance(result, torch.Tensor)}
         site.first_outputs = {n: StorageWeakRef(tensor.untyped_storage()) for n, tensor in tensors.items()}

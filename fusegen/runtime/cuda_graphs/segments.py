@@ -5,6 +5,7 @@ Those are calls that wait for the GPU, custom ops, and collectives that are not 
 
 import contextlib
 import functools
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -14,7 +15,13 @@ import torch
 
 from fusegen.runtime.cuda_graphs.pool import Pool, alias, placed
 from fusegen.torch_internals.cuda import nccl_ranks
-from fusegen.torch_internals.tensors import empty_cuda, set_lazy_bits, storage_id_of
+from fusegen.torch_internals.tensors import (
+    empty_cuda,
+    set_lazy_bits,
+    storage_id_of,
+    storage_use_count,
+    tensor_use_count,
+)
 from fusegen.torch_internals.trees import tree_leaves, tree_map_only
 
 
@@ -28,7 +35,7 @@ class _Handler(threading.local):
 _handler = _Handler()
 
 
-Role: TypeAlias = Literal["may wait", "on the host", "start", "finish"]
+Role: TypeAlias = Literal["may wait", "waits", "custom", "start", "finish"]
 
 
 def is_between_graphs() -> bool:
@@ -43,7 +50,11 @@ def _handled(op: Callable[..., Any], role: Role, args: Any, kwargs: Any) -> Any:
 
 def may_wait(op: Callable[..., Any], is_known_to: bool, /, *args: Any, **kwargs: Any) -> Any:
     """`op(*args, **kwargs)`, in a wrapper that is to be recorded."""
-    return _handled(op, "on the host" if is_known_to else "may wait", args, kwargs)
+    return _handled(op, "waits" if is_known_to else "may wait", args, kwargs)
+
+
+def custom(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return _handled(op, "custom", args, kwargs)
 
 
 def start(collective: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -81,6 +92,14 @@ class Outcome(NamedTuple):
 
     waited: bool
     results: Any  # with a _Result for each tensor
+    keeper: str = ""  # the op's name, if it kept an argument, which a replay would overwrite
+
+
+def _references(args: Any, kwargs: Any) -> list[tuple[int, int, int]]:
+    """To each tensor: from Python, from C++, and to its memory from other tensors."""
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    strided = (tensor for tensor in tensors if tensor.layout is torch.strided)
+    return [(storage_use_count(storage_id_of(t)), tensor_use_count(t), sys.getrefcount(t)) for t in strided]
 
 
 def _noting_waits(call: Callable[[], Any]) -> tuple[Any, bool]:
@@ -105,16 +124,18 @@ def observing(outcomes: list[Outcome], records_collectives: bool) -> Iterator[No
     starts: dict[int, bool] = {}  # by outcome: whether it can be recorded
 
     def observe(op: Callable[..., Any], role: Role, args: Any, kwargs: Any) -> Any:
+        before = _references(args, kwargs)
         with _handling(None):  # a custom op may call another compiled graph
-            results, waited = (
-                _noting_waits(lambda: op(*args, **kwargs))
-                if role == "may wait"
-                else (op(*args, **kwargs), role == "on the host")
-            )
+            if role == "may wait":
+                results, waited = _noting_waits(functools.partial(op, *args, **kwargs))
+            else:
+                results, waited = op(*args, **kwargs), role in ("waits", "custom")
         if role == "start":
             ranks = nccl_ranks([*args, *kwargs.values()][-1])
             starts[len(outcomes)] = ranks == 1 or (records_collectives and ranks is not None)
-        outcomes.append(Outcome(waited, tree_map_only(torch.Tensor, _Result, results)))
+        described = tree_map_only(torch.Tensor, _Result, results) if waited or role == "start" else None
+        keeps = role == "custom" and _references(args, kwargs) != before
+        outcomes.append(Outcome(waited, described, str(op) * keeps))
         return results
 
     with _handling(observe):

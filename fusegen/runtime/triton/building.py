@@ -116,13 +116,13 @@ def runnable(function: Any, variant: Variant, card: Card, source: str) -> Any:
         with TRITON_LOCK.shared():
             return triton.compile(*worker.triton_inputs(function, variant, card))
     key = cache.digest(source, variant, card, triton.__version__, torch.__version__, cache.source_digest())
-    if stored := cache.read("kernels", key):
-        return Binary(*marshal.loads(stored))
-    request = function.fn.__code__.co_filename, source, function.__name__, tuple(variant), tuple(card)
-    built = workers().build(request) or compile_variant(function, variant, card).binary()
-    binary = Binary(*built, card.warp_size * variant.warps)
-    cache.write("kernels", key, marshal.dumps(tuple(binary)))
-    return binary
+
+    def build() -> bytes:
+        request = function.fn.__code__.co_filename, source, function.__name__, tuple(variant), tuple(card)
+        built = workers().build(request) or compile_variant(function, variant, card).binary()
+        return marshal.dumps((*built, card.warp_size * variant.warps))
+
+    return Binary(*marshal.loads(cache.read_or_build("kernels", key, build)))
 
 
 @functools.cache
