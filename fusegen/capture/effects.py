@@ -8,7 +8,15 @@ import torch
 from torch import fx
 
 from fusegen.ir.effects import Effects
-from fusegen.torch_internals.operators import OpOverload, base_name, named_arguments, schema_of, written_arguments
+from fusegen.torch_internals.operators import (
+    HigherOrderOperator,
+    OpOverload,
+    base_name,
+    named_arguments,
+    schema_of,
+    tree_leaves,
+    written_arguments,
+)
 
 aten = torch.ops.aten
 
@@ -31,6 +39,7 @@ CHECKS = frozenset(("_assert_scalar", "_assert_async", "sym_constrain_range", "s
 
 _PYTORCHS_OWN = ("aten", "prims", "fusegen")
 _COLLECTIVES = ("_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "_dtensor")
+_REPEATING = ("invoke_subgraph", "scan", "map_impl")
 # cuSOLVER and MAGMA wait for the device, or allocate, where PyTorch cannot see it.
 _SOLVERS = re.compile(r"_?(linalg_(?!cross|vector_norm)|cholesky|lu_|triangular_solve|geqrf|ormqr|cudnn_ctc|ctc_loss)")
 _WAITING_TAGS = (torch.Tag.data_dependent_output, torch.Tag.cudagraph_unsafe)
@@ -49,7 +58,21 @@ def shares_memory(node: fx.Node) -> bool:
     return aliases and bool(node.args) and isinstance(node.args[0], fx.Node)
 
 
+def _may_be_recorded(node: fx.Node) -> bool:
+    """Whether a higher-order op only launches work on one GPU: the user's kernel, or bodies in a fixed order."""
+    name = getattr(node.target, "__name__", "")
+    if name not in _REPEATING:
+        return name.startswith("triton_kernel_wrapper")
+    inner = node.graph.owning_module.get_submodule(node.args[0].target).graph.nodes
+    tensors = (leaf for each in inner for leaf in tree_leaves(each.meta.get("val")) if isinstance(leaf, torch.Tensor))
+    calls = (effects_of(each) for each in inner if isinstance(each.target, OpOverload | HigherOrderOperator))
+    is_on_one_gpu = [device.type for device in {tensor.device for tensor in tensors}] == ["cuda"]
+    return is_on_one_gpu and not any(effects.waits == "yes" or effects.is_fence for effects in calls)
+
+
 def _waits(op: Any, is_library: bool, is_view: bool) -> Literal["no", "maybe", "yes"]:
+    if op.namespace not in _PYTORCHS_OWN:
+        return "yes"
     if op.namespace == "aten" and (_SOLVERS.match(base_name(op)) or any(tag in op.tags for tag in _WAITING_TAGS)):
         return "yes"
     # Without a kernel for the card, a grouped product reads its offsets back.
@@ -62,8 +85,9 @@ def effects_of(node: fx.Node) -> Effects:
     is_fence = bool(node.meta.get("unbacked_bindings"))
     if op is operator.getitem:
         return Effects(aliases="first" if is_view else "any", may_retain=True, is_fence=is_fence, must_run=is_fence)
-    if not isinstance(op, OpOverload):  # a higher-order op, of which nothing is known
-        return Effects(aliases="any", may_retain=True, is_opaque=True, is_fence=is_fence, must_run=True)
+    if not isinstance(op, OpOverload):  # a higher-order op, of which little is known
+        effects = Effects(aliases="any", may_retain=True, is_opaque=True, is_fence=is_fence, must_run=True)
+        return effects._replace(waits="maybe" if _may_be_recorded(node) else "yes")
     named = named_arguments(op, node.args, node.kwargs)
     writes = written_arguments(op)
     is_library = op.namespace == "aten" and base_name(op) in LIBRARY_NAMES

@@ -208,7 +208,7 @@ class _Wrapper:
             self.lines.add(*comment(f"Fallback: {call.name} runs in ATen."))
         for state in call.random_state:
             self.lines.add(f"{state.storage} = runtime.random_state({state.storage})")
-        if self.is_replayed and call.effects.is_opaque:
+        if self.is_replayed and call.effects.is_opaque and call.effects.waits == "yes":
             role = "start" if call.effects.holds_inputs else "finish" if call.effects.is_wait else "custom"
             function, arguments = f"runtime.{role}", [function, *arguments]
         elif self.is_replayed and call.effects.waits != "no":

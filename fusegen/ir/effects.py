@@ -14,7 +14,7 @@ class Effects(NamedTuple):
     is_wait: bool = False  # it is that later call
     draws: bool = False  # it advances PyTorch's random generator
     random_state: tuple[str, ...] = ()  # the arguments by which it repeats an earlier call's draws
-    waits: Literal["no", "maybe", "yes"] = "no"  # whether the host waits for the device inside it
+    waits: Literal["no", "maybe", "yes"] = "no"  # whether the host waits inside it, or must run it each time
     is_opaque: bool = False  # it runs code that is not PyTorch's own, which may do anything on the host
     is_fence: bool = False  # it defines or checks sizes, so everything after it must wait for it
     must_run: bool = False  # even if nobody reads its results

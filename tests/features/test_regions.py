@@ -59,6 +59,15 @@ def test_a_region_is_compiled_once(grad, dynamic, device):
     assert "drop_clones" in " ".join(run.name for run in regions[0].passes)
 
 
+@pytest.mark.gpu
+def test_regions_are_recorded_with_their_graph(replays):
+    compiled = torch.compile(layers, backend="fusegen", mode="reduce-overhead", fullgraph=True)
+    for _ in range(5):
+        before, args = replays.call_count, arguments("cuda", True)(3)
+        assert_same(observe(compiled, args), observe(layers, args))
+    assert replays.call_count - before == 2
+
+
 def test_a_region_within_a_region(device):
     @nested_compile_region
     def pair(x, weight):

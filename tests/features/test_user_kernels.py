@@ -100,3 +100,12 @@ def test_gradients(device):
 def test_an_input_is_not_copied(device):
     report = fusegen.explain(lambda x, y: launch_increment(x))(*arguments(device)(0))
     assert not report.kernels and not report.fallbacks and len(report.library_calls) == 1
+
+
+@pytest.mark.parametrize("fn", [between_generated_kernels, tuned])
+def test_under_cuda_graphs(fn, replays):
+    compiled = torch.compile(fn, backend="fusegen", mode="reduce-overhead", fullgraph=True)
+    for _ in range(5):
+        x, y = torch.randn(2, 300, device="cuda").unbind()
+        torch.testing.assert_close(compiled(x.clone(), y.clone()), fn(x, y))
+    assert replays.call_count >= 3

@@ -78,7 +78,7 @@ def _is_collective(call: Call) -> bool:
 
 def _needs(operations: Sequence[Operation], is_recorded: bool) -> Edges:
     def divides_recording(call: Call) -> bool:
-        return is_recorded and not _is_collective(call) and (call.effects.is_opaque or call.effects.waits != "no")
+        return is_recorded and not _is_collective(call) and call.effects.waits != "no"
 
     def may_communicate(call: Call) -> bool:
         """A custom op may hold a collective of its own."""

@@ -46,6 +46,6 @@ def plan_replay(program: Program, records_collectives: bool) -> Replay:
         mutated=frozenset(n for n, given in enumerate(program.inputs) if given.value in written),
         random_state=tuple(n for n, given in enumerate(program.inputs) if given.value in states),
         calls_libraries=any(not call.name.startswith("fusegen.") for call in calls),
-        draws=any(call.effects.draws for call in calls),
+        draws=any(call.effects.draws or (call.effects.is_opaque and call.effects.waits != "yes") for call in calls),
         records_collectives=records_collectives,
     )
