@@ -75,6 +75,7 @@ class Compiler:
             functools.partial(generates_for, options=options),
             lambda device: context.target_of(device).language == "triton",
             self.allows_tf32,
+            options.products != "library",
         )
         with stages.running("the lowering"):
             stages.program = lowering.lower(stages.graph, support, compile_body)

@@ -25,6 +25,7 @@ class Support(NamedTuple):
     generates_for: Callable[[torch.device, torch.dtype], bool]  # ops on other tensors stay with ATen
     runs_triton: Callable[[torch.device], bool]
     allows_tf32: bool
+    generates_products: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +41,8 @@ class Window(Buffer):
 
 class Builder:
     def __init__(self, hints: Hints, support: Support) -> None:
-        self.hints, (self.generates_for, self.runs_triton, self.allows_tf32) = hints, support
+        self.hints = hints
+        self.generates_for, self.runs_triton, self.allows_tf32, self.generates_products = support
         self.operations: list[Operation] = []
         self.fences = 0
         self.successor: dict[Buffer, Buffer] = {}

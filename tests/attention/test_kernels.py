@@ -242,6 +242,5 @@ def test_a_padded_batch_through_transformers(family, device):
         (y, torch.autograd.grad(y, [*model.parameters()], allow_unused=True)) for y in (report.result, fn(ids, real))
     )
     torch.testing.assert_close(*results)
-    assert strategies(report).count("attention") >= 6 and not any(
-        "attention" in call.op for call in report.library_calls
-    )
+    walks = [1 + strategy.endswith("of 2") for strategy in strategies(report) if strategy.startswith("attention")]
+    assert sum(walks) >= 6 and not any("attention" in call.op for call in report.library_calls)

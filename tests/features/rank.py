@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import datetime
+import functools
 import sys
 from unittest import mock
 
@@ -184,7 +185,7 @@ def with_tensor_parallelism(model, device, compiled):
     plan = {name: ColwiseParallel() for name in ("query", "key", "value", "up")}
     for block in model.blocks:
         parallelize_module(block, mesh["tensor"], plan | {"out": RowwiseParallel(), "down": RowwiseParallel()})
-    return compiled(model)
+    return compiled(model, dynamic=False)  # torch 2.14 cannot trace its gradient with a dynamic length, for any backend
 
 
 class _Averaged(torch.autograd.Function):
@@ -226,8 +227,8 @@ def transformers_train_alike(device):
         print(parallel.__name__, flush=True)
         torch._dynamo.reset()
         GRAPHS.clear()
-        got = losses(parallel, device, lambda fn: torch.compile(fn, backend=backend))
-        torch.testing.assert_close(got, losses(parallel, device, lambda fn: fn))
+        got = losses(parallel, device, functools.partial(torch.compile, backend=backend))
+        torch.testing.assert_close(got, losses(parallel, device, lambda fn, **_: fn))
     assert {len(starts(stages)) for stages in GRAPHS if stages.role == "backward"} == {1}
 
 

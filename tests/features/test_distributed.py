@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -24,7 +25,10 @@ def run_ranks(library, count, folder):
                 ranks.append(
                     subprocess.Popen([*command, str(rank)], cwd=ROOT, env=environment, stdout=file, stderr=file)
                 )
-        codes = [rank.wait(900) for rank in ranks]
+        deadline = time.monotonic() + 900
+        # The others would wait for a rank that has failed.
+        while None in (codes := [rank.poll() for rank in ranks]) and not any(codes) and time.monotonic() < deadline:
+            time.sleep(0.1)
     finally:
         for rank in ranks:
             rank.kill()

@@ -32,4 +32,4 @@ def test_deep_expressions_need_no_recursion():
 
 
 def test_every_scalar_op_has_a_triton_spelling():
-    assert set(OPS) == {*spelling.INFIX, *spelling.FUNCTIONS, "neg", "not"}
+    assert set(OPS) == {*spelling.INFIX, *spelling.FUNCTIONS, "neg", "not", "rarely"}

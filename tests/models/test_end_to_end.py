@@ -1,6 +1,7 @@
 """Generation with a pretrained model gives eager's tokens, and training follows eager's loss curve."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -29,13 +30,14 @@ def download(transformers, name=PRETRAINED):
         pytest.skip(f"cannot get {name}: {error}")
 
 
-def assert_generates_alike(model, prompt, cache, count):
+def assert_generates_alike(model, prompt, cache, count, **options):
     graphs = []
     settings = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False, "pad_token_id": 0}
     settings |= {"attention_mask": torch.ones_like(prompt), "cache_implementation": cache, "disable_compile": True}
     settings |= {"return_dict_in_generate": True, "output_logits": True}
     want = model.generate(prompt, **settings)
-    model.forward = torch.compile(model.forward, backend=lambda *args: compile_graph(*args, observer=graphs.append))
+    backend = functools.partial(compile_graph, options=options, observer=graphs.append)
+    model.forward = torch.compile(model.forward, backend=lambda *args: backend(*args))
     got = model.generate(prompt, **settings)
     assert got.sequences.tolist() == want.sequences.tolist()
     ours, eagers = torch.stack(got.logits), torch.stack(want.logits)
@@ -47,7 +49,10 @@ def assert_generates_alike(model, prompt, cache, count):
 def test_pretrained_generation(device):
     model = download(pytest.importorskip("transformers")).to(device)
     prompt = torch.tensor([[464, 3139, 286, 4881, 318]], device=device)  # "The capital of France is"
-    assert_generates_alike(model, prompt, None, 20 if device == "cuda" else 8)
+    if device == "cuda":
+        assert_generates_alike(model, prompt, None, 20)
+    else:  # the interpreter would take a minute a token over its products
+        assert_generates_alike(model, prompt, None, 8, products="library")
 
 
 @pytest.mark.slow

@@ -91,3 +91,11 @@ def test_a_large_product_uses_the_copy_engine_and_fits_the_card():
 def test_a_product_compiles_for_amd():
     result = planned(nearest, (5000, 200), (3000, 200), products="generated", target="gfx942")
     assert any("v_mfma" in binary.asm["amdgcn"] for binary in result.binaries().values())
+
+
+@pytest.mark.parametrize(("products", "calls"), [("auto", 0), ("library", 1)])
+def test_the_option_covers_products_of_one_row(products, calls, device):
+    x, weight = torch.randn(1, 16, device=device), torch.randn(16, 8, device=device)
+    report = fusegen.explain(lambda x, weight: (x @ weight).relu(), options={"products": products})(x, weight)
+    torch.testing.assert_close(report.result, (x @ weight).relu())
+    assert len(report.library_calls) == calls

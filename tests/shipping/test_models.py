@@ -43,9 +43,10 @@ cases = torch.load("cases.pt")
 before = set(sys.modules)
 import fusegen
 plain = fusegen.load("llama", plain_outputs=True)
-for ids, logits in cases:
-    torch.testing.assert_close(plain(ids, use_cache=False), {"logits": logits})
+answers = [plain(ids, use_cache=False) for ids, _ in cases]
 heavy = sorted({"torch._dynamo", "sympy", "triton", "transformers", "fusegen.ir"} & (sys.modules.keys() - before))
+for answer, (ids, logits) in zip(answers, cases):  # after that, since comparing imports sympy
+    torch.testing.assert_close(answer, {"logits": logits})
 result = fusegen.load("llama")(input_ids=ids, use_cache=False)
 torch.testing.assert_close(result.logits, logits)
 print(json.dumps([heavy, type(result).__name__]))

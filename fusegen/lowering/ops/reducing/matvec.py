@@ -21,8 +21,8 @@ def _product(builder: Builder, left: Value, right: Value) -> Value:
         raise Unsupported
     matrix = right if rows == 1 else left
     is_computed = any(node.op == "read" and node.buffer in builder.computed for node in walk([matrix.expr]))
-    if not (builder.runs_triton(builder.device) or is_computed):  # on a CPU a call costs little
-        raise Unsupported
+    if not (builder.generates_products and (builder.runs_triton(builder.device) or is_computed)):
+        raise Unsupported  # on a CPU a call costs little
     if not index_of(axes_of(matrix.shape)[0]).axes <= matrix.expr.axes:  # one matrix serves a whole batch of vectors
         raise Unsupported
     factors = reshaped(left, [*batch, rows, inner, 1]), reshaped(right, [*batch, 1, inner, cols])
