@@ -54,7 +54,11 @@ def layers(x, *weights):
 def test_a_region_is_compiled_once(grad, dynamic, device):
     graphs = compare(layers, arguments(device, grad), dynamic=dynamic)
     regions = [stages for stages in graphs if "subgraph" in stages.name]
-    assert [stages.role for stages in regions] == (["forward", "backward"] if grad else ["inference"])
+    # On torch 2.11 Dynamo gives the first call a body of its own, with one more size as an argument.
+    bodies = 2 if dynamic and torch.__version__ < "2.12" else 1
+    assert [stages.role for stages in regions] == (
+        ["forward"] * bodies + ["backward"] * bodies if grad else ["inference"]
+    )
     assert 1 <= len(summarize(regions[:1]).kernels) <= 2  # the norm, and all that follows the product
     assert "drop_clones" in " ".join(run.name for run in regions[0].passes)
 

@@ -59,7 +59,7 @@ def test_a_llama_answers_in_a_fresh_process_with_no_compiler(device, tmp_path):
     config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=1, tie_word_embeddings=True, **sizes)
     model = transformers.LlamaForCausalLM(config).to(device).eval().requires_grad_(False)
     prompts = [torch.randint(50, shape, device=device) for shape in ((2, 9), (4, 16), (3, 5), (2, 2))]
-    shapes = {"input_ids": {0: Dim("batch", max=4), 1: Dim("length", max=16)}, "use_cache": None}
+    shapes = {"input_ids": {0: Dim.DYNAMIC(max=4), 1: Dim.DYNAMIC(max=16)}, "use_cache": None}
     fusegen.save(model, tmp_path / "llama", (prompts[0],), {"use_cache": False}, dynamic_shapes=shapes)
     torch.save([(ids, model(ids, use_cache=False).logits) for ids in prompts], tmp_path / "cases.pt")
     assert on_another_machine(FRESH, tmp_path, PATH="", CXX="") == [[], "CausalLMOutputWithPast"]
