@@ -135,3 +135,27 @@ def test_each_quantisation_joins_the_reduction_that_gives_its_scale():
         sorted(str(buffer.dtype) for buffer in nest.writes) for launch in planned.launches for nest in launch.nests
     ]
     assert written == [["torch.float32", "torch.int8"]] * 2
+
+
+EMPTY_AT_FIRST = {
+    "pointwise": lambda x: x + 1,
+    "transposed": lambda x: x.t().contiguous() * 2,
+    "row sums": lambda x: x.sum(1),
+    "column sums": lambda x: x.sum(0),
+    "total": lambda x: x.sum(),
+    "softmax": lambda x: x.t().softmax(-1),
+    "scan": lambda x: x.cumsum(0),
+    "product": lambda x: (x.t() @ x).relu(),
+    "lookup": lambda x: x.new_zeros(4, 10).index_add(0, x[:, 0].long() * 0, x),
+}
+
+
+@pytest.mark.parametrize("target", ["auto", "sm_90"])
+@pytest.mark.parametrize("name", EMPTY_AT_FIRST)
+def test_a_dynamic_size_that_is_zero_in_the_example(name, target, device):
+    def fn(x, times):
+        return EMPTY_AT_FIRST[name](x.repeat(times, 2))
+
+    compiled = torch.compile(fn, backend="fusegen", dynamic=True, fullgraph=True, options={"target": target})
+    for times in (0, 2):
+        torch.testing.assert_close(compiled(x := torch.randn(3, 5, device=device), times), fn(x, times))

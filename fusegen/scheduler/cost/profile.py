@@ -93,7 +93,7 @@ def _power_in(n: int) -> int:
 @functools.lru_cache(maxsize=1024)  # each step of a binary search depends on all those before it
 def _walk(index: Index, axis: Axis, hints: Hints) -> tuple[int, int]:
     """The index's step along the axis, and for how long that holds. The innermost loaded position advances by one."""
-    step, run, loaded = 0, hints(axis.extent), list[int]()
+    step, run, loaded = 0, max(hints(axis.extent), 1), list[int]()  # a dynamic size may be 0 in the example
     for atom, factor in index.terms:
         if isinstance(atom, Div | Mod) and axis in atom.index.axes:
             inner, inner_run = _walk(atom.index, axis, hints)
