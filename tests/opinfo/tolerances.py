@@ -26,7 +26,7 @@ LOOSENED: dict[str | tuple[str, str], Loosened] = {
         atol=2**-7,
     ),
     ("grid_sampler_3d", "bf16"): Loosened(
-        "both sides run ATen's backward, whose atomic bf16 sums differ from run to run on a GPU", slack=2
+        "eager's backward makes atomic bf16 sums, which differ from run to run on a GPU", slack=2
     ),
     **dict.fromkeys(
         ("nn.functional.avg_pool1d", "nn.functional.avg_pool2d"),
