@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fusegen import runtime
 from fusegen.runtime import tensors
 from fusegen.runtime.cuda_graphs import segments
 from tests.runtime.helpers import replayed, reserved
@@ -58,6 +59,21 @@ def test_the_warm_up_notices_an_argument_that_is_kept(keeps):
     with segments.observing(outcomes := [], records_collectives=False):
         segments.custom(torch.ops.replay_test.scaled_on_host.default, torch.ones(4), torch.zeros(()), keeps)
     assert [(each.waited, bool(each.keeper)) for each in outcomes] == [(True, keeps > 0)]
+
+
+def test_an_expanded_result_reaches_its_place():
+    x = torch.zeros(3)
+    with segments.observing(outcomes := [], records_collectives=False):
+        segments.custom(lambda x: ((x + 1).expand(2, 3), x.sum()), x)
+    with (
+        mock.patch("torch.cuda.CUDAGraph"),
+        mock.patch.object(segments, "empty_cuda", runtime.empty_cpu),
+        (parts := segments.Segments()).capturing(mock.MagicMock(), outcomes),
+    ):
+        rows, total = segments.custom(lambda x: ((x + 1).expand(2, 3), x.sum()), x)
+    x.fill_(2)
+    parts.replay()
+    assert rows.tolist() == [[3] * 3] * 2 and total == 6
 
 
 @gpu

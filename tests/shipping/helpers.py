@@ -5,13 +5,11 @@ import sys
 import zipfile
 from pathlib import Path
 
-import fusegen
-
 
 def on_another_machine(script, folder, **variables):
     """Runs the script in `folder`, in a fresh process with empty caches, and returns its last line as JSON."""
     caches = {name: str(folder / name) for name in ("FUSEGEN_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
-    root = {"PYTHONPATH": os.pathsep.join([str(Path(fusegen.__file__).parents[1]), os.environ.get("PYTHONPATH", "")])}
+    root = {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])}
     environment = os.environ | caches | root | variables
     done = subprocess.run([sys.executable, "-c", script], cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]

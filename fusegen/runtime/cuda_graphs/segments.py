@@ -161,7 +161,8 @@ class _HostCall(NamedTuple):
             _handler.is_between_graphs = False
         for place, result in zip(self.results, tree_leaves(results), strict=True):
             if isinstance(place, torch.Tensor):
-                place.copy_(result)
+                once = tuple(slice(None if stride else 1) for stride in place.stride())  # a result may be expanded
+                place[once].copy_(result[once])
 
 
 class _Start:
