@@ -42,9 +42,21 @@ def written_arguments(op: Any) -> tuple[str, ...]:
     return tuple(formal.name for formal in op._schema.arguments if formal.alias_info and formal.alias_info.is_write)
 
 
-def has_kernel(op: Any) -> bool:
-    return torch._C._dispatch_has_kernel(op.name())
+class DecomposingMode(TorchDispatchMode):
+    """Passes to `run` the ops that work on tensors, with composite ones taken apart."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op.namespace == "prim" or not torch._C._dispatch_has_kernel(op.name()):  # it asks for a size or the like
+            return op(*args, **kwargs)
+        with self:  # in inference mode, composite ops arrive whole
+            if _is_composite(op) and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
+        return self.run(op, args, kwargs)
+
+    def run(self, op: Any, args: Any, kwargs: Any) -> Any:
+        raise NotImplementedError
 
 
-def is_composite(op: Any) -> bool:
+def _is_composite(op: Any) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")

@@ -15,12 +15,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from fusegen.capture.attention.formulas import Element, Facts, Formula, formula_of, plain
 from fusegen.ir.sizes import Size
 from fusegen.torch_internals.operators import (
+    DecomposingMode,
     HigherOrderOperator,
-    TorchDispatchMode,
     base_name,
     enable_python_dispatcher,
-    has_kernel,
-    is_composite,
     named_arguments,
     schema_of,
     tree_leaves,
@@ -43,7 +41,7 @@ def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-class _Formulas(TorchDispatchMode):
+class _Formulas(DecomposingMode):
     """Derives a formula for the result of each op that runs under it, and drops those of mutated tensors."""
 
     def __init__(self) -> None:
@@ -67,13 +65,7 @@ class _Formulas(TorchDispatchMode):
             self.held.pop(storage, None)
             self.escaped.add(storage)
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if op.namespace == "prim" or not has_kernel(op):  # it asks for a size or the like
-            return op(*args, **kwargs)
-        with self:  # in inference mode, composite ops arrive whole
-            if is_composite(op) and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
-                return result
+    def run(self, op: Any, args: Any, kwargs: Any) -> Any:
         result = op(*args, **kwargs)
         formula = self._derive(op, result, args, kwargs) if isinstance(result, Tensor) else None
         if schema_of(op).is_mutable:

@@ -13,6 +13,7 @@ from fusegen.capture.attention.formulas import plain
 from fusegen.capture.attention.masks import example_of
 from fusegen.capture.attention.ops import order_of
 from fusegen.capture.attention.simplify import is_attention, name_of, operands_of
+from fusegen.capture.boundary.global_state import modules_in
 from fusegen.capture.nodes import hint
 from fusegen.capture.own_ops import own
 from fusegen.torch_internals.operators import FakeTensor
@@ -171,7 +172,7 @@ def _replace_written_out(second: fx.Node, support: AttentionSupport) -> None:
 
 
 def generate_attention(graph: fx.Graph, support: AttentionSupport) -> None:
-    for module in (module for module in graph.owning_module.modules() if isinstance(module, fx.GraphModule)):
+    for module in modules_in(graph.owning_module):
         targets = [node.target for node in module.graph.nodes]
         for node in list(module.graph.nodes):
             if name_of(node) == "flex_attention" and all(user.target is operator.getitem for user in node.users):

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from fusegen.capture.attention.formulas import plain
 from fusegen.capture.attention.masks import Masks, classify, example_of
+from fusegen.capture.boundary.global_state import modules_in
 from fusegen.torch_internals.operators import FakeTensor
 
 _ATTENTION = (
@@ -25,7 +26,7 @@ _HARMLESS = {*_RESHAPES, *"getitem expand unsqueeze transpose contiguous repeat_
 
 def simplify_attention(graph: fx.Graph) -> None:
     """Drop masks that are provably causal or let everything through, and copies of grouped heads."""
-    modules = [module for module in graph.owning_module.modules() if isinstance(module, fx.GraphModule)]
+    modules = modules_in(graph.owning_module)
     nodes = [node for module in modules for node in module.graph.nodes]
     calls = [node for node in nodes if is_attention(node)]
     if not calls:

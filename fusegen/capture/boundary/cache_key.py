@@ -11,7 +11,7 @@ from torch import fx
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from fusegen.capture.boundary import custom_ops
-from fusegen.capture.boundary.global_state import ambient_facts
+from fusegen.capture.boundary.global_state import ambient_facts, modules_in
 from fusegen.runtime import cache
 from fusegen.torch_internals.aot_autograd import attributes_of
 from fusegen.torch_internals.aot_cache import Store, checkpoint_context_of
@@ -69,7 +69,7 @@ def _base_facts(inputs: Sequence[Any]) -> list[object]:
 
 def _fingerprint(graph: fx.GraphModule, inputs: Sequence[Any]) -> object:
     """None if the graph should not be cached."""
-    modules = [module for module in graph.modules() if isinstance(module, fx.GraphModule)]
+    modules = modules_in(graph)
     nodes = [(module, node) for module in modules for node in module.graph.nodes]
     seen: dict[int, int] = {}
     facts = [_input_facts(example, seen) for example in inputs]

@@ -12,12 +12,10 @@ from torch import Tensor, fx
 
 from fusegen.torch_internals.aot_cache import declared_effect, probing
 from fusegen.torch_internals.operators import (
+    DecomposingMode,
     FakeTensor,
     OpOverload,
     OpOverloadPacket,
-    TorchDispatchMode,
-    has_kernel,
-    is_composite,
     schema_of,
     tree_leaves,
     tree_map,
@@ -31,7 +29,7 @@ def is_custom(target: Any) -> bool:
     return isinstance(target, OpOverload | OpOverloadPacket) and not str(target).startswith(_KNOWN)
 
 
-class _Log(TorchDispatchMode):
+class _Log(DecomposingMode):
     def __init__(self) -> None:
         super().__init__()
         self.lines: list[str] = []
@@ -47,13 +45,7 @@ class _Log(TorchDispatchMode):
     def note(self, *facts: Any) -> None:
         self.lines.append(repr(tree_map(self._describe, facts)))
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if op.namespace == "prim" or not has_kernel(op):  # it asks for a size or the like
-            return op(*args, **kwargs)
-        with self:  # in inference mode, composite ops arrive whole
-            if is_composite(op) and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
-                return result
+    def run(self, op: Any, args: Any, kwargs: Any) -> Any:
         # A real tensor would become a constant, whose values the log lacks. Collectives must trace alike on all ranks.
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         self.is_complete &= all(type(tensor) is FakeTensor for tensor in tensors) and "c10d" not in op.namespace

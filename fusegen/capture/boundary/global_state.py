@@ -11,9 +11,14 @@ from fusegen.torch_internals.dynamo import ATTENTION_SETTINGS, FILL_SETTING, LIB
 from fusegen.torch_internals.operators import tree_leaves
 
 
+def modules_in(graph: fx.GraphModule) -> list[fx.GraphModule]:
+    """The graph and its subgraphs."""
+    return [module for module in graph.modules() if isinstance(module, fx.GraphModule)]
+
+
 def nodes_in(graph: fx.GraphModule) -> Iterator[fx.Node]:
     """The nodes of the graph and of its subgraphs."""
-    return (node for module in graph.modules() if isinstance(module, fx.GraphModule) for node in module.graph.nodes)
+    return (node for module in modules_in(graph) for node in module.graph.nodes)
 
 
 def _means_current_gpu(node: fx.Node) -> bool:

@@ -2,10 +2,9 @@
 
 import operator
 
-import torch
 from torch import fx
 
-from fusegen.capture.boundary.global_state import nodes_in
+from fusegen.capture.boundary.global_state import modules_in, nodes_in
 from fusegen.capture.effects import effects_of
 from fusegen.torch_internals.operators import HigherOrderOperator
 
@@ -16,20 +15,16 @@ def _calls(graph: fx.Graph, *names: str) -> list[fx.Node]:
     return [n for n in graph.nodes if isinstance(n.target, HigherOrderOperator) and n.target.name() in names]
 
 
-def _modules(root: torch.nn.Module) -> list[fx.GraphModule]:
-    return [module for module in root.modules() if isinstance(module, fx.GraphModule)]
-
-
 def inline_inner_regions(graph: fx.Graph) -> None:
     """A region in another's body, or in a branch's or a loop's, would be neither decomposed nor partitioned."""
     bodies = [
         outer.get_submodule(arg.target)
-        for outer in _modules(graph.owning_module)
+        for outer in modules_in(graph.owning_module)
         for call in _calls(outer.graph, *_WITH_BODIES)
         for arg in call.all_input_nodes
         if arg.op == "get_attr" and isinstance(getattr(outer, arg.target, None), fx.GraphModule)
     ]
-    for module in (module for body in bodies for module in _modules(body)):
+    for module in (module for body in bodies for module in modules_in(body)):
         for call in _calls(module.graph, "invoke_subgraph"):
             with module.graph.inserting_before(call):
                 inlined = module.graph.call_module(call.args[0].target, call.args[2:])

@@ -124,7 +124,7 @@ def observing(outcomes: list[Outcome], records_collectives: bool) -> Iterator[No
     starts: dict[int, bool] = {}  # by outcome: whether it can be recorded
 
     def observe(op: Callable[..., Any], role: Role, args: Any, kwargs: Any) -> Any:
-        before = _references(args, kwargs)
+        before = _references(args, kwargs) if role == "custom" else []
         with _handling(None):  # a custom op may call another compiled graph
             if role == "may wait":
                 results, waited = _noting_waits(functools.partial(op, *args, **kwargs))
