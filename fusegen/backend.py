@@ -19,7 +19,7 @@ from fusegen.runtime import cache
 from fusegen.runtime.artifact import Artifact
 from fusegen.runtime.cuda_graphs.replay import forget_recordings
 from fusegen.runtime.triton.building import workers
-from fusegen.scheduler.launches.cuda_graphs import plan_replay
+from fusegen.scheduler.launches.cuda_graphs import plan_replay, with_free_numbers
 from fusegen.scheduler.plans import Context, Schedule
 from fusegen.targets import attention_readiness, generates_for, machine_facts, target_of
 from fusegen.torch_internals import warn_of_unchecked_version
@@ -88,7 +88,9 @@ class Compiler:
             replay = (
                 plan_replay(program, options.record_collectives) if options.cuda_graphs and program.operations else None
             )
-            stages.generated = generate(stages.schedule, is_replayed=bool(replay and not replay.obstacle))
+            if is_replayed := bool(replay and not replay.obstacle):
+                stages.schedule = with_free_numbers(stages.schedule)
+            stages.generated = generate(stages.schedule, is_replayed)
             entry = entry_of(program, checks_inputs=stages.role == "backward")
         return Artifact(stages.generated.files, program.constants, stages.generated.expected, replay, entry=entry)
 

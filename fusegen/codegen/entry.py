@@ -2,8 +2,8 @@
 
 import sympy
 
+from fusegen.codegen.numbers import binding_lines
 from fusegen.codegen.text import Lines, python_of
-from fusegen.codegen.wrapper import binding_lines
 from fusegen.ir.buffers import Buffer
 from fusegen.ir.program import Call, Program, views_in
 from fusegen.runtime.entry import Entry, Expected

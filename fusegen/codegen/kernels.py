@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from fusegen.codegen.text import comment
 from fusegen.ir.buffers import Buffer
 from fusegen.ir.dtypes import short_name
@@ -17,11 +19,18 @@ _UNTELLING = ("to_copy", "clone", "copy", "convert_element_type", "scalar_tensor
 _FAMILIAR = {"norm_stats": "norm", "normalize": "norm", "softmax_stats": "log_softmax", "keep_mask": "dropout"}
 
 
+class InMemory(NamedTuple):
+    """A number of the host's that a kernel is passed the address of."""
+
+    number: Any  # a View or a sympy expression
+    dtype: torch.dtype
+
+
 class Printed(NamedTuple):
     """A kernel's source, and how to launch it."""
 
     code: str  # without the header
-    arguments: tuple[Any, ...]  # Buffers, Views of one number on the host, and sizes
+    arguments: tuple[Any, ...]  # Buffers, Views of one number on the host, sizes, and InMemory
     grid: tuple[Size, ...]
     suffix: str = ".py"
     comment_marker: str = "#"

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 
-from fusegen.codegen.kernels import NAME, Printed, example_arguments, header, name_stem
+from fusegen.codegen.kernels import NAME, InMemory, Printed, example_arguments, header, name_stem
+from fusegen.codegen.numbers import FreeNumbers, binding_lines, follow
 from fusegen.codegen.printers import PRINTERS
 from fusegen.codegen.text import Lines, Names, comment, python_of
 from fusegen.errors import blame
 from fusegen.ir.buffers import Buffer, View
-from fusegen.ir.program import Call, Constant, Path, Program
-from fusegen.ir.sizes import Formula, canon
+from fusegen.ir.program import Call, Constant
+from fusegen.ir.sizes import Formula
 from fusegen.scheduler.cost.counts import traffic
 from fusegen.scheduler.plans import Allocate, Choice, Free, Launch, Schedule
 
@@ -29,22 +30,6 @@ class Generated(NamedTuple):
     expected: list[tuple[str, torch.device, tuple[int, ...]]]
 
 
-def _follow(name: str, path: Path) -> str:
-    for step in path:
-        name += f".{step[0]}({', '.join(map(python_of, step[1:]))})" if isinstance(step, tuple) else f"[{step!r}]"
-    return name
-
-
-def binding_lines(program: Program) -> Iterator[str]:
-    """Statements that work out the size symbols from the inputs."""
-    for symbol, name, path, size in program.bindings:
-        source = _follow(name, path)
-        if size != symbol:
-            slope, rest = canon(size.diff(symbol)), canon(size.subs(symbol, 0))
-            source = f"({source} - ({python_of(rest)})) // ({python_of(slope)})"
-        yield f"{symbol} = {source}"
-
-
 def _tuple(items: list[str]) -> str:
     return f"({', '.join(items)}{',' * (len(items) == 1)})"
 
@@ -57,6 +42,7 @@ class _Wrapper:
         self.names = Names(
             {b.storage.name for b in buffers} | {i.name for i in self.program.inputs} | {*self.program.constants}
         )
+        self.numbers = FreeNumbers(schedule, self.names)
         self.used = {b.storage for op in self.program.operations for b in op.reads} | self.program.returned
         self.loaded = {b.storage for op in self.program.operations if not isinstance(op, Call) for b in op.reads}
         calls = [op for op in self.program.operations if isinstance(op, Call)]
@@ -71,7 +57,7 @@ class _Wrapper:
         )
 
     def write(self) -> Generated:
-        self._receive_inputs()
+        self.top.add(*(f"{name} = kernels.constant({name!r})" for name in self.program.constants))
         handlers: dict[type, Callable[[Any], None]] = {
             Allocate: self._allocate,
             Free: self._free,
@@ -83,7 +69,9 @@ class _Wrapper:
             with blame("code generation", getattr(step, "origins", ())):
                 handlers[type(step)](step)
         self.lines.add_call("return [", self._outputs(), "]")
-        imports = ["import math"] * any("math." in line for line in self.lines.lines)
+        numbers = self.numbers.function()
+        body = [*self._receive_inputs(), *self.lines.lines]
+        imports = ["import math"] * any("math." in line for line in (*numbers, *body))
         imports += [
             "import torch",
             "",
@@ -97,8 +85,11 @@ class _Wrapper:
                 "kernels = runtime.Kernels(__file__)",
                 str(self.top),
                 "",
-                "@runtime.below_autograd\n" * self.is_untracked + "def call(args):",
-                str(self.lines),
+                *numbers,
+                *["@runtime.below_autograd"] * self.is_untracked,
+                f"def call(args{', loaded=None' * bool(self.numbers.loaded)}):",
+                *body,
+                "",
             ]
         )
         self.generated.files["wrapper.py"] = source
@@ -113,13 +104,17 @@ class _Wrapper:
         return self.globals[key]
 
     def _size(self, size: Any) -> str:
+        self.numbers.note_recorded(size)
+        return self._spelled(size)
+
+    def _spelled(self, size: Any) -> str:
         """A size as source. A compound expression is assigned to a variable on first use."""
         if not isinstance(size, sympy.Basic) or size.is_Atom:
             return python_of(size)
         if size not in self.sizes:
             for part in sympy.postorder_traversal(size):
                 if isinstance(part, Formula) and part != size:
-                    self._size(part)
+                    self._spelled(part)
             text = python_of(size, self.sizes)
             self.sizes[size] = self.names.fresh("size")
             self.lines.add(f"{self.sizes[size]} = {text}")
@@ -156,22 +151,24 @@ class _Wrapper:
         return self._size(arg)
 
     def _outputs(self) -> list[str]:
-        return [self._argument(output) for output in self.program.outputs]
+        outputs = self.program.outputs
+        return [self._spelled(each) if isinstance(each, sympy.Basic) else self._argument(each) for each in outputs]
 
     # Steps
 
-    def _receive_inputs(self) -> None:
-        program, lines = self.program, self.lines
+    def _receive_inputs(self) -> list[str]:
+        program, lines = self.program, Lines(1)
         if len(self.gpus) == 1:
             with lines.block(f"if runtime.current_device() != {self.gpus[0].index}:"):
                 lines.add(f"return runtime.on_device({self.gpus[0].index}, call, args)")
             lines.add(f"stream = runtime.current_stream({self.gpus[0].index})")
+        if self.numbers.loaded:
+            lines.add_call("[", [*self.numbers.loaded.values()], "] = loaded or numbers_of(args).in_memory()")
         if program.inputs:
             lines.add_call("[", [given.name for given in program.inputs], "] = args")
             lines.add("args.clear()")
-        for name in program.constants:
-            self.top.add(f"{name} = kernels.constant({name!r})")
         lines.add(*binding_lines(program))
+        return lines.lines
 
     def _allocate(self, step: Allocate) -> None:
         buffer, old = step.buffer, step.reuses
@@ -219,7 +216,7 @@ class _Wrapper:
         self.lines.add_call(f"{holder} = {function}(" if holder else f"{function}(", arguments, ")")
         for path, result in results:
             if result is not direct:
-                self.lines.add(f"{result.name} = {_follow(holder, path)}")
+                self.lines.add(f"{result.name} = {follow(holder, path)}")
         if holder and not direct:
             self.lines.add(f"del {holder}")
         for result in (result for _, result in results if isinstance(result, Buffer)):
@@ -258,13 +255,19 @@ class _Wrapper:
             yield
         self.sizes = known
 
+    def _passed(self, arg: Any) -> str:
+        """To a kernel."""
+        if isinstance(arg, InMemory):
+            return self.numbers.name_of(arg)
+        return f"{self._view(arg)}.item()" if isinstance(arg, View) else self._argument(arg)
+
     def _launch(self, launch: Launch, is_likely: bool = True) -> None:
         printed = PRINTERS[launch.language](launch)
         name = self._kernel(launch, printed)
         if is_likely:
             examples = example_arguments(launch, printed, self.program.hints)
             self.generated.expected.append((name, launch.parts[0].nest.device, examples))
-        arguments = [f"{self._view(a)}.item()" if isinstance(a, View) else self._argument(a) for a in printed.arguments]
+        arguments = list(map(self._passed, printed.arguments))
         with self._stream(launch.parts[0].nest.device) as stream:
             if launch.table is None:
                 self.lines.add_call(f"{name}.launch(", [stream, self._sizes(printed.grid), *arguments], ")")

@@ -150,6 +150,10 @@ class Hints:
         return self._known[size]
 
 
+def symbols_in(things: Iterable[object]) -> set[sympy.Symbol]:
+    return {symbol for thing in things if isinstance(thing, sympy.Basic) for symbol in thing.free_symbols}
+
+
 @_cached
 def split_size(size: sympy.Expr) -> tuple[int, sympy.Expr, int]:
     """(factor, core, offset) such that size = factor * core + offset. Kernels are passed only the core."""

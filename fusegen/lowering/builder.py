@@ -18,6 +18,7 @@ from fusegen.lowering.values import Spec, Value
 
 # Names that the wrapper uses for itself.
 _RESERVED = {"args", "call", "constants", "kernels", "math", "operator", "runtime", "stream", "torch", "view"}
+_RESERVED |= {"loaded", "numbers_of"}
 _RESERVED |= {"abs", "float", "int", "max", "min", "round", "complex", "empty_cpu", "empty_cuda", *keyword.kwlist}
 
 

@@ -51,4 +51,4 @@ class Artifact(NamedTuple):
         if self.replay.obstacle:
             warn_not_captured(self.replay.obstacle)
             return wrapper.call
-        return Replayer(wrapper.call, self.replay)
+        return Replayer(wrapper.call, self.replay, getattr(wrapper, "numbers_of", None))

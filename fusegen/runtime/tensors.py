@@ -58,13 +58,13 @@ def recycle_saved(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[i
     return recycle(tensor, shape, strides)
 
 
-def below_autograd(call: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+def below_autograd(call: Callable[..., Any]) -> Callable[..., Any]:
     """Views and library calls cost less when autograd does not track them, and it has no need to in a wrapper."""
 
     @functools.wraps(call)
-    def untracked(args: list[Any]) -> Any:
+    def untracked(args: list[Any], **named: Any) -> Any:
         with without_autograd_tracking():
-            return call(args)
+            return call(args, **named)
 
     return untracked
 

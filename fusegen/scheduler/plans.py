@@ -267,6 +267,7 @@ class Launch:
     in_place: bool = False  # it overwrites memory that it reads
     needs_barrier: bool = False  # a thread may load what another one overwrites
     starts_early: bool = False  # before the kernel before it has finished, so it waits for that on the GPU
+    free: frozenset[sympy.Symbol | Buffer] = frozenset()  # what follows from these inputs, it loads from memory
     note: str = ""  # why these parts are together
 
     @property
@@ -357,9 +358,18 @@ class Schedule:
     refusals: tuple[Refusal, ...] = ()
     verdicts: tuple[tuple[Origin, str], ...] = ()  # for each product, why it is generated or called
     exchanges: tuple[Exchange, ...] = ()
+    free: frozenset[sympy.Symbol | Buffer] = frozenset()  # the host's numbers that may change under one CUDA graph
 
     def with_operations(self, operations: Iterable[Operation]) -> Schedule:
         return replace(self, program=self.program.with_operations(list(operations)))
+
+    def with_each_launch(self, rewrite: Callable[[Launch], Launch]) -> Schedule:
+        def of_step(step: Step) -> Step:
+            if isinstance(step, Choice):
+                return replace(step, at_most=rewrite(step.at_most), beyond=rewrite(step.beyond))
+            return rewrite(step) if isinstance(step, Launch) else step
+
+        return replace(self, steps=tuple(map(of_step, self.steps)))
 
     def with_each_loop(self, stage: str, rewrite: Callable[[Loop], Iterable[Operation]]) -> Schedule:
         """Each loop replaced by those that `rewrite` gives for it. Nests are final."""

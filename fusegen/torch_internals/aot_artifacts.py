@@ -26,6 +26,7 @@ def record(key: str, content: bytes) -> None:
 
 
 def _is_our_own(path: Path) -> bool:
+    """Its group may write to it, because PyTorch makes these files under the user's umask."""
     facts = path.stat()
     return not hasattr(os, "geteuid") or (facts.st_uid in (os.geteuid(), 0) and not facts.st_mode & stat.S_IWOTH)
 

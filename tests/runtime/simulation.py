@@ -5,6 +5,7 @@ NaN, and stores the results there.
 """
 
 import contextlib
+import functools
 import itertools
 import threading
 import weakref
@@ -129,8 +130,11 @@ def simulated_gpu():
     """For graphs that mutate no input."""
     replayer = replay.Replayer.__init__
 
-    def capturable(self, call, facts):
-        replayer(self, lambda args: thread.graph.capture(call, args) if thread.graph else call(args), facts)
+    def capturable(self, call, *rest):
+        def run(args, **named):
+            return thread.graph.capture(functools.partial(call, **named), args) if thread.graph else call(args)
+
+        replayer(self, run, *rest)
 
     def is_tensor(arg):
         return isinstance(arg, torch.Tensor)

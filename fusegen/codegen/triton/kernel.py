@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 
-from fusegen.codegen.kernels import NAME, Printed
+from fusegen.codegen.kernels import NAME, InMemory, Printed
 from fusegen.codegen.text import Lines, Names
 from fusegen.codegen.triton.attention import AttentionBody
 from fusegen.codegen.triton.body import Body
@@ -16,7 +16,7 @@ from fusegen.codegen.triton.products import ProductBody
 from fusegen.codegen.triton.spelling import signature_name, type_name
 from fusegen.codegen.triton.values import Code, Draw, Emitter
 from fusegen.ir.buffers import Buffer, View
-from fusegen.ir.sizes import Size, canon, if_at_most, is_size
+from fusegen.ir.sizes import Size, canon, if_at_most, is_size, symbols_in
 from fusegen.scheduler.plans import Launch, Nest, Part, Walked
 from fusegen.scheduler.weights.packing import unpacking_loads
 
@@ -73,7 +73,7 @@ class _Parameters:
 
 
 def _signature(thing: Any) -> str:
-    if isinstance(thing, Buffer):
+    if isinstance(thing, Buffer | InMemory):
         return f"*{signature_name(thing.dtype)}"
     if isinstance(thing, View):
         dtype = thing.buffer.dtype
@@ -81,6 +81,22 @@ def _signature(thing: Any) -> str:
     if isinstance(thing, _Constant | Draw):
         return "i32" if isinstance(thing, Draw) else "constexpr"
     return "size" if is_size(thing) else "fp64" if isinstance(thing, sympy.Expr) else "i64"
+
+
+def _load_free_numbers(launch: Launch, parameters: _Parameters) -> list[str]:
+    """Turns the parameters that follow from free inputs into pointers. The lines give each its old name and type."""
+    lines, passed = [], parameters.passed
+    types = {
+        "size": "tl.int64 if WIDE else tl.int32" if "WIDE" in passed.values() else "tl.int32",
+        "fp32": "tl.float32",
+    }
+    for thing in list(passed):
+        if not launch.free.isdisjoint([thing.buffer.storage] if isinstance(thing, View) else symbols_in([thing])):
+            name, kind = passed.pop(thing), _signature(thing)
+            pointer = parameters.names.fresh(f"{name}_ptr")
+            passed[InMemory(thing, torch.float64 if kind.startswith("fp") else torch.int64)] = pointer
+            lines.append(f"    {name} = tl.load({pointer})" + (f".to({types[kind]})" if kind in types else ""))
+    return lines
 
 
 class _Function(NamedTuple):
@@ -218,6 +234,8 @@ def print_kernel(launch: Launch) -> Printed:
     if launch.shares_y:
         grid += (first.row_programs,)
     warps = first.warps if type(first.warps) is int else repr(main.parameters(_Constant("WARPS", first.warps)))
+    first_lines = ["    fg.wait_for_earlier_kernels()"] * launch.starts_early
+    first_lines += _load_free_numbers(launch, main.parameters)
     things = main.parameters.ordered()
     declared, signature = main.parameters.declared(), list(map(_signature, things))
     if launch.table:
@@ -231,7 +249,7 @@ def print_kernel(launch: Launch) -> Printed:
     if described := [position for position, thing in enumerate(things) if thing in main.described]:
         settings.append(f"described={described}")
     out.add_call("@kernel(", settings, ")")
-    _define(out, NAME, declared, ["    fg.wait_for_earlier_kernels()"] * launch.starts_early + main.lines)
+    _define(out, NAME, declared, first_lines + main.lines)
     code = str(out)
     imports = [line for name, line in _IMPORTS.items() if re.search(rf"(?<!\w){name}[.(]", code)]
     arguments = tuple(thing[-1] if isinstance(thing, _Constant | Draw) else thing for thing in things)

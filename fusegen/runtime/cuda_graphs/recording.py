@@ -13,7 +13,7 @@ from fusegen.runtime.cuda_graphs.segments import Outcome, Segments
 from fusegen.runtime.tensors import span_of
 from fusegen.torch_internals.tensors import copy_all, set_lazy_bits, storage_id, storage_id_of
 
-Wrapper = Callable[[list[Any]], Sequence[Any]]
+Wrapper = Callable[..., Sequence[Any]]
 # The types that `_foreach_copy_` does not take on a GPU.
 _COPIED_AS = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _COPIED_AS |= {torch.complex32: torch.int32, torch.float8_e8m0fnu: torch.uint8, torch.float4_e2m1fn_x2: torch.uint8}

@@ -12,12 +12,13 @@ import time
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from fusegen.runtime.cuda_graphs.numbers import Numbers, Slots
 from fusegen.runtime.cuda_graphs.owners import Owner, Sorter, address, marked
 from fusegen.runtime.cuda_graphs.pool import Lane, Loan, Output, lane_of, lies_in_a_pool, make_workspaces
 from fusegen.runtime.cuda_graphs.recording import Caller, Recording, Wrapper, memory_of, on_gpu
@@ -32,6 +33,7 @@ MAX_WASTED = 12  # recordings that may be dropped after hardly any use; after ha
 WORTHWHILE_REPLAYS = 20
 MAX_COPIED_BYTES = 256 * 2**20
 PATIENCE_S = 0.02  # for a held output to be dropped
+NO_NUMBERS = Numbers()
 
 _replayers: weakref.WeakSet["Replayer"] = weakref.WeakSet()
 
@@ -97,6 +99,7 @@ class _Site:
     def __init__(self, lane: Lane) -> None:
         self.lane = lane
         self.recording: Recording | None = None
+        self.slots: Slots | None = None
         self.addresses: dict[int, int] = {}
         self.moved: set[int] = set()  # inputs
         self.outcomes: list[Outcome] = []
@@ -142,8 +145,8 @@ class Replayer:
 
     sorter: Sorter  # from the first call on
 
-    def __init__(self, call: Wrapper, facts: Replay) -> None:
-        self.call, self.facts = call, facts
+    def __init__(self, call: Wrapper, facts: Replay, numbers_of: Callable[[list[Any]], Numbers] | None = None) -> None:
+        self.call, self.facts, self.numbers_of = call, facts, numbers_of
         self.layers: dict[tuple[Any, ...], _Layer] = {}
         # Where moving inputs are copied to. The layers run one at a time, so they share these.
         self.places: weakref.WeakValueDictionary[Any, torch.Tensor] = weakref.WeakValueDictionary()
@@ -156,7 +159,8 @@ class Replayer:
         if self.has_given_up or torch.cuda.is_current_stream_capturing() or is_between_graphs():
             return self.call(args)
         with self.lock:
-            key = self._key(args)
+            numbers = self.numbers_of(args) if self.numbers_of else NO_NUMBERS
+            key = self._key(args, numbers)
             layer = self.layers.get(self.sorter.key(args)) or self._add_layer(args)
             if (site := layer.sites.get(key)) is None:
                 with torch.cuda.device(self.facts.device):
@@ -167,20 +171,20 @@ class Replayer:
                 if site.recording:
                     endangered = _still_endangered(site.recording, args)
                     if not endangered and site.recording.finds_inputs(args):
-                        return self._replay(site.recording, args)
+                        return self._replay(site, args, numbers)
                     layer.copy_from_now_on(endangered)
                     layer.count_waste(site.recording)
                 with torch.cuda.device(self.facts.device):
-                    return self._record(layer, key, args)
+                    return self._record(layer, key, args, numbers)
 
-    def _key(self, args: list[Any]) -> tuple[Any, ...]:
+    def _key(self, args: list[Any], numbers: Numbers) -> tuple[Any, ...]:
         """Of the call's site in its layer."""
         if self.host_inputs is None:
             inputs = [n for n in range(len(args)) if n not in self.facts.random_state]
             self.sorter = Sorter.of(args, [n for n in inputs if on_gpu(args[n])])
-            self.host_inputs = [n for n in inputs if not on_gpu(args[n])]
-        numbers = (repr(args[n].item()) if isinstance(args[n], torch.Tensor) else args[n] for n in self.host_inputs)
-        key = (current_stream(self.facts.device), torch.is_inference_mode_enabled(), *numbers)
+            self.host_inputs = [n for n in inputs if not on_gpu(args[n]) and n not in numbers.inputs]
+        given = (repr(args[n].item()) if isinstance(args[n], torch.Tensor) else args[n] for n in self.host_inputs)
+        key = (current_stream(self.facts.device), torch.is_inference_mode_enabled(), *given, repr(numbers.recorded))
         return key + library_settings() if self.facts.calls_libraries else key
 
     def _add_layer(self, args: list[Any]) -> _Layer:
@@ -197,11 +201,18 @@ class Replayer:
         layer = self.layers[self.sorter.key(args)] = _Layer(self.sorter.owners(args))
         return layer
 
-    def _replay(self, recording: Recording, args: list[Any]) -> Sequence[Any]:
-        if not self.facts.draws:
-            return recording.replay(args, self.facts.mutated)
-        with _turns_of(self.facts.device).taken():
-            return recording.replay(args, self.facts.mutated)
+    def _replay(self, site: _Site, args: list[Any], numbers: Numbers) -> Sequence[Any]:
+        assert site.recording
+        if site.slots:
+            site.slots.fill(numbers)
+        if self.facts.draws:
+            with _turns_of(self.facts.device).taken():
+                results = site.recording.replay(args, self.facts.mutated)
+        else:
+            results = site.recording.replay(args, self.facts.mutated)
+        for n, number in numbers.returned.items():
+            results[n] = number
+        return results
 
     def _stop(self, reason: str) -> None:
         self.has_given_up = True
@@ -255,8 +266,8 @@ class Replayer:
             place = self.places[key] = torch.empty_like(memory)
         return place
 
-    def _record(self, layer: _Layer, key: tuple[Any, ...], args: list[Any]) -> Sequence[Any]:
-        site = layer.sites[key]
+    def _record(self, layer: _Layer, key: tuple[Any, ...], args: list[Any], numbers: Numbers) -> Sequence[Any]:
+        site, call = layer.sites[key], self.call
         for n, storage in site.first_outputs.items():
             layer.outputs[n].is_kept |= not storage.expired()
         site.first_outputs = {}
@@ -266,7 +277,10 @@ class Replayer:
         if sum(memory_of(args[n]).nbytes for n in moving) > MAX_COPIED_BYTES:
             return self._give_up("copying its inputs to fixed addresses would cost more than replaying saves", args)
         caller = Caller(layer.outputs, layer.owner, self.sorter.parameters)
+        if numbers.loaded:
+            site.slots = site.slots or Slots(numbers)
+            call = functools.partial(call, loaded=site.slots.tensors)
         with site.lane.prepared(layer.wasted <= MAX_WASTED // 2, self.facts.calls_libraries) as (pool, occupied):
             staged = {n: self._place((key, n), memory_of(args[n])) for n in moving}
-            site.recording = Recording(self.call, args, staged, caller, pool, occupied, site.outcomes)
-        return self._replay(site.recording, args)
+            site.recording = Recording(call, args, staged, caller, pool, occupied, site.outcomes)
+        return self._replay(site, args, numbers)

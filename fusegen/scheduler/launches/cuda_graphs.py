@@ -1,8 +1,14 @@
 """Decides whether and how a program can be replayed from CUDA graphs."""
 
+from dataclasses import replace
+
+import sympy
+
 from fusegen.ir.buffers import Buffer
-from fusegen.ir.program import Call, Constant, Program
+from fusegen.ir.program import Call, Constant, Loop, Program
+from fusegen.ir.sizes import symbols_in
 from fusegen.runtime.cuda_graphs.replay import Replay
+from fusegen.scheduler.plans import Schedule
 
 
 def _is_attention(call: Call) -> bool:
@@ -49,3 +55,25 @@ def plan_replay(program: Program, records_collectives: bool) -> Replay:
         draws=any(call.effects.draws or (call.effects.is_opaque and call.effects.waits != "yes") for call in calls),
         records_collectives=records_collectives,
     )
+
+
+def _free_symbols(program: Program) -> set[sympy.Symbol]:
+    """Those of the inputs on which the size of no tensor and of no loop depends."""
+    buffers = {*program.given, *(buffer for operation in program.operations for buffer in operation.writes)}
+    sizes = [size for buffer in buffers for size in (*buffer.shape, *buffer.strides)]
+    sizes += [axis.extent for loop in program.operations if isinstance(loop, Loop) for axis in loop.axes]
+    return symbols_in(given.value for given in program.inputs) - symbols_in(sizes)
+
+
+def _free_scalars(program: Program) -> set[Buffer]:
+    """The inputs on the CPU that only kernels on the GPU read."""
+    passed = (op.reads if isinstance(op, Call) or op.device.type == "cpu" else () for op in program.operations)
+    on_host = {i.value for i in program.inputs if isinstance(i.value, Buffer) and i.value.device.type == "cpu"}
+    return on_host.difference(buffer.storage for buffers in passed for buffer in buffers)
+
+
+def with_free_numbers(schedule: Schedule) -> Schedule:
+    """For a program that is replayed. Its kernels then load what they would be passed, so one recording serves all."""
+    if not (free := frozenset((*_free_symbols(schedule.program), *_free_scalars(schedule.program)))):
+        return schedule
+    return replace(schedule, free=free).with_each_launch(lambda launch: replace(launch, free=free))

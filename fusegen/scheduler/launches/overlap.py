@@ -6,7 +6,7 @@ measured to cost more than loading weights early gains.
 
 from dataclasses import replace
 
-from fusegen.scheduler.plans import Choice, Context, Launch, Schedule, Step
+from fusegen.scheduler.plans import Context, Launch, Schedule
 from fusegen.scheduler.target import Gpu
 
 
@@ -15,9 +15,4 @@ def overlap_launches(schedule: Schedule, context: Context) -> Schedule:
         target = context.target_of(launch.nests[0].device)
         return replace(launch, starts_early=isinstance(target, Gpu) and target.overlapped_cycles > 0)
 
-    def of_step(step: Step) -> Step:
-        if isinstance(step, Choice):
-            return replace(step, at_most=overlapped(step.at_most), beyond=overlapped(step.beyond))
-        return overlapped(step) if isinstance(step, Launch) else step
-
-    return replace(schedule, steps=tuple(map(of_step, schedule.steps)))
+    return schedule.with_each_launch(overlapped)
