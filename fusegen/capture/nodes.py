@@ -42,6 +42,6 @@ def insert(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
         node = before.graph.call_function(target, args, kwargs)
     node.meta.update({key: before.meta[key] for key in _INHERITED if key in before.meta})
     examples, keywords = fx.map_arg((args, kwargs), example)
-    with detect_fake_mode([*map(example, (*node.all_input_nodes, *before.all_input_nodes))]):
+    with detect_fake_mode([before.meta.get("val"), *map(example, (*node.all_input_nodes, *before.all_input_nodes))]):
         node.meta["val"] = target(*examples, **keywords)
     return node

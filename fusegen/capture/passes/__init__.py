@@ -22,6 +22,7 @@ from fusegen.capture.passes.complex_pairs import split_complex
 from fusegen.capture.passes.convolution_bias import split_convolution_bias
 from fusegen.capture.passes.cumprod import replace_cumprod
 from fusegen.capture.passes.depthwise import replace_depthwise
+from fusegen.capture.passes.host_constants import make_constants_on_the_gpu
 from fusegen.capture.passes.matmul_padding import pad_matmuls
 from fusegen.capture.passes.redundancy import drop_clones, drop_clones_and_repeats
 from fusegen.capture.passes.regions import expose_regions, inline_inner_regions
@@ -48,6 +49,8 @@ GRAPH_PASSES = (
     GraphPass(inline_inner_regions, ("dynamo",)),
     # Before the choice of what to save, which must know what a region's results are.
     GraphPass(expose_regions, ("joint",)),
+    # Before the choice of what to save, so that the backward pass is handed no tensor on the CPU.
+    GraphPass(make_constants_on_the_gpu, _WHOLE),
     # Numbers the random draws. It must precede any merging of equal nodes, which would take two draws for one.
     GraphPass(share_seeds, _WHOLE),
     # After autograd, whose formulas are complex too, and before the choice of what to save, which must see real ops.
