@@ -6,11 +6,11 @@ import hashlib
 import os
 import re
 import stat
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from fusegen.runtime.files import replacing
 from fusegen.torch_internals import aot_artifacts
 
 FORMAT = b"fusegen cache 1\n"
@@ -132,21 +132,14 @@ def _made_folder(kind: str) -> Path:
 
 
 def write(kind: str, key: str, content: bytes) -> None:
-    """Readers see the whole entry or none of it."""
     _share(kind, key, content)
-    partial = None
     try:
         if _is_private(folder := _made_folder(kind)):
-            handle, partial = tempfile.mkstemp(".partial", f"{key}.", folder)
-            with open(handle, "wb") as file:
+            with replacing(folder / f"{key}.entry", 0o600) as file:
                 file.write(FORMAT + hashlib.sha256(content).digest() + content)
-            os.replace(partial, folder / f"{key}.entry")
             _count_written(len(content))
     except OSError as error:
         _warn_once(root(), error.strerror or str(error))
-        if partial:
-            with contextlib.suppress(OSError):
-                os.unlink(partial)
 
 
 def read_or_build(kind: str, key: str, build: Callable[[], bytes]) -> bytes:

@@ -6,7 +6,6 @@ Every later fusegen must read format 1, so its keys are never renamed, and their
 import contextlib
 import json
 import os
-import secrets
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -20,6 +19,7 @@ from fusegen.runtime.artifact import Artifact
 from fusegen.runtime.builds import Builds, Built, platform_facts
 from fusegen.runtime.cuda_graphs.replay import Replay
 from fusegen.runtime.entry import Entry
+from fusegen.runtime.files import replacing
 from fusegen.runtime.triton.driver import Binary
 from fusegen.runtime.triton.launch import Settings
 from fusegen.runtime.triton.worker import Card, Variant
@@ -119,18 +119,13 @@ def _read_replay(file: zipfile.ZipFile) -> Replay | None:
 
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[Any]:
-    """Whatever is at the path stays until the new file is whole."""
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(8)}.partial")
-    try:
-        with open(partial, "xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
+    """The new file survives a crash, and keeps the old one's permissions."""
+    with replacing(path) as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
         with contextlib.suppress(FileNotFoundError):
-            partial.chmod(path.stat().st_mode & 0o777)
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
+            os.chmod(file.name, path.stat().st_mode & 0o777)
 
 
 def write(path: Path, saved: Saved) -> None:

@@ -57,7 +57,7 @@ def test_a_full_or_read_only_disk_only_warns(code, folder, device):
         cache.write("graphs", KEY, b"content")
     assert not list(folder.rglob("*.*"))
     with (
-        mock.patch("tempfile.mkstemp", side_effect=OSError(code, os.strerror(code))),
+        mock.patch("os.open", side_effect=OSError(code, os.strerror(code))),
         mock.patch.object(cache, "_warn_once"),
     ):
         cache.write("graphs", KEY, b"content")

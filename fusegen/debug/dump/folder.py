@@ -113,7 +113,7 @@ def _pass_files(stages: Stages) -> dict[str, str]:
     lines, files, last = [], {}, ""
     for number, (name, _, result) in enumerate(stages.passes):
         path = f"passes/{number:02}_{name.removeprefix('the ').replace(' ', '_')}.txt"
-        lines.append(f"{name:26}{'no change' if result == last else path}\n")
+        lines.append(f"{name:24}  {'no change' if result == last else path}\n")
         if result != last:
             files[path] = last = result
     return files | {"passes.txt": "".join(lines)}

@@ -2,8 +2,6 @@
 
 import html
 import json
-import os
-import threading
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -12,6 +10,7 @@ from fusegen.debug.page.facts import Facts
 from fusegen.debug.page.render import render, template
 from fusegen.debug.page.tabs import Cell, Row, count, size
 from fusegen.debug.stages import Stages
+from fusegen.runtime.files import replacing
 
 PAGE, TOTALS = "index.html", "totals.json"
 _SIGNATURE = b'<meta name="generator" content="fusegen index">'
@@ -22,9 +21,8 @@ _forwards: dict[tuple[Path, str], Path] = {}  # the latest forward folder, by du
 
 def _replace(path: Path, text: str) -> None:
     """In one step, since the ranks of a job share the index."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}")
-    draft.write_text(text, encoding="utf-8", errors="backslashreplace")
-    draft.replace(path)
+    with replacing(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
 
 
 def _index_name(root: Path) -> str:
