@@ -1,9 +1,12 @@
 """Tensors that differ from the traced ones in ways that Dynamo does not guard."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 
+from fusegen.capture.boundary.aliasing import Aliasing
 from tests.boundary.helpers import assert_agrees, compiled
 
 pytestmark = pytest.mark.quick
@@ -73,6 +76,32 @@ def test_inputs_that_overlap_only_in_a_later_call(device):
     with pytest.warns(UserWarning, match="overlap in memory"):
         fast(x, x[:])
     torch.testing.assert_close(x, want)
+
+
+def test_overlaps_are_found_as_inputs_move_one_at_a_time():
+    memory, lengths, starts, written = torch.zeros(90), [4, 9, 1, 6, 12], [0, 10, 20, 30, 40], {0, 3}
+
+    def views(starts):
+        return [memory[start : start + length] for start, length in zip(starts, lengths)]
+
+    aliasing = Aliasing(views(starts), views(starts), written)
+    for _ in range(600):
+        moved = list(starts)
+        moved[torch.randint(5, ()).item()] = torch.randint(70, ()).item()
+        covered = [set(range(start, start + length)) for start, length in zip(moved, lengths)]
+        is_clear = not any(covered[a] & covered[b] for a in written for b in range(5) if a != b)
+        assert aliasing.holds(views(moved)) == is_clear
+        starts = moved if is_clear else starts
+
+
+def test_a_step_with_a_new_input_and_count_sorts_no_addresses(device):
+    fast, cache = compiled(lambda cache, x, n: cache.add_(x * n), dynamic=True), torch.zeros(8, device=device)
+    first, *others = (torch.ones(8, device=device) for _ in range(6))
+    fast(cache, first, 2)
+    with mock.patch.object(Aliasing, "_overlaps", side_effect=AssertionError):
+        for n, x in enumerate(others, 3):
+            fast(cache, x, n)
+    assert cache.tolist() == [27] * 8
 
 
 def test_a_cached_graph_meets_another_base(device):

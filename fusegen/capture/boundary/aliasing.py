@@ -4,11 +4,15 @@ AOTAutograd compiles a graph that mutates its inputs for the overlaps that it sa
 inputs are the same object.
 """
 
+import itertools
+import operator
+from bisect import bisect_left
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from fusegen.runtime.entry import picker
 from fusegen.runtime.tensors import span_of
@@ -45,15 +49,40 @@ def _placement(tensor: Tensor) -> list[Any]:
     return [tensor.storage_offset(), base.dim(), *base.shape, *base.stride(), base.storage_offset()]
 
 
+def _size_positions(traced: Sequence[Any], tensors: Sequence[Any]) -> list[int]:
+    """The numbers on which a tensor's layout depends. Others, such as a count of tokens, may change at each call."""
+    symbols = free_symbols([fake for fake in tensors if isinstance(fake, Tensor)])
+    return [n for n, fake in enumerate(traced) if isinstance(fake, torch.SymInt) and free_symbols(fake) & symbols]
+
+
+class _Verified:
+    """Addresses at which no written tensor overlaps another. A call that moves only a few need not sort them all."""
+
+    def __init__(self, starts: Sequence[int], sizes: Any, lengths: Sequence[int], mutated: Collection[int]) -> None:
+        self.starts, self.sizes, self.lengths, self.mutated = starts, sizes, lengths, mutated
+        written = sorted((starts[n], starts[n] + lengths[n]) for n in mutated)
+        self.firsts = [start for start, _ in written]
+        self.reaches = [0, *itertools.accumulate((end for _, end in written), max)]  # of the first so many
+
+    def covers(self, starts: Sequence[int], sizes: Any) -> bool:
+        """Whether each tensor that has moved is only read, and lies clear of all that are written."""
+        moved = itertools.compress(itertools.count(), map(operator.ne, starts, self.starts))
+        return sizes == self.sizes and all(
+            n not in self.mutated and self.reaches[bisect_left(self.firsts, starts[n] + self.lengths[n])] <= starts[n]
+            for n in moved
+        )
+
+
 class Aliasing:
     """`traced` are the fake tensors that stood for `inputs`, and `mutated` the positions that the graph writes."""
 
     def __init__(self, inputs: Sequence[Any], traced: Sequence[Any], mutated: Collection[int]) -> None:
         self.positions = [position for position, example in enumerate(inputs) if _is_dense(example)]
         self.tensors_in = picker(self.positions)
-        self.sizes_in = picker([n for n, example in enumerate(traced) if isinstance(example, torch.SymInt)])
+        self.sizes_in = picker(_size_positions(traced, self.tensors_in(traced)))
         self.mutated = {n for n, position in enumerate(self.positions) if position in mutated}
         self.passed: set[tuple[Any, ...]] = set()
+        self.verified: _Verified | None = None
         self.lengths: tuple[Any, list[int]] = None, []  # in bytes, at the sizes seen last
         tensors, fakes = self.tensors_in(inputs), self.tensors_in(traced)
         self.overlaps = self._overlaps(tensors, [*map(Tensor.data_ptr, tensors)], object())
@@ -92,12 +121,15 @@ class Aliasing:
     def holds(self, inputs: Sequence[Any]) -> bool:
         tensors = self.tensors_in(inputs)
         state = starts, sizes = tuple(map(Tensor.data_ptr, tensors)), self.sizes_in(inputs)
-        if state not in self.passed:
+        if state not in self.passed and not (self.verified and self.verified.covers(starts, sizes)):
             if self._overlaps(tensors, starts, sizes) != self.overlaps:
                 return False
             if len(self.passed) >= MAX_REMEMBERED:
                 self.passed.clear()
             self.passed.add(state)
+            known, lengths = self.lengths
+            if not self.overlaps and known == sizes:  # another thread may have other sizes
+                self.verified = _Verified(starts, sizes, lengths, self.mutated)
         return not self.overlaps or self._is_placed_as_traced(tensors)
 
 
