@@ -66,11 +66,19 @@ def test_a_row_sorts_as_in_eager(dtype, descending, device):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize(("count", "k"), [(30, 1), (45, 1), (25, 6), (32, 32), (100, 3), (250, 4)])
+@pytest.mark.parametrize(
+    ("count", "k"), [(30, 1), (45, 1), (25, 6), (32, 32), (100, 3), (250, 4), (200, 7), (333, 8), (1500, 3)]
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_top_k(count, k, dtype, device, short_chunks):
     x, largest = awkward(device, dtype, 3, count), count % 2 == 0
     assert_sorted(generated(lambda x: x.topk(k, largest=largest), x).result, x, -1, largest)
+
+
+@pytest.mark.parametrize("k", [50, 200, 500])
+def test_top_k_of_a_vocabulary(k, device):
+    x = torch.randn(1, 128256, device=device).bfloat16()
+    assert_sorted(generated(lambda x: x.topk(k), x).result, x, -1, True)
 
 
 def test_the_least_integer_is_not_taken_for_padding(device, short_chunks):

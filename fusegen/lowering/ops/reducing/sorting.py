@@ -118,16 +118,20 @@ class _Sorter:
         place = index_of(Loaded(rank.at([*coords_of(x.shape), ZERO]), self.count))
         self._finish(x.shape, place, [x.expr, value_of(coords_of(x.shape)[-1])])
 
-    def by_leaders(self, group: int) -> None:
-        """The first k keys all lie in the k groups whose own first keys are the largest."""
-        keys, coding = self._keys(group)
-        groups = _in_chunks(keys, group)
-        (leaders,) = self.builder.reduce("max", [groups], [keys.rank], ["leader"])
-        best = self._first_keys(reshaped(leaders, groups.shape[:-1]), self.kept)
-        *row, number = coords_of(shape := (*self.leading, self.kept * group))
-        chosen = coding.position(best.at([*row, number // group])) >> group.bit_length() - 1
-        members = Value(shape, groups.at([*row, index_of(Loaded(chosen, groups.shape[-2])), number % group]))
-        self._finish(shape, number, coding.results(_sorted(members, self.kept)))
+    def by_leaders(self, groups: Sequence[int]) -> None:
+        """The first k keys all lie in the k groups whose own first keys are the largest. Those are found likewise."""
+        keys, coding = self._keys(math.prod(groups))
+        levels = []
+        for group in groups:
+            levels.append(chunks := _in_chunks(keys, group))
+            keys = reshaped(self.builder.reduce("max", [chunks], [keys.rank], ["leader"])[0], chunks.shape[:-1])
+        for chunks in reversed(levels):
+            best, (count, group) = self._first_keys(keys, self.kept), chunks.shape[-2:]
+            *row, number = coords_of(shape := (*self.leading, self.kept * group))
+            led = levels[0].shape[-2] * groups[0] // count  # elements, by each leader
+            chosen = coding.position(best.at([*row, number // group])) >> led.bit_length() - 1
+            keys = Value(shape, chunks.at([*row, index_of(Loaded(chosen, count)), number % group]))
+        self._finish(shape, number, coding.results(_sorted(keys, self.kept)))
 
     def _by_merging(self, is_needed: Value) -> None:
         """For the rows that need it, which are expected to be none."""
@@ -182,6 +186,16 @@ def _expected_open(builder: Builder, x: Value) -> int | None:
     return next(counts, None) if any(node.is_const(-math.inf) for node in nodes) else None
 
 
+def _groups(count: int, kept: int) -> list[int]:
+    """For one level of leaders, or for two if one would leave too many keys to sort. None, if two would too."""
+    # With one level it sorts count / group keys, and then kept * group.
+    least = -(-count // HELD)
+    single = next_power_of_2(max(min(math.isqrt(count // kept), HELD // (2 * kept) + 1), least))
+    twice = max(next_power_of_2(math.isqrt(least - 1) + 1), 4)
+    groups = [single] if single <= HELD // kept else [twice, twice]
+    return groups if 4 <= groups[0] <= HELD // kept else []
+
+
 def _first(builder: Builder, x: Value, dim: int, kept: Size | None, is_descending: bool) -> list[Buffer]:
     count, elements = x.shape[dim] if x.rank else 1, builder.hints(x.numel)
     kept = count if kept is None else kept
@@ -191,14 +205,12 @@ def _first(builder: Builder, x: Value, dim: int, kept: Size | None, is_descendin
     if not builder.runs_triton(builder.device):
         raise Unsupported
     sorter = _Sorter(builder, x, x.dim(dim), kept, is_descending)
-    # By leaders it sorts count / group keys, and then kept * group.
-    group = next_power_of_2(max(min(math.isqrt(count // kept), HELD // (2 * kept) + 1), -(-count // HELD)))
     if x.dtype.itemsize == 8:
         if elements * count > MOST_PAIRS:
             raise Unsupported
         sorter.by_pairs()
-    elif 4 <= group <= HELD // kept and (count > QUICK or elements > FEW):
-        sorter.by_leaders(group)
+    elif (groups := _groups(count, kept)) and (count > QUICK or elements > FEW):
+        sorter.by_leaders(groups)
     elif count <= (QUICK // 2 if kept == count and x.dtype.itemsize > 2 and elements > FEW else QUICK):
         sorter.by_network()
     elif count > HELD and (expected := _expected_open(builder, x)) and TIES * expected <= HELD:
