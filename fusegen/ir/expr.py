@@ -43,7 +43,7 @@ import torch
 from fusegen.ir import dtypes
 from fusegen.ir.buffers import Buffer
 from fusegen.ir.dtypes import Number
-from fusegen.ir.index import Axis, Index, index_of
+from fusegen.ir.index import Axis, Index, index_of, volume
 from fusegen.ir.ops import OPS
 from fusegen.ir.sizes import Size
 
@@ -391,7 +391,12 @@ def rebuild(old: Expr, args: tuple[Expr, ...], indices: tuple[Index, ...]) -> Ex
     if op in ("reduce", "scan", "store", "var"):
         kept = int(op == "store")
         indices = indices[:kept] + _axis_indices(_NO_AXES.union(*(index.axes for index in indices[kept:])))
-    return node(op, old.dtype, args, indices, old.data)
+    new = node(op, old.dtype, args, indices, old.data)
+    if op in _BINDING or op == "scan":
+        before, after = volume(old.combined_axes), volume(new.combined_axes)
+        if type(before) is int and before != after:
+            raise AssertionError(f"a change of axes made a {op} over {before} points one over {after}")
+    return new
 
 
 def walk(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[Expr]:

@@ -6,7 +6,8 @@ import torch
 from fusegen.codegen.triton import spelling
 from fusegen.ir.buffers import coords_of, dense_buffer
 from fusegen.ir.dtypes import convert
-from fusegen.ir.expr import const, read, rewrite, walk
+from fusegen.ir.expr import combine, const, read, rewrite, substitute, walk
+from fusegen.ir.index import Axis, index_of
 from fusegen.ir.ops import OPS
 
 pytestmark = pytest.mark.quick
@@ -29,6 +30,14 @@ def test_deep_expressions_need_no_recursion():
     for _ in range(20_000):
         value = value + x
     assert len(walk(rewrite([value], lambda node: -x if node is x else None))) == 20_002
+
+
+def test_a_substitution_cannot_take_points_from_a_reduction():
+    axis, half = Axis(0, 8), Axis(0, 4)
+    x = read(dense_buffer("x", torch.float32, torch.device("cpu"), [8], "x"), [index_of(axis)])
+    (total,) = combine("reduce", "sum", [x], [axis])
+    with pytest.raises(AssertionError, match="over 8 points one over 4"):
+        substitute(x - total, {axis: index_of(half) * 2})
 
 
 def test_every_scalar_op_has_a_triton_spelling():

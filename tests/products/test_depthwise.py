@@ -61,3 +61,12 @@ def test_neighbouring_results_share_their_loads():
     with mock.patch("fusegen.capture.passes.channels_last.DEVICE_TYPE", "cpu"):
         (nest,) = plan(lambda *args: layer(*args, padding=1), *args).launches[-1].nests
     assert (len(nest.stores), sum(load.buffer.numel == args[0].numel() for load in nest.loads)) == (4, 6 * 3)
+
+
+@pytest.mark.parametrize("is_channels_last", [True, False])
+def test_a_norms_sums_stay_whole_inside_the_sums_of_the_taps(is_channels_last, device):
+    def block(x, weight, scale):
+        convolved = F.conv2d(x, weight, padding=1, groups=len(weight))
+        return F.batch_norm(convolved, None, None, scale, training=True).sin()
+
+    assert_accurate(block, *inputs(device, (2, 6, 8, 12), (3, 3), is_channels_last, dtype=torch.float32))

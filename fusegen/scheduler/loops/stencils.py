@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fusegen.ir.combiners import add_term
-from fusegen.ir.expr import combine, rewrite, substitute
+from fusegen.ir.expr import Expr, combine, rewrite
 from fusegen.ir.index import Axis, index_of
 from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Hints
@@ -33,14 +33,11 @@ def _unrolled(loop: Loop, axis: Axis, factor: int) -> Loop:
         tuple(short if other == axis else other for other in axes if other != axis or short.extent != 1)
         for axes in (loop.outer, loop.inner)
     )
-    sums = {
-        whole: combine(
-            "reduce", "sum", [functools.reduce(add_term, (substitute(whole.args[0], p) for p in places))], inner
-        )
-        for whole in loop.nodes
-        if whole.op == "reduce" and axis in whole.combined_axes
-    }
-    known = {whole: parts[0].args[0] for whole, parts in sums.items()}
+    known: dict[Expr, Expr] = {}  # a sum inside another's term is the same whole sum at every place
+    for whole in loop.nodes:
+        if whole.op == "reduce" and axis in whole.combined_axes:
+            terms = (rewrite(whole.args, axes=place, known=known)[0] for place in places)
+            known[whole] = combine("reduce", "sum", [functools.reduce(add_term, terms)], inner)[0].args[0]
     stores = dict.fromkeys(store for place in places for store in rewrite(loop.stores, axes=place, known=known))
     return replace(loop, outer=outer, inner=inner, stores=tuple(stores))
 
