@@ -35,16 +35,26 @@ def fresh_dynamo():
     """No test sees another's compiled code, random state or settings.
 
     On torch 2.11, threads that call a function compiled with `dynamic=True` can leave that set for the whole process.
+    The Trainer of transformers leaves TF32 on.
     """
     torch._dynamo.reset()
     torch.manual_seed(0)
+    precision = torch.backends.fp32_precision
     with torch._dynamo.config.patch(assume_static_by_default=True):
         yield
+    if torch.backends.fp32_precision != precision:
+        torch.backends.fp32_precision = precision
 
 
 @pytest.fixture
 def device():
     return "cuda" if HAS_GPU else "cpu"
+
+
+@pytest.fixture
+def library_products(monkeypatch):
+    """For tests that name the kernels beside a product, which some cards would fuse into it."""
+    monkeypatch.setenv("FUSEGEN_PRODUCTS", "library")
 
 
 def _counting(method):

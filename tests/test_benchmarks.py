@@ -41,11 +41,12 @@ def run_command(config, module, *flags):
 
 
 @pytest.mark.parametrize("name", [name for name, entry in WORKLOADS.items() if not entry.imports])
-def test_workloads_repeat_themselves(name):
+def test_workloads_repeat_themselves(name, device):
+    setup = Setup(device, small=True) if name == "fp8_linear" else SMALL  # torch 2.11 scales rows only on a GPU
     build = WORKLOADS[name].build
-    work = build_seeded(build, SMALL)
+    work = build_seeded(build, setup)
     assert (work.native is not None) == WORKLOADS[name].has_native
-    assert check_against_eager(first_calls(work, make_step(work, work.fn)), build, SMALL) == 0
+    assert check_against_eager(first_calls(work, make_step(work, work.fn)), build, setup) == 0
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,7 @@ def test_a_fault_names_the_stage_the_op_and_the_line():
         fusegen.explain(lambda x: x.sin())(torch.ones(2))
 
 
-def test_library_calls_and_fallbacks_are_listed(device):
+def test_library_calls_and_fallbacks_are_listed(device, library_products):
     x = torch.randn(6, 6, device=device, requires_grad=True)
     report = fusegen.explain(lambda x: (x @ x).relu() + x.detach().matrix_exp())(x)
     torch.testing.assert_close(report.result, (x @ x).relu() + x.detach().matrix_exp())

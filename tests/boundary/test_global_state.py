@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.graph_bytecode_inputs import reset_user_object_tracking
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -82,6 +83,7 @@ def test_a_function_that_switches_streams_runs_in_eager():
         torch.cuda._sleep(200_000_000)
         x.fill_(1)
     assert fast(x).eq(3).all()
+    reset_user_object_tracking()  # torch 2.11 would leave a dangling weak reference to the stream
 
 
 def test_a_system_that_cannot_fork():

@@ -16,6 +16,8 @@ from fusegen.runtime.cpp import toolchain
 from fusegen.torch_internals import profiler
 from tests.debug.helpers import arguments, compiled, line_of, only, plant, run_everything, run_script, two_kernels
 
+pytestmark = pytest.mark.usefixtures("library_products")
+
 
 def test_a_kernel_names_its_line_shapes_and_bytes(device, tmp_path):
     compiled(two_kernels, debug_dir=tmp_path)(*arguments(device))

@@ -11,7 +11,7 @@ from fusegen.scheduler import fusion
 from tests.debug.helpers import arguments, line_of, two_kernels
 
 
-def test_a_line_leads_to_its_kernel(device):
+def test_a_line_leads_to_its_kernel(device, library_products):
     report = fusegen.explain(two_kernels)(*arguments(device))
     line = line_of(two_kernels, "softmax")
     assert [kernel.ops for kernel in report.kernels_at(line, "helpers.py")] == [("mul", "softmax")]

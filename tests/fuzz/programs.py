@@ -122,6 +122,7 @@ def _expression(rng, values, product_weight):
             f"torch.einsum('i...k,j...k->...ij', {a}, {b})",
         ],
     }
+    product_weight *= values[a].is_floating_point()  # on a GPU, eager has no product of integers
     (kind,) = rng.choices(list(kinds), (6, 5, 2, 5, 2, 1, 2, product_weight))
     return rng.choice(kinds[kind]), (a, b)
 

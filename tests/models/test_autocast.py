@@ -53,7 +53,8 @@ def test_inference(build, device):
 @pytest.mark.filterwarnings("error:fusegen runs")
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 @pytest.mark.parametrize("build", [llama, bert])
-def test_training_and_then_inference(build, mode, replays):
+def test_training_and_then_inference(build, mode, replays, monkeypatch):
+    monkeypatch.setenv("FUSEGEN_EAGER_RANDOM", "1")  # generated attention would draw masks of its own
     model, inputs = build(torch.randint(3, 99, (4, 64), device="cuda"))
     reference = copy.deepcopy(model.cuda())
     fast = torch.compile(model, backend="fusegen", mode=mode)
