@@ -129,7 +129,7 @@ def _steps(nest: Nest, dots: list[Expr], hints: Hints) -> Steps:
     first = dots[0]
     sides, counted = {(side, dot.args[side]): dot for dot in dots for side in range(2)}, (set[Expr](), set[Expr]())
     operands = tuple(_operand(nest, dot, side, counted[side], hints) for (side, _), dot in sides.items())
-    length = hints(volume(first.combined_axes)) // (hints(nest.batch.extent) if is_bounded(first) else 1)
+    length = hints(volume(first.combined_axes)) // (hints(nest.batch.extent) if first.args[2:] else 1)
     precision = first.data if first.dtype.is_floating_point else "fast"
     return Steps(max(length, 1), len(dots), operands, precision, is_bounded(first))
 

@@ -55,6 +55,7 @@ GROUPED_SHARE = 0.76  # of that again
 UNALIGNED_SHARE = 0.25  # of both rates, if an access cannot be vectorised
 LIBRARY_TILE_STEPS = 0.7  # what a tile's epilogue costs it, in steps of 64
 LIBRARY_START_CYCLES = 4500
+LIBRARY_WHOLE_LENGTH = 4096  # it splits a longer inner axis if the card would idle, and adds up in a second kernel
 
 
 def _is_plain(steps: Steps) -> bool:
@@ -222,7 +223,9 @@ def library_microseconds(bare: ProductProfile, gpu: Gpu) -> float:
     accesses = (*bare.stores, *(load for operand in steps.operands for load in operand.loads))
     is_unaligned = not _is_plain(steps) and any(access.instructions == SCALAR_ACCESS for access in accesses)
     cycles = combined(_multiplying_cycles(bare, gpu, 64 * LIBRARY_TILE_STEPS) / share, memory_cycles(bare.bytes, gpu))
-    starting = gpu.launch_cycles + gpu.overlapped_cycles + LIBRARY_START_CYCLES
+    tiles = bare.batch * bare.segments * math.prod(-(-side // GROUP_ROWS) for side in (bare.rows, bare.cols))
+    launches = 1 + (steps.length > LIBRARY_WHOLE_LENGTH and 2 * tiles <= gpu.processors)
+    starting = launches * (gpu.launch_cycles + gpu.overlapped_cycles) + LIBRARY_START_CYCLES
     return (cycles / UNALIGNED_SHARE**is_unaligned + starting) / gpu.cycles_per_microsecond
 
 

@@ -20,10 +20,12 @@ from fusegen.scheduler.cost.products import (
     product_microseconds,
 )
 from fusegen.scheduler.plans import Context, Nest, Schedule
+from fusegen.scheduler.products.chunks import spans_for_readers, split_into_readers
 from fusegen.scheduler.products.merges import joined, with_epilogue, with_prologue
 from fusegen.scheduler.products.nests import fastest, product_nests
 from fusegen.scheduler.products.placement import Order
 from fusegen.scheduler.target import Gpu
+from fusegen.scheduler.tiling.origins import makers_of
 
 # The library stays unless a kernel is predicted to win by this factor and this time.
 MODEL_ERROR, LEAST_GAIN = 1.05, 1.0
@@ -66,7 +68,7 @@ class _Chooser:
             for factor in (SIZE_RANGE, 1 / SIZE_RANGE)
             if self.hints.values
         ]
-        self.order = Order(self.program.operations)
+        self.order, self.makers = Order(self.program.operations), makers_of(self.program)
         self.ties = Ties(self.program.operations, context.options.overlap_collectives)
         self.reasons: dict[Origin, str] = {}
         self.calls: dict[Operation, Nest] = {}  # those that may be generated, each with its bare product
@@ -210,6 +212,20 @@ class _Chooser:
         loop = joined([first, second], first, first.stores + second.stores)
         return None if (rank := self.order.place(pair, loop)) is None else _Offer(pair, {loop: rank})
 
+    def _split(self, product: Operation, nest: Nest, span: int) -> _Offer | None:
+        ranks = self.order.rank
+        readers = [*dict.fromkeys(reader for buffer in nest.writes for reader in self.order.readers[buffer])]
+        loops = [reader for reader in readers if type(reader) is Loop and reader.device == nest.device]
+        if loops != readers or not (split := split_into_readers(nest, span, loops, self.hints, self.makers)):
+            return None
+        new = {_as_plain_loop(split[0]): ranks[product]}
+        for reader, loop in zip(loops, split[1], strict=True):
+            moved = set(loop.reads).difference(reader.reads)  # with what the product's own epilogue read
+            if any(buffer.aliases or self.order.later_versions[buffer] for buffer in moved):
+                return None
+            new[loop] = ranks[reader]
+        return _Offer([product, *readers], new)
+
     # Rounds. Each is given every operation in turn.
 
     def fuse_epilogue(self, reader: Operation) -> None:
@@ -235,6 +251,19 @@ class _Chooser:
         if call in self.calls:
             self._settle([_Offer([call], {self._loop(call): self.order.rank[call]})])
 
+    def split_for_readers(self, product: Operation) -> None:
+        """A product that would leave the card idle, or would need a launch to add up its chunks."""
+        nest = self.calls.get(product, product)
+        if not isinstance(nest, Nest) or not self._is_product(product) or not all(map(self._is_private, nest.writes)):
+            return
+        if product in self.calls:
+            least = least_product_microseconds(product_profile(nest, self.hints), self._gpu(nest))
+            may_gain = _Verdict(_Offer([product], {}), self._microseconds(product, self.hints), least).gain > 0
+        else:
+            may_gain = nest.candidates[0].tiling.span is not None
+        if may_gain:
+            self._settle(self._split(product, nest, span) for span in spans_for_readers(nest, self.hints))
+
 
 ROUNDS: tuple[Callable[[_Chooser, Operation], None], ...] = (
     _Chooser.fuse_epilogue,
@@ -242,6 +271,7 @@ ROUNDS: tuple[Callable[[_Chooser, Operation], None], ...] = (
     _Chooser.fuse_epilogue,  # again, for the products that only their prologues have made worth generating
     _Chooser.fuse_sibling,
     _Chooser.generate_alone,
+    _Chooser.split_for_readers,
 )
 
 

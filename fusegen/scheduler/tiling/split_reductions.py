@@ -15,29 +15,28 @@ from fusegen.ir.combiners import COMBINERS, identity
 from fusegen.ir.expr import (
     Expr,
     combine,
-    dot_product,
     is_negative,
     load,
     node,
     pick,
     rewrite,
     store,
-    value_of,
     walk,
     where,
 )
-from fusegen.ir.index import Axis, Index, flatten, index_of, unflatten, volume
+from fusegen.ir.index import Axis, Index, index_of
 from fusegen.ir.program import Operation, Program
 from fusegen.ir.row_passes import pass_count
 from fusegen.ir.sizes import Hints, Size, canon, ceil_quotient, larger
 from fusegen.scheduler.fusion.templates import pattern_of
 from fusegen.scheduler.loops.dependencies import in_order, predecessors
-from fusegen.scheduler.plans import BATCH, COL, ROW, Context, Layout, Nest, Schedule
+from fusegen.scheduler.plans import COL, ROW, Context, Layout, Nest, Schedule
 from fusegen.scheduler.target import Cpu, Gpu, Target
 from fusegen.scheduler.tiling import cpu_reductions
 from fusegen.scheduler.tiling.candidates import ranked, step_of
 from fusegen.scheduler.tiling.gpu import profile_on
 from fusegen.scheduler.tiling.origins import makers_of, with_own_origins
+from fusegen.scheduler.tiling.split_k import split_inner_axis
 
 FAMILY = 4  # this many independent reductions of one structure are divided alike, so that they can share launches
 
@@ -119,30 +118,12 @@ def _split_scan(nest: Nest, first: Nest, name: str) -> list[Nest]:
     ]
 
 
-def _split_inner_axis(nest: Nest, span: int, name: str) -> list[Nest]:
-    """Split-K: the chunks of the dots' inner axis become a batch of products, and a second nest adds those up."""
-    (inner,), rows, cols = nest.dots[0].combined_axes, nest.rows, nest.cols
-    chunks, results = Axis(BATCH, ceil_quotient(inner.extent, span)), Axis(ROW, canon(rows.extent * cols.extent))
-    bounds, summed = tuple(value_of(index_of(chunks) * span + start) for start in (0, span)), Axis(COL, chunks.extent)
-    partials, totals = [], {}
-    for number, dot in enumerate(nest.dots):
-        buffer = dense_buffer(f"{name}_{number}", dot.dtype, nest.device, [volume([chunks, results])], "partial")
-        partial = dot_product(dot.args[0], dot.args[1], inner, dot.data, bounds)
-        partials.append(store(buffer, flatten([chunks, rows, cols]), partial))
-        (totals[dot],) = combine("reduce", "sum", [load(buffer, flatten([summed, results]))], [summed])
-    first = replace(nest, stores=tuple(partials), batch=chunks)
-    moved = dict(zip((rows, cols), unflatten(index_of(results), (rows.extent, cols.extent)), strict=True))
-    stores = rewrite(nest.stores, axes=moved, known=totals)
-    place = nest.origins, nest.position, nest.fences
-    return [first, Nest((results,), (summed,), stores, *place, rows=results, cols=summed, layout=Layout.ACROSS)]
-
-
 def _split_product(nest: Nest, name: str) -> list[Nest]:
     """By the span of the tiling that it was chosen with."""
     if (span := nest.candidates[0].tiling.span) is None:
         return [nest]
     if not nest.combines:
-        return _split_inner_axis(nest, span, name)
+        return split_inner_axis(nest, span, name)
     first = replace(nest, col_span=span)
     workspace = _Workspace(name, [nest], [first.col_chunks.extent], [nest.rows.extent])
     return _two_steps(nest, first, nest.rows, first.col_chunks, workspace)
