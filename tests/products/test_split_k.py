@@ -65,3 +65,14 @@ def test_a_few_rows_and_their_norm_take_two_launches():
     x, w, residual = (torch.empty(shape, dtype=BF16) for shape in ((24, 6144), (1536, 6144), (24, 1536)))
     product, norm = plan(normed, x, w, residual, cuda_graphs=True).launches
     assert product.nests[0].batch.extent > 1 and product.parts[0].programs >= 128 and norm.nests[0].combines
+
+
+@pytest.mark.quick
+def test_the_loops_that_serve_attention_are_no_products():
+    def fn(x, w, mask):
+        q = F.linear(x, w).view(2, 64, 2, 64).transpose(1, 2)
+        return F.scaled_dot_product_attention(q, q, q, mask[:, None, None])
+
+    x, w = (torch.empty(shape, dtype=BF16) for shape in ((2, 64, 128), (128, 128)))
+    launches = plan(fn, x, w, torch.ones(2, 64, dtype=torch.bool)).launches
+    assert [bool(launch.nests[0].walks) for launch in launches][-2:] == [False, True]

@@ -93,7 +93,7 @@ class _Chooser:
         return _as_plain_loop(loop)
 
     def _is_product(self, operation: Operation) -> bool:
-        return operation in self.calls or (isinstance(operation, Nest) and not operation.walks)
+        return operation in self.calls or (isinstance(operation, Nest) and bool(operation.dots) and not operation.walks)
 
     def _is_bare(self, operation: Operation) -> bool:
         """Whether it is a product that fills one new buffer."""

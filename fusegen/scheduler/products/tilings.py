@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from fusegen.ir.sizes import next_power_of_2
@@ -18,6 +19,7 @@ from fusegen.scheduler.target import Gpu
 from fusegen.scheduler.tiling.candidates import KEPT, powers
 
 SMALLEST, LARGEST = 16, 256  # sides of a tile: what tensor cores and descriptors take
+BUSY_TILE = GROUP_WARPS * 16 * 8  # elements: in a smaller tile, some warps have no multiply of their own
 STEP_BYTES = 128  # of each row of an operand: the widest that shared memory is swizzled for
 STAGES = (3, 4, 5)
 TILES_KEPT = 3  # the best of a first sample, which are then tried with every setting
@@ -36,9 +38,11 @@ def _tiles(profile: ProductProfile, gpu: Gpu) -> Iterator[Tiling]:
     step = STEP_BYTES // longest.operands[0].itemsize
     # In one step, a row's left operand stays for all of its tiles.
     step *= 2 if profile.folds and longest.length <= 2 * step else 1
-    sides = (powers(SMALLEST, min(max(next_power_of_2(n), SMALLEST), LARGEST)) for n in (profile.rows, profile.cols))
+    sides = [powers(SMALLEST, min(max(next_power_of_2(n), SMALLEST), LARGEST)) for n in (profile.rows, profile.cols)]
+    least = min(BUSY_TILE, math.prod(map(max, sides)))
     for rows, cols, warps in itertools.product(*sides, (GROUP_WARPS, 2 * GROUP_WARPS)):
-        if (kind := _kind(profile, cols)) and (warps == GROUP_WARPS or rows >= 2 * GROUP_ROWS):
+        is_busy = rows * cols >= least and (warps == GROUP_WARPS or rows >= 2 * GROUP_ROWS)
+        if is_busy and (kind := _kind(profile, cols)):
             # A thin tile needs longer steps to have enough bytes on their way.
             longer = powers(1, min(THIN_SIDES // (rows + cols), longest.length // (LEAST_STEPS * step)))
             yield from (Tiling(kind, rows, cols, warps, multiply=Multiply(step * n, 0)) for n in longer)
