@@ -88,8 +88,9 @@ def _share(kind: str, key: str, content: bytes) -> None:
 
 
 def read(kind: str, key: str) -> bytes | None:
-    content = _read(root() / kind / f"{key}.entry") or next(aot_artifacts.received(_shared_key(kind, key)), None)
-    if content:
+    if (content := _read(root() / kind / f"{key}.entry")) is None:
+        content = next(aot_artifacts.received(_shared_key(kind, key)), None)
+    if content is not None:
         _share(kind, key, content)
     return content
 

@@ -184,3 +184,11 @@ def test_a_bad_limit_is_named(text, device, monkeypatch):
     monkeypatch.setenv("FUSEGEN_CACHE_MB", text)
     with pytest.raises(Exception, match=f"FUSEGEN_CACHE_MB must be a whole number of megabytes, not '{text}'"):
         hits(device)
+
+
+@pytest.mark.quick
+def test_an_empty_entry_is_a_hit(folder):
+    """Tuning stores one where the cost model's choice stays."""
+    assert cache.read("tuning", key := cache.digest("launch")) is None
+    cache.write("tuning", key, b"")
+    assert cache.read("tuning", key) == b""
