@@ -187,8 +187,8 @@ def test_a_bad_limit_is_named(text, device, monkeypatch):
 
 
 @pytest.mark.quick
-def test_an_empty_entry_is_a_hit(folder):
+def test_an_empty_entry_is_a_hit():
     """Tuning stores one where the cost model's choice stays."""
-    assert cache.read("tuning", key := cache.digest("launch")) is None
-    cache.write("tuning", key, b"")
-    assert cache.read("tuning", key) == b""
+    assert cache.read("tuning", KEY) is None
+    cache.write("tuning", KEY, b"")
+    assert cache.read("tuning", KEY) == b""
