@@ -8,7 +8,7 @@ from fusegen.ir.sizes import Hints
 from fusegen.runtime.loader import load_kernel
 from fusegen.runtime.triton.building import compile_variant
 from fusegen.scheduler.launches.memory import with_barrier
-from fusegen.scheduler.plans import Choice, Context, Held, Launch, Looped, Part, Schedule, Step
+from fusegen.scheduler.plans import Context, Held, Launch, Looped, Part, Schedule
 from fusegen.scheduler.target import Gpu, Target
 
 
@@ -46,14 +46,12 @@ def _overflows(launch: Launch, hints: Hints, target: Target) -> bool:
 
 
 def fit_shared_memory(schedule: Schedule, context: Context) -> Schedule:
-    def fitted(step: Step) -> Step:
-        if isinstance(step, Choice):
-            return replace(step, at_most=fitted(step.at_most), beyond=fitted(step.beyond))  # type: ignore[arg-type]
-        while isinstance(step, Launch) and not step.table and _overflows(step, hints, target_of(step.nests[0].device)):
-            if (parts := tuple(map(_smaller, step.parts))) == step.parts:
+    def fitted(launch: Launch) -> Launch:
+        while not launch.table and _overflows(launch, hints, context.target_of(launch.nests[0].device)):
+            if (parts := tuple(map(_smaller, launch.parts))) == launch.parts:
                 break
-            step = with_barrier(replace(step, parts=parts))
-        return step
+            launch = with_barrier(replace(launch, parts=parts))
+        return launch
 
-    hints, target_of = schedule.program.hints, context.target_of
-    return replace(schedule, steps=tuple(map(fitted, schedule.steps)))
+    hints = schedule.program.hints
+    return schedule.with_each_launch(fitted)

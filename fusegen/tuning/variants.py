@@ -14,7 +14,7 @@ from fusegen.codegen.printers import PRINTERS
 from fusegen.codegen.text import python_of
 from fusegen.codegen.triton.kernel import INT32_MAX
 from fusegen.codegen.wrapper import Generated
-from fusegen.ir.sizes import Hints, Size, is_size
+from fusegen.ir.sizes import Hints, Size, is_size, symbols_in
 from fusegen.scheduler.plans import Choice, Launch, Schedule
 from fusegen.torch_internals.aot_export import size_range
 
@@ -41,7 +41,7 @@ def _arguments(launch: Launch, margin: Size, hints: Hints) -> set[tuple[int, ...
     """Those of the launch at each point where `margin` is not negative, and indices fit in 32 bits."""
     printed = PRINTERS[launch.language](launch)
     sizes = [margin, launch.reach, *(argument for argument in printed.arguments if is_size(argument))]
-    symbols = sorted({symbol for size in sizes if type(size) is not int for symbol in size.free_symbols}, key=str)
+    symbols = sorted(symbols_in(sizes), key=str)
     # As Python, because sympy takes a hundred times as long.
     source = f"lambda {', '.join(map(str, symbols))}: [{', '.join(map(python_of, sizes))}]"
     evaluate, found = eval(source, {"math": math, "torch": torch}), set()

@@ -15,7 +15,7 @@ MAX_UNROLLED = 8  # chunks that are added up without a reduction, so that any lo
 
 def partial_products(nest: Nest, span: int, name: str, at: Index) -> tuple[Nest, dict[Expr, Buffer]]:
     """The nest that stores each chunk's sums at the offset, and each dot's buffer."""
-    (inner,), count = nest.dots[0].combined_axes, volume([nest.rows, nest.cols])
+    (inner,), count = nest.dots[0].combined_axes, volume(nest.outer)
     chunks = Axis(BATCH, ceil_quotient(inner.extent, span))
     bounds = tuple(value_of(index_of(chunks) * span + start) for start in (0, span))
     buffers = {
