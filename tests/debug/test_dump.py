@@ -16,10 +16,8 @@ from fusegen.runtime.cpp import toolchain
 from fusegen.torch_internals import profiler
 from tests.debug.helpers import arguments, compiled, line_of, only, plant, run_everything, run_script, two_kernels
 
-pytestmark = pytest.mark.usefixtures("library_products")
 
-
-def test_a_kernel_names_its_line_shapes_and_bytes(device, tmp_path):
+def test_a_kernel_names_its_line_shapes_and_bytes(device, tmp_path, library_products):
     compiled(two_kernels, debug_dir=tmp_path)(*arguments(device))
     text = only(tmp_path.glob("*/kernels/add_relu_*")).read_text()
     assert f"helpers.py:{line_of(two_kernels, 'relu')}:" in text
@@ -84,7 +82,7 @@ def test_an_edited_kernel_is_judged_in_a_new_process(device, tmp_path):
     assert done.returncode == 1 and "DISAGREES" in done.stdout and " us " in done.stdout, done.stderr
 
 
-def test_a_program_uses_an_edit(either_device, tmp_path):
+def test_a_program_uses_an_edit(either_device, tmp_path, library_products):
     x, weight = arguments(either_device)
     compiled(two_kernels, debug_dir=tmp_path)(x, weight)
     with pytest.warns(UserWarning, match="no edited file"):
@@ -102,7 +100,7 @@ def test_a_program_uses_an_edit(either_device, tmp_path):
         compiled(two_kernels, edits_dir=tmp_path / "missing")(x, weight)
 
 
-def test_an_edit_outlives_its_kernels_name(either_device, tmp_path):
+def test_an_edit_outlives_its_kernels_name(either_device, tmp_path, library_products):
     x, weight = arguments(either_device)
     with mock.patch("fusegen.codegen.wrapper.name_stem", return_value="older"):
         compiled(two_kernels, debug_dir=tmp_path)(x, weight)
@@ -140,7 +138,7 @@ def test_torch_compile_debug(device, tmp_path, monkeypatch):
     assert only(tmp_path.glob("run_*/fusegen/two_kernels_*/wrapper.py"))
 
 
-def test_output_code_is_logged_with_a_warm_cache(device, caplog):
+def test_output_code_is_logged_with_a_warm_cache(device, caplog, library_products):
     logger = logging.getLogger("torch.fusegen")
     logger.addHandler(caplog.handler)
     try:
@@ -155,7 +153,7 @@ def test_output_code_is_logged_with_a_warm_cache(device, caplog):
 
 
 @pytest.mark.gpu
-def test_the_profiler_shows_kernels_by_name(device):
+def test_the_profiler_shows_kernels_by_name(device, library_products):
     fn, args = compiled(two_kernels), arguments(device)
     fn(*args)
     with torch.profiler.profile() as profile:

@@ -53,7 +53,7 @@ def _tensor(seed, shape, dtype, layout, device):
     return draw(*shape)
 
 
-def _expression(rng, values, product_weight):
+def _expression(rng, values, product_weight, multiplies_integers):
     names = list(values)
     a, b, c = (names[-min(len(names), 1 + int(rng.expovariate(0.35)))] for _ in range(3))
     x = values[a]
@@ -122,7 +122,7 @@ def _expression(rng, values, product_weight):
             f"torch.einsum('i...k,j...k->...ij', {a}, {b})",
         ],
     }
-    product_weight *= values[a].is_floating_point()  # on a GPU, eager has no product of integers
+    product_weight *= multiplies_integers or values[a].is_floating_point()
     (kind,) = rng.choices(list(kinds), (6, 5, 2, 5, 2, 1, 2, product_weight))
     return rng.choice(kinds[kind]), (a, b)
 
@@ -136,7 +136,7 @@ def _overlaps(tensor):
     return len(torch.arange(10**5).as_strided(tensor.shape, tensor.stride()).unique()) < tensor.numel()
 
 
-def generate(seed):
+def generate(seed, multiplies_integers=True):
     rng = random.Random(seed)
     shape = [rng.choice(SIZES) for _ in range(rng.choice((1, 2, 2, 2, 3, 3, 4)))]
     while torch.Size(shape).numel() > MAX_ELEMENTS // 2:
@@ -158,7 +158,7 @@ def generate(seed):
 
     lines, values, length = [], run([]), rng.randint(2, 12)
     for _ in range(8 * length):
-        expression, (a, b) = _expression(rng, values, product_weight)
+        expression, (a, b) = _expression(rng, values, product_weight, multiplies_integers)
         # Eager itself has no one answer where a write reaches an element twice, or overlaps what it reads.
         is_shared = a != b and values[a].untyped_storage().data_ptr() == values[b].untyped_storage().data_ptr()
         if "_(" in expression and (is_shared or _overlaps(values[a]) or _overlaps(values[b])):

@@ -13,4 +13,5 @@ def test_random_program_matches_eager(seed, device):
 
 @pytest.mark.parametrize("seed", range(1000, 1016))
 def test_random_surroundings_change_nothing(seed, device):
-    assert_right_in_any_surroundings(generate(seed), device, range(3 * seed, 3 * seed + 3))
+    program = generate(seed, multiplies_integers=device == "cpu")  # on a GPU, eager has no product of integers
+    assert_right_in_any_surroundings(program, device, range(3 * seed, 3 * seed + 3))
