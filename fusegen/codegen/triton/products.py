@@ -16,13 +16,7 @@ from fusegen.ir.index import Atom, Axis, index_of, volume
 from fusegen.ir.row_passes import picked_column
 from fusegen.ir.sizes import Size, divides, is_nonnegative, next_power_of_2
 from fusegen.scheduler.cost.blocks import Block, block_of
-from fusegen.scheduler.cost.product_profile import (
-    inner_block_of,
-    inner_loops,
-    is_bounded,
-    may_copy_store,
-    tile_of,
-)
+from fusegen.scheduler.cost.product_profile import inner_block_of, inner_loops, is_bounded, tile_of
 from fusegen.scheduler.plans import BATCH, COL_CHUNK, ROW, Launch, Looped, Part
 
 _TILE: Dims = frozenset({"row", "col"})
@@ -103,7 +97,7 @@ class ProductBody(Body):
     # Descriptors
 
     def _describe(self, access: Expr, tile: tuple[Axis, Axis], sides: tuple[Size, Size]) -> None:
-        if (block := block_of(access, tile)) is None:
+        if (block := block_of(self.nest, access, tile)) is None:
             return
         emit, sizes = self.emit, dict[Atom, Size](zip(tile, sides, strict=True))
         pointer = Code(emit.parameter(block.buffer.storage))
@@ -124,8 +118,7 @@ class ProductBody(Body):
                     if (load, tile := tile_of(nest, dot, side)) not in self.descriptors:
                         self._describe(load, tile, box)
         for store in nest.stores if self.multiply.copies_stores else ():
-            if may_copy_store(nest, store):
-                self._describe(store, (nest.rows, nest.cols), sides)
+            self._describe(store, (nest.rows, nest.cols), sides)
 
     def _corner(self, block: Block, scope: Scope) -> str:
         codes = (self.starts.get(atom) or self.emit.index(index_of(atom), scope) for atom in block.atoms)

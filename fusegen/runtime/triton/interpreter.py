@@ -20,6 +20,7 @@ from triton.runtime.jit import JITFunction
 
 from fusegen.runtime import device
 from fusegen.runtime.triton.building import TRITON_LOCK
+from fusegen.runtime.triton.descriptors import Copy, broken_rule
 
 _BY_TORCH = {tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
 _MATH_NAMES = """
@@ -32,6 +33,8 @@ _PORTABLE = {name: function.otherwise for name, function in vars(device).items()
 _builder = interpreter.interpreter_builder
 _plain_cast = interpreter.InterpreterBuilder.cast_impl
 _plain_binary = interpreter.InterpreterBuilder.binary_op
+_plain_descriptor_load = interpreter.InterpreterBuilder.create_descriptor_load
+_plain_descriptor_store = interpreter.InterpreterBuilder.create_descriptor_store
 _plain_tensor_patches = interpreter._patch_lang_tensor
 
 # A result that changes when programs run backwards depends on a race.
@@ -120,6 +123,23 @@ def _truncating_division(builder: Any, a: Any, b: Any) -> Any:
     return interpreter.TensorHandle((a.data - np.fmod(a.data, divisor)) // divisor, a.dtype.scalar)
 
 
+def _keeping_the_rules(plain: Callable[..., Any], is_store: bool) -> Callable[..., Any]:
+    """A descriptor's load or store, which raises where the copy engine would fault or write beyond the array."""
+
+    def copy(builder: Any, descriptor: Any, *args: Any, **kwargs: Any) -> Any:
+        itemsize = descriptor.base.dtype.element_ty.primitive_bitwidth // 8
+        shape, strides, corner = (
+            [number.data.item() for number in numbers]
+            for numbers in (descriptor.shape, descriptor.strides, args[is_store])  # a store's value comes first
+        )
+        start, width = descriptor.base.data.item() // itemsize, descriptor.block_shape[-1]
+        if rule := broken_rule(Copy(itemsize, start, shape, strides, corner[-1], width, is_store)):
+            raise RuntimeError(f"a tensor descriptor of shape {shape} at {corner} breaks the rule that {rule}")
+        return plain(builder, descriptor, *args, **kwargs)
+
+    return copy
+
+
 def _assert(condition: Any, message: str = "", *_: Any, **__: Any) -> None:
     if not condition.handle.data.all():
         raise IndexError(message)
@@ -141,6 +161,8 @@ def _patched() -> Iterator[None]:
         (builder, "create_fma", _fma),
         (builder, "create_dot", _dot),
         (builder, "create_idiv", _truncating_division),
+        (builder, "create_descriptor_load", _keeping_the_rules(_plain_descriptor_load, is_store=False)),
+        (builder, "create_descriptor_store", _keeping_the_rules(_plain_descriptor_store, is_store=True)),
         (interpreter, "_patch_lang_tensor", _tensor_patches),
         (interpreter.ReduceOps, "generic_reduce", _reduce),
         (interpreter.ScanOps, "generic_scan", _scan),

@@ -11,7 +11,7 @@ from fusegen.ir.index import Axis, volume
 from fusegen.ir.ops import special_cost_of
 from fusegen.ir.row_passes import pass_count, picked_column
 from fusegen.ir.sizes import Hints, next_power_of_2
-from fusegen.scheduler.cost.blocks import block_of
+from fusegen.scheduler.cost.blocks import SMALLEST_BLOCK, block_of
 from fusegen.scheduler.cost.counts import access_bytes, instructions, traffic
 from fusegen.scheduler.cost.profile import alignment_of
 from fusegen.scheduler.cost.usage import SCALAR_ACCESS, VECTOR_ACCESS, WORD_BYTES, combining_cost
@@ -90,17 +90,12 @@ def _spanning(nodes: Iterable[Expr], tile: tuple[Axis, Axis]) -> list[Expr]:
     return [node for node in nodes if node.axes.issuperset(tile)]
 
 
-def _access(node: Expr, tile: tuple[Axis, Axis], hints: Hints, may_copy: bool) -> Access:
+def _access(nest: Nest, node: Expr, tile: tuple[Axis, Axis], hints: Hints, may_copy: bool) -> Access:
     along = next((axis for axis in tile if node.indices[0].is_contiguous_along(axis)), None)
     vector = min(alignment_of(node, along, hints), 16 // node.dtype.itemsize) if along else 1
     cost = VECTOR_ACCESS / vector if vector > 1 else SCALAR_ACCESS
     is_atomic = node.op == "store" and bool(node.data[1])
-    return Access(node.dtype.itemsize, cost, may_copy and block_of(node, tile) is not None, is_atomic)
-
-
-def may_copy_store(nest: Nest, store: Expr) -> bool:
-    """Only into new memory, whose address is aligned, and only whole tiles."""
-    return not (store.buffer.previous or store.data[1] or nest.segment)
+    return Access(node.dtype.itemsize, cost, may_copy and block_of(nest, node, tile) is not None, is_atomic)
 
 
 def _operand(nest: Nest, dot: Expr, side: int, counted: set[Expr], hints: Hints) -> Operand:
@@ -110,7 +105,7 @@ def _operand(nest: Nest, dot: Expr, side: int, counted: set[Expr], hints: Hints)
     counted.update(nodes)
     zipped, looked_up = unpacking_loads(nest, inner)
     loads = [node for node in nodes if node.op == "load" and node not in looked_up]
-    accesses = tuple(_access(load, tile, hints, not is_bounded(dot)) for load in loads if load not in zipped)
+    accesses = tuple(_access(nest, load, tile, hints, not is_bounded(dot)) for load in loads if load not in zipped)
     accesses += tuple(
         Access(n.dtype.itemsize, VECTOR_ACCESS * n.dtype.itemsize / 16, False) for n in loads if n in zipped
     )
@@ -150,8 +145,8 @@ def product_profile(nest: Nest, hints: Hints) -> ProductProfile:
         segments,
         tuple(_steps(nest, dots, hints) for dots in inner_loops(nest).values()),
         traffic(nest, hints) + sum(access_bytes(store, hints) for store in nest.merges),
-        tuple(_access(node, tile, hints, False) for node in epilogue if node.op == "load"),
-        tuple(_access(node, tile, hints, may_copy_store(nest, node)) for node in epilogue if node.op == "store"),
+        tuple(_access(nest, node, tile, hints, False) for node in epilogue if node.op == "load"),
+        tuple(_access(nest, node, tile, hints, True) for node in epilogue if node.op == "store"),
         instructions(arithmetic) + sum(cost for _, cost, _ in reductions),
         sum(special_cost_of(node.op) for node in arithmetic) + sum(special for _, _, special in reductions),
         max(sum(folds for folds, _, _ in reductions), nest.combines),
@@ -161,7 +156,7 @@ def product_profile(nest: Nest, hints: Hints) -> ProductProfile:
 
 
 def step_of(length: int | None, itemsize: int, most: int) -> int:
-    return max(min(most, next_power_of_2(length or most)), 32 if itemsize == 1 else 16)
+    return max(min(most, next_power_of_2(length or most)), SMALLEST_BLOCK * (2 if itemsize == 1 else 1))
 
 
 def inner_block_of(dot: Expr, most: int) -> int:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from fusegen.ir.sizes import next_power_of_2
+from fusegen.scheduler.cost.blocks import SMALLEST_BLOCK
 from fusegen.scheduler.cost.product_profile import ProductProfile
 from fusegen.scheduler.cost.products import (
     GROUP_ROWS,
@@ -18,7 +19,7 @@ from fusegen.scheduler.plans import Candidate, Held, Kind, Looped, Multiply, Poi
 from fusegen.scheduler.target import Gpu
 from fusegen.scheduler.tiling.candidates import KEPT, powers
 
-SMALLEST, LARGEST = 16, 256  # sides of a tile: what tensor cores and descriptors take
+SMALLEST, LARGEST = SMALLEST_BLOCK, 256  # sides of a tile: what tensor cores and descriptors take
 BUSY_TILE = GROUP_WARPS * 16 * 8  # elements: in a smaller tile, some warps have no multiply of their own
 STEP_BYTES = 128  # of each row of an operand: the widest that shared memory is swizzled for
 STAGES = (3, 4, 5)
