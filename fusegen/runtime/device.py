@@ -25,7 +25,7 @@ def _on_nvidia(ptx, otherwise, result=tl.float32):
         if options.backend_name != "cuda" or int(options.arch.removeprefix("sm")) < 80 or not fitting:
             return _generator.call_JitFunction(otherwise, list(args), {})
         pack = fitting[-1]
-        results = ["=f"] * pack if result == tl.float32 else ["=r"]  # narrower ones are packed into a word
+        results = ["=f"] * pack if result == tl.float32 else ["=r"]  # integers are packed into one word
         registers = ",".join(results + ["f"] * pack * len(args))
         return tl.inline_asm_elementwise(ptx[pack], registers, args, result, True, pack, _semantic=_semantic)
 
@@ -229,31 +229,73 @@ def floor_div(a, b):
 @triton.jit
 def _with_sign_of(x, bits):
     """Hardware drops the sign of a NaN, and eager keeps it."""
-    return bits | ((x.to(tl.uint32, bitcast=True) >> 24) & 0x80).to(tl.uint8)
+    return bits.to(tl.int32) | ((x.to(tl.int32, bitcast=True) >> 24) & 0x80)
 
 
 @triton.jit
-def _e4m3_bits(x):
+def _portable_e4m3(x):
     """Hardware saturates. Eager gives NaN for what would round to more than 448, in some versions."""
     fitting = tl.where(tl.abs(x) > 464.0, float("nan"), x) if E4M3_OVERFLOWS_TO_NAN else x
     return _with_sign_of(x, fitting.to(tl.float8e4nv).to(tl.uint8, bitcast=True))
 
 
-# The same for four elements, operands 1-4, which are mended only if one of them is NaN or too large.
-_MEND = """
-    abs.f32 size, ${0}; setp.gtu.f32 odd, size, {2}; @odd or.b32 $0, $0, {1} * 127;
-    mov.b32 bits, ${0}; setp.lt.s32 odd, bits, 0; @odd or.b32 $0, $0, {1} * 128;
-"""
-_LARGEST = "0f43E80000" if formats.E4M3_OVERFLOWS_TO_NAN else "0f7F800000"  # 464, or infinity
-_TO_E4M3 = (
-    "{ .reg .b16 low, high; .reg .b32 bits; .reg .f32 size, most; .reg .pred odd; abs.f32 most, $1;",
-    *(f"abs.f32 size, ${n}; max.NaN.f32 most, most, size;" for n in range(2, 5)),
-    "cvt.rn.satfinite.e4m3x2.f32 low, $2, $1; cvt.rn.satfinite.e4m3x2.f32 high, $4, $3; mov.b32 $0, {low, high};",
-    f"setp.le.f32 odd, most, {_LARGEST}; @odd bra DONE;",
-    *(_MEND.format(n + 1, 256**n, _LARGEST) for n in range(4)),
-    "DONE: }",
-)
-e4m3_bits = _on_nvidia({4: " ".join(_TO_E4M3)}, _e4m3_bits, result=tl.uint8)
+@triton.jit
+def _portable_e5m2(x):
+    """Hardware saturates, and eager overflows to infinity: the bit pattern after the largest number's."""
+    return _with_sign_of(x, tl.where(tl.abs(x) >= 61440.0, 0x7C, x.to(tl.float8e5).to(tl.uint8, bitcast=True)))
+
+
+# The same in PTX. For each format: the largest size that needs no mending, and how the byte at {unit} is mended.
+_E4M3_LIMIT = "0f43E80000" if formats.E4M3_OVERFLOWS_TO_NAN else "0f7F800000"  # 464, or infinity
+_OVERFLOWS = {
+    "e4m3": (_E4M3_LIMIT, "setp.gtu.f32 odd, size, {limit}; @odd or.b32 $0, $0, {unit} * 127;"),
+    "e5m2": ("0f476FFFFF", "setp.gt.f32 odd, size, {limit}; @odd add.u32 $0, $0, {unit};"),  # just under 61440
+}
+
+
+def _mended(form, byte):
+    """Of the result, from operand `byte` + 1."""
+    limit, overflow = _OVERFLOWS[form]
+    sign = f"mov.b32 bits, ${byte + 1}; setp.lt.s32 odd, bits, 0; @odd or.b32 $0, $0, {256**byte} * 128;"
+    return f"abs.f32 size, ${byte + 1}; {overflow.format(limit=limit, unit=256**byte)} {sign}"
+
+
+def _one_to_fp8(form):
+    """Triton's own conversion takes two elements at a time. If LLVM then spreads that pair over a word, ptxas 12.8
+    folds the spreading into the conversion, and the second element is garbage."""
+    convert = f"cvt.rn.satfinite.{form}x2.f32 low, 0f00000000, $1; cvt.u32.u16 $0, low;"
+    return f"{{ .reg .b16 low; .reg .b32 bits; .reg .f32 size; .reg .pred odd; {convert} {_mended(form, 0)} }}"
+
+
+def _four_to_fp8(form):
+    """They are mended only if one of them is NaN or too large."""
+    lines = (
+        "{ .reg .b16 low, high; .reg .b32 bits; .reg .f32 size, most; .reg .pred odd; abs.f32 most, $1;",
+        *(f"abs.f32 size, ${n}; max.NaN.f32 most, most, size;" for n in range(2, 5)),
+        f"cvt.rn.satfinite.{form}x2.f32 low, $2, $1; cvt.rn.satfinite.{form}x2.f32 high, $4, $3;",
+        f"mov.b32 $0, {{low, high}}; setp.le.f32 odd, most, {_OVERFLOWS[form][0]}; @odd bra DONE;",
+        *(_mended(form, byte) for byte in range(4)),
+        "DONE: }",
+    )
+    return " ".join(lines)
+
+
+e4m3_word = _on_nvidia({1: _one_to_fp8("e4m3")}, _portable_e4m3, result=tl.int32)
+e5m2_word = _on_nvidia({1: _one_to_fp8("e5m2")}, _portable_e5m2, result=tl.int32)
+
+
+@triton.jit
+def _e4m3_bits(x):
+    return e4m3_word(x).to(tl.uint8)
+
+
+@triton.jit
+def _e5m2_bits(x):
+    return e5m2_word(x).to(tl.uint8)
+
+
+e4m3_bits = _on_nvidia({4: _four_to_fp8("e4m3")}, _e4m3_bits, result=tl.uint8)
+e5m2_bits = _on_nvidia({4: _four_to_fp8("e5m2")}, _e5m2_bits, result=tl.uint8)
 
 
 @triton.jit
@@ -263,9 +305,7 @@ def to_float8_e4m3fn(x):
 
 @triton.jit
 def to_float8_e5m2(x):
-    """Hardware saturates, and eager overflows to infinity: the bit pattern after the largest number's."""
-    bits = tl.where(tl.abs(x) >= 61440.0, 0x7C, x.to(tl.float8e5).to(tl.uint8, bitcast=True)).to(tl.uint8)
-    return _with_sign_of(x, bits).to(tl.float8e5, bitcast=True)
+    return e5m2_bits(x).to(tl.float8e5, bitcast=True)
 
 
 @triton.jit
