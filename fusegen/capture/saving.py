@@ -75,6 +75,10 @@ def _scores(graph: fx.Graph) -> set[fx.Node]:
 class _Costs:
     def __init__(self, graph: fx.Graph, forward: set[fx.Node], ops: OpSupport) -> None:
         self.forward, self.ops, self.scores = forward, ops, _scores(graph)
+        self.logits: set[fx.Node] = set()  # saved, they would no longer show which of their NaNs are masked out
+        for node in graph.nodes:
+            if node in self.scores and (node.target is own.scores.default or self.logits & {*node.all_input_nodes}):
+                self.logits.add(node)
         writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
         self.overwritten = {
             node.args[0] for node in writes if node.meta.get("partitioner_tag") != "must_be_in_backward"
@@ -143,7 +147,7 @@ class _Costs:
             return 1
         if not isinstance(example, torch.Tensor):
             return 0 if node.op == "placeholder" else _LAST_RESORT if isinstance(example, torch.SymFloat) else None
-        if node in self.overwritten or (is_view(node) and self.may_recompute(node)):
+        if node in self.overwritten or node in self.logits or (is_view(node) and self.may_recompute(node)):
             return _LAST_RESORT * (1 + is_view(node))
         return 8 + _bytes(node) * (1 if self.is_stored_anyway(node) else 2)
 

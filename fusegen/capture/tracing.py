@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from torch import fx
 
 from fusegen.capture.boundary.cache_key import graph_store
-from fusegen.capture.boundary.eager_calls import call_checks, refuse_streams, refuses_inputs
+from fusegen.capture.boundary.eager_calls import as_written, call_checks, refuse_streams, refuses_inputs
 from fusegen.capture.boundary.global_state import settings_read_by
 from fusegen.capture.boundary.precompiled import Precompiled, entry_store
 from fusegen.capture.decompositions.table import OpSupport, decompositions
@@ -63,6 +63,7 @@ def trace(
         return graph.forward
     guard_every_tensor(graph)
     guard_settings(settings_read_by(graph))
+    in_eager = as_written(graph)
     compiler.improve(graph, "dynamo", name)
     known, placeholders = optimizer_names(), graph.graph.find_nodes(op="placeholder")
     input_names = [known.get(id(example)) or _user_name(node) for node, example in zip(placeholders, example_inputs)]
@@ -97,7 +98,7 @@ def trace(
         )
     inputs = [*aot_autograd.attributes_of(graph).values(), *example_inputs]
     checks = call_checks(graph, inputs, mutated, name)
-    call = checks.around(compiled, graph)
+    call = checks.around(compiled, in_eager)
     return Precompiled(call, entries, checks) if is_precompiling() else call
 
 

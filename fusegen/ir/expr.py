@@ -14,8 +14,8 @@
 | pick              | a reduce or scan  |                    | which part     |
 | dot               | left, right, start and stop? | the axis that it binds | the precision |
 | mix               | a weight, a value, ranges? | the axis that it binds | the precision |
-| attend            | a logit, a value, a factor, ranges? | likewise | likewise      |
-| peak, total       | a logit, ranges?  | likewise           |                |
+| attend            | a logit, a value, a factor, a scale, ranges? | likewise | likewise |
+| peak, total       | a logit, a scale, ranges? | likewise   |                |
 | sweep             | a term, ranges?   | likewise           |                |
 | field             | a byte            |                    | a shift, a mask and bits to flip |
 | segment           | an end, a position| the axis that it binds |            |
@@ -26,8 +26,9 @@ A load whose mask is false touches no memory, and its value is unspecified. A bo
 loop around it a dot is a pointwise value. A field is the float 2^23 + ((byte >> shift & mask) ^ flipped).
 
 The *walks* are attention's, and may have dots inside. A mix is the sum of weight * value. Attend is a mix whose weights
-are factor * exp(logit - peak); total is the sum of those exponentials, and sweep a plain sum. The ranges are the first
-position that a row needs, the one after its last, and whether it needs all of those between.
+are factor * exp((logit - peak) * scale); total is the sum of those exponentials, and sweep a plain sum. A position that
+a mask rules out adds nothing, whatever the operands hold there. The ranges are the first position that a row needs, the
+one after its last, and whether it needs all of those between.
 """
 
 from __future__ import annotations
@@ -48,7 +49,8 @@ from fusegen.ir.ops import OPS
 from fusegen.ir.sizes import Size
 
 INNER, SEGMENT, WALKED = 1000, 1001, 1002  # the ids of the axes that dots, segments and walks bind
-WALKS = ("mix", "attend", "peak", "total", "sweep")
+WALKS = {"mix": 2, "attend": 4, "peak": 2, "total": 2, "sweep": 1}  # with the number of operands before the ranges
+SOFTMAX_WALKS = ("attend", "peak", "total")
 _BINDING = frozenset(("reduce", "dot", "segment", *WALKS))
 _NO_AXES: frozenset[Axis] = frozenset()
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()

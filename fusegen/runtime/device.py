@@ -469,15 +469,46 @@ def block_ranges(first, stop, is_solid, row_ok, block: tl.constexpr):
 
 
 @triton.jit
-def softmax_step(logits, peak, total, scale=None):
-    """A block's weights, the factor for the earlier sums, and the rows' new peak and total. `scale` is positive."""
-    log2_e: tl.constexpr = 1.4426950408889634
-    largest = max(logits, 1, keep_dims=True)
-    new_peak = maximum(peak, largest if scale is None else largest * scale)
+def online_softmax(logits, peak, total, scale):
+    """A block's weights, the factor for the earlier sums, and the rows' new peak and total. `scale` is positive.
+
+    It is not fused into the subtraction: the peak's own exponent must be exactly zero, however large the logits are.
+    """
+    rate = scale * 1.4426950408889634
+    new_peak = maximum(peak, max(logits, 1, keep_dims=True))
     shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
-    if scale is None:
-        weights = quick_exp2((logits - shift) * log2_e)
-    else:
-        weights = quick_exp2(tl.fma(logits, scale * log2_e, shift * -log2_e))
-    rescale = quick_exp2((peak - shift) * log2_e)
+    weights, rescale = quick_exp2((logits - shift) * rate), quick_exp2((peak - shift) * rate)
     return weights, rescale, new_peak, tl.fma(total, rescale, tl.sum(weights, 1, keep_dims=True))
+
+
+@triton.jit
+def softmax_step(logits, peak, total, scale=1.0):
+    """What the kernels in stored dumps and saved programs may call. Their peak is that of the scaled logits."""
+    return online_softmax(logits * scale, peak, total, 1.0)
+
+
+@triton.jit
+def has_nan(block):
+    total = tl.sum(tl.sum(block, 1), 0)
+    return total != total
+
+
+@triton.jit
+def finite_part(block):
+    return tl.where(tl.abs(block.to(tl.float32)) < float("inf"), block, tl.zeros_like(block))
+
+
+@triton.jit
+def infinite_product(weights, is_kept, values):
+    """What the kept weights times the values that are not finite add up to: 0, an infinity, or NaN.
+
+    Each of the up to 31 keys is a bit. A weight of zero has both signs, and a NaN is both infinities.
+    """
+    bits = 1 << tl.arange(0, values.shape[0])
+    wide_weights, wide_values = weights.to(tl.float32), values.to(tl.float32)
+    plus = tl.sum(tl.where(is_kept & (wide_weights >= 0), bits[None, :], 0), 1, keep_dims=True)
+    minus = tl.sum(tl.where(is_kept & (wide_weights <= 0), bits[None, :], 0), 1, keep_dims=True)
+    high = tl.sum(tl.where(wide_values < float("inf"), 0, bits[:, None]), 0, keep_dims=True)
+    low = tl.sum(tl.where(wide_values > float("-inf"), 0, bits[:, None]), 0, keep_dims=True)
+    rising, falling = (plus & high | minus & low) != 0, (plus & low | minus & high) != 0
+    return tl.where(rising, float("inf"), 0.0) + tl.where(falling, float("-inf"), 0.0)

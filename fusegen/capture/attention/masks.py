@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from fusegen.capture.attention.calls import example_of, name_of
 from fusegen.capture.attention.formulas import Element, Facts, Formula, formula_of, plain
 from fusegen.ir.sizes import Size
 from fusegen.torch_internals.operators import (
@@ -31,10 +32,6 @@ aten = torch.ops.aten
 
 # The lowest float32 and bfloat16 are below this. Added to a score, they give a weight of exactly zero.
 _SHUTS_OUT = -(2.0**127)
-
-
-def example_of(arg: Any) -> Any:
-    return arg.meta.get("example_value") if isinstance(arg, fx.Node) else arg
 
 
 def _tensors(tree: Any) -> list[Tensor]:
@@ -124,7 +121,7 @@ class Masks:
         examples = [example_of(source) for source in (node, *sources)]
         is_watched = self.formulas.watches([self.values.get(source) for source in sources])
         is_factory = isinstance(examples[0], Tensor) and not _tensors(examples[1:])
-        if not (is_watched or is_factory or _name(node).startswith("new_")):
+        if not (is_watched or is_factory or name_of(node).startswith("new_")):
             return
         try:
             self.values[node] = self._run(node, _tensors(examples)[0].fake_mode)
@@ -153,10 +150,6 @@ class Masks:
         if node in self.values:
             return self.values[node]
         return tree_map(_unknown_like, node.meta["example_value"])
-
-
-def _name(node: fx.Node) -> str:
-    return node.target if isinstance(node.target, str) else ""
 
 
 def _unknown_like(x: Any) -> Any:

@@ -1,6 +1,5 @@
 """Finds attention in Dynamo's graph, in its three spellings, and replaces what is to be generated."""
 
-import operator
 from collections.abc import Callable, Iterable
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -8,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from fusegen.capture.attention import spellings
+from fusegen.capture.attention.calls import arguments_of, example_of, is_plain_tensor, name_of
+from fusegen.capture.attention.flex import flex, unit_of_statistics
 from fusegen.capture.attention.formulas import plain
-from fusegen.capture.attention.masks import example_of
 from fusegen.capture.attention.ops import order_of
-from fusegen.capture.attention.simplify import is_attention, name_of, operands_of
-from fusegen.capture.boundary.global_state import modules_in
+from fusegen.capture.attention.simplify import is_attention, operands_of
+from fusegen.capture.boundary.global_state import makes_dual_tensors, modules_in
 from fusegen.capture.nodes import hint
 from fusegen.capture.own_ops import own
 from fusegen.torch_internals.operators import FakeTensor
@@ -44,10 +43,6 @@ class AttentionSupport(NamedTuple):
     may_draw: bool  # for dropout, other numbers than eager would
 
 
-def _arguments(node: fx.Node, *names: str) -> dict[str, Any]:
-    return dict(zip(names, node.args, strict=False)) | node.kwargs
-
-
 def _is_generated(tensors: list[Any], result: Tensor, is_faster: bool | None, support: AttentionSupport) -> bool:
     """For the examples of the query, key and value. `is_faster` is None if there is nothing to compare with."""
     if any(type(tensor) is not FakeTensor or tensor.dim() < 2 for tensor in tensors):
@@ -73,12 +68,20 @@ def _become(node: fx.Node, target: Any, *args: Any) -> None:
 
 
 def _replace_flex(call: fx.Node, support: AttentionSupport) -> None:
-    *tensors, score_mod, blocks, scale, _, score_captures, mask_captures = call.args
-    result = example_of(call)[0]
-    if all(type(example_of(tensor)) is FakeTensor for tensor in tensors):
-        is_generated = _is_generated([*map(example_of, tensors)], result, None, support)
-        mods = (score_mod, score_captures), (blocks[-1], mask_captures)
-        _become(call, spellings.flex, tensors, *mods, scale, result.dtype, order_of(result), is_generated)
+    *tensors, score_mod, block_mask, scale, kernel_options, score_captures, mask_captures = call.args
+    if all(map(is_plain_tensor, tensors)):
+        result, (_, _, *lists, row_block, col_block, mask_mod) = example_of(call)[0], block_mask
+        mods, blocks = ((score_mod, score_captures), (mask_mod, mask_captures)), (lists[:4], (row_block, col_block))
+        settings = scale, result.dtype, order_of(result), unit_of_statistics(kernel_options)
+        _become(
+            call,
+            flex,
+            tensors,
+            *mods,
+            blocks,
+            *settings,
+            _is_generated([*map(example_of, tensors)], result, None, support),
+        )
 
 
 def _replace_scaled_dot_product(call: fx.Node, support: AttentionSupport) -> None:
@@ -87,7 +90,7 @@ def _replace_scaled_dot_product(call: fx.Node, support: AttentionSupport) -> Non
     mask, dropout, is_causal, scale = given("attn_mask"), given("dropout_p", 0.0), given("is_causal"), given("scale")
     if not (_is_probability(dropout, support) and isinstance(scale, int | float | None) and result.dim() >= 3):
         return
-    if isinstance(is_causal, fx.Node) or (mask is not None and (is_causal or type(example_of(mask)) is not FakeTensor)):
+    if isinstance(is_causal, fx.Node) or (mask is not None and (is_causal or not is_plain_tensor(mask))):
         return
     examples = [*map(example_of, tensors)]
     is_alike = all(x.dim() == result.dim() for x in examples) and hint(examples[0].shape[-3]) == hint(result.shape[-3])
@@ -104,22 +107,51 @@ def _data_users(node: fx.Node) -> list[fx.Node]:
     return [user for user in node.users if name_of(user) not in _ASK_SIZES or _shape(user) is not None]
 
 
-def _steps_from_softmax(weights: Any) -> list[fx.Node]:
+def _dropout_rate(step: fx.Node) -> Any:
+    """None if it is not known."""
+    given = arguments_of(step, "input", "p", "train" if step.target is torch.dropout else "training", "inplace")
+    is_training = given and given.get("training", given.get("train", True))
+    return None if not given or isinstance(is_training, fx.Node) else given.get("p", 0.5) if is_training else 0.0
+
+
+def _is_along_rows(softmax: fx.Node) -> bool:
+    names = ("_stacklevel", "dtype") if softmax.target is torch.nn.functional.softmax else ("dtype",)
+    dim = (arguments_of(softmax, "input", "dim", *names) or {}).get("dim")
+    return type(dim) is int and dim in (-1, example_of(softmax).dim() - 1)
+
+
+def _can_merge(step: fx.Node, dtype: torch.dtype) -> bool:
+    """Into a kernel that keeps the weights in float32, rounds them once to `dtype`, and passes their gradient back."""
+    if len(step.users) != 1 or not step.args or not is_plain_tensor(step.args[0]) or not is_plain_tensor(step):
+        return False
+    before, after = example_of(step.args[0]), example_of(step)
+    is_alike = (before.device, before.requires_grad) == (after.device, after.requires_grad)
+    return is_alike and after.dtype in (dtype, torch.float32)
+
+
+def _steps_from_softmax(weights: Any, dtype: torch.dtype) -> list[fx.Node]:
     """The softmax along rows, and the casts and dropout from it to the weights, if nothing else reads them."""
     steps: list[fx.Node] = []
-    while name_of(weights) in ("softmax", "dropout", *_CASTS) and len(weights.users) == 1 and weights.args:
+    while name_of(weights) in ("softmax", "dropout", *_CASTS) and _can_merge(weights, dtype):
         steps.insert(0, weights)
-        source, after = example_of(weights.args[0]), example_of(weights)
-        if (
-            type(source) is not FakeTensor
-            or source.device != after.device
-            or after.dtype not in (*HALVES, torch.float32)
-        ):
-            return []
         if name_of(weights) == "softmax":
-            return steps if _arguments(weights, "input", "dim").get("dim") in (-1, after.dim() - 1) else []
+            return steps if _is_along_rows(weights) else []
         weights = weights.args[0]
     return []
+
+
+def _may_autocast(node: fx.Node) -> bool:
+    result = example_of(node)
+    is_switched = any("autocast" in getattr(other.target, "__name__", "") for other in node.graph.nodes)
+    return result.dtype in HALVES and (is_switched or torch.is_autocast_enabled(result.device.type))
+
+
+def _is_product(node: fx.Node) -> bool:
+    """Of two plain tensors, which eager would not refuse for their dtypes."""
+    if name_of(node) not in _PRODUCTS or len(node.args) != 2 or node.kwargs or not all(map(is_plain_tensor, node.args)):
+        return False
+    left, right = map(example_of, node.args)
+    return min(left.dim(), right.dim()) >= 2 and (left.dtype is right.dtype or _may_autocast(node))
 
 
 def _is_score_op(node: fx.Node, matrix: list[Any]) -> bool:
@@ -143,25 +175,23 @@ def _first_product(softmax: fx.Node) -> fx.Node | None:
     """The product from which pointwise ops lead to the softmax, and nowhere else."""
     matrix = (_shape(softmax) or [])[-2:]
     for node in _reachable(softmax, lambda node: node.all_input_nodes, matrix):
-        is_product = name_of(node) in _PRODUCTS and len(node.args) == 2 and (_shape(node) or [])[-2:] == matrix
-        if is_product and _reachable(node, _data_users, matrix) == [softmax]:
+        is_scores = _is_product(node) and (_shape(node) or [])[-2:] == matrix
+        if is_scores and _reachable(node, _data_users, matrix) == [softmax]:
             return node
     return None
 
 
 def _replace_written_out(second: fx.Node, support: AttentionSupport) -> None:
-    steps = _steps_from_softmax(second.args[0]) if len(second.args) == 2 and not second.kwargs else []
-    dropouts = [_arguments(step, "input", "p", "training") for step in steps if name_of(step) == "dropout"]
-    rates = [given.get("p", 0.5) for given in dropouts if given.get("training", given.get("train", True)) is not False]
+    (weights, value), dtype = second.args, example_of(second).dtype
+    steps = _steps_from_softmax(weights, dtype) if weights is not value else []
+    rates = [rate for step in steps if name_of(step) == "dropout" and (rate := _dropout_rate(step)) != 0]
     if not steps or rates[1:] or not _is_probability(dropout := next(iter(rates), 0.0), support):
         return
-    softmax, value, dtype = steps[0], second.args[1], example_of(second).dtype
-    if (first := _first_product(softmax)) is None or example_of(first).dtype is not dtype:
+    if (first := _first_product(softmax := steps[0])) is None or example_of(first).dtype is not dtype:
         return
     query, turned_key, values = map(example_of, (*first.args, value))
-    if min(turned_key.dim(), values.dim()) < 2 or (_shape(second) or [])[:-1] != (_shape(softmax) or [])[:-1]:
-        return
-    if not first.kwargs and _is_generated([query, turned_key.mT, values], example_of(second), True, support):
+    is_alike = (_shape(second) or [])[:-1] == (_shape(softmax) or [])[:-1]
+    if is_alike and _is_generated([query, turned_key.mT, values], example_of(second), True, support):
         _become(first, own.score_product.default, *first.args, dtype)
         _become(second, own.softmax_product.default, softmax, value, float(dropout), dtype)
         for step in reversed(steps[1:]):
@@ -172,14 +202,14 @@ def _replace_written_out(second: fx.Node, support: AttentionSupport) -> None:
 
 
 def generate_attention(graph: fx.Graph, support: AttentionSupport) -> None:
-    for module in modules_in(graph.owning_module):
+    for module in () if makes_dual_tensors(graph.owning_module) else modules_in(graph.owning_module):
         targets = [node.target for node in module.graph.nodes]
         for node in list(module.graph.nodes):
-            if name_of(node) == "flex_attention" and all(user.target is operator.getitem for user in node.users):
+            if name_of(node) == "flex_attention":
                 _replace_flex(node, support)
             elif is_attention(node):
                 _replace_scaled_dot_product(node, support)
-            elif name_of(node) in _PRODUCTS:
+            elif _is_product(node):
                 _replace_written_out(node, support)
         if targets != [node.target for node in module.graph.nodes]:
             module.recompile()

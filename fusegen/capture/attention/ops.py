@@ -4,9 +4,10 @@ Autograd differentiates those as usual. No such tensor is ever stored, because t
 its formula in, and the partitioner recomputes it. Where that fails it is stored, and the result is still right.
 """
 
+import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,31 +40,46 @@ def scores(left: Tensor, right: Tensor) -> Tensor:
         return _wide(left) @ _wide(right).mT
 
 
+def _product_of_kept(weights: Tensor, is_kept: Tensor, values: Tensor) -> Tensor:
+    """weights @ values, where a NaN or an infinity among the values reaches only the rows that keep one."""
+    is_finite = values.isfinite()
+    is_spoilt = (is_kept & ~is_finite.all(-1).unsqueeze(-2)).any(-1, keepdim=True)
+    specials = torch.where(is_finite, 0, values).sum(-2, keepdim=True)
+    return weights.to(values.dtype) @ torch.where(is_finite, values, 0) + torch.where(is_spoilt, specials, 0)
+
+
 def mix(weights: Tensor, values: Tensor, order: Sequence[int]) -> Tensor:
-    """weights @ values, with its dimensions in that order in memory."""
-    return _mixed(weights, values, order).copy_(weights.to(values.dtype) @ values)
+    """weights @ values, with its dimensions in that order in memory. A weight of zero masks its value out."""
+    return _mixed(weights, values, order).copy_(_product_of_kept(weights, weights != 0, values))
 
 
-def weights(logits: Tensor, peak: Tensor | None, exponent: Tensor) -> Tensor:
-    """exp(logits - peak) * 2 ** exponent"""
-    return ((logits if peak is None else logits - peak) * LOG2_E + exponent).exp2().contiguous()
+def weights(logits: Tensor, peak: Tensor, scale: float, exponent: Tensor) -> Tensor:
+    """exp((logits - peak) * scale) * 2 ** exponent"""
+    return ((logits - peak) * (scale * LOG2_E) + exponent).exp2().contiguous()
+
+
+def unless_masked(logits: Tensor, grad: Tensor) -> Tensor:
+    """The gradient, or zero where the logit is -inf. There it is zero already, unless it is NaN."""
+    return torch.where(logits == -math.inf, 0, grad).contiguous()
 
 
 def attend(
-    logits: Tensor, factors: Tensor | None, values: Tensor, order: Sequence[int], empty: float, is_offset: bool
+    logits: Tensor, factors: Tensor | None, values: Tensor, order: Sequence[int], empty: float, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """(softmax(logits) * factors) @ values, each row's largest logit, and the logarithm of its sum of exponentials.
+    """(softmax(logits * scale) * factors) @ values, each row's largest logit, and the logarithm of its sum of
+    exp((logit - largest) * scale). The scale is positive, and comes after the subtraction so that this is exact.
 
-    A row whose logits are all -inf gives `empty`, 0 and -inf. `is_offset` says that a row's logits may all be so large
-    that the logarithm would vanish if it were added to the largest.
+    A logit of -inf masks its value out. A row that has no others gives `empty`, 0 and -inf.
     """
-    peak = _wide(logits).detach().amax(-1, keepdim=True)
+    peak = _wide(logits).amax(-1, keepdim=True)
     is_empty = peak == -math.inf
     peak = peak.masked_fill(is_empty, 0)
-    shares = (logits - peak).exp()
+    shares = ((logits - peak) * scale).exp()
     total = shares.sum(-1, keepdim=True).masked_fill(is_empty, 1)
-    mixed = mix(shares / total if factors is None else shares / total * factors, values, order)
-    mixed = torch.empty_like(mixed).copy_(mixed.masked_fill(is_empty, empty))
+    mixed = _product_of_kept(
+        shares / total if factors is None else shares / total * factors, logits != -math.inf, values
+    )
+    mixed = _mixed(logits, values, order).copy_(mixed.masked_fill(is_empty, empty))
     return mixed, peak.contiguous(), total.log().masked_fill(is_empty, -math.inf).contiguous()
 
 
@@ -76,43 +92,83 @@ def _fake_attend(logits: Tensor, _: Any, values: Tensor, order: Sequence[int], *
     return _mixed(logits, values, order), *statistics
 
 
+def _like_logits(logits: Tensor, *others: Any) -> Tensor:
+    return others[-1].new_empty(logits.shape)
+
+
 define("(Tensor left, Tensor right) -> Tensor", _fake_scores)(scores)
 define("(Tensor weights, Tensor values, int[] order) -> Tensor", _mixed)(mix)
-define("(Tensor logits, Tensor? peak, Tensor exponent) -> Tensor", lambda x, _, like: like.new_empty(x.shape))(weights)
-_ATTEND = "(Tensor logits, Tensor? factors, Tensor values, int[] order, float empty, bool is_offset)"
+define("(Tensor logits, Tensor peak, float scale, Tensor exponent) -> Tensor", _like_logits)(weights)
+define("(Tensor logits, Tensor grad) -> Tensor", _like_logits)(unless_masked)
+_ATTEND = "(Tensor logits, Tensor? factors, Tensor values, int[] order, float empty, float scale)"
 define(f"{_ATTEND} -> (Tensor, Tensor, Tensor)", _fake_attend)(attend)
 KERNELS = frozenset((own.scores.default, own.mix.default, own.attend.default))  # their operands must be in memory
+
+
+class Ops(NamedTuple):
+    """Either the ops, or their definitions, which tracing takes apart. Both have the gradients below."""
+
+    scores: Callable[..., Tensor]
+    mix: Callable[..., Tensor]
+    weights: Callable[..., Tensor]
+    unless_masked: Callable[..., Tensor]
+    attend: Callable[..., tuple[Tensor, Tensor, Tensor]]
 
 
 def _save_operands(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
     ctx.save_for_backward(*inputs)
 
 
-def _scores_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+def _scores_gradient(ops: Ops, ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
     left, right = ctx.saved_tensors
-    return own.mix(grad, right, order_of(left)), own.mix(grad.mT, left, order_of(right))
+    return ops.mix(grad, right, order_of(left)), ops.mix(grad.mT, left, order_of(right))
 
 
 def _save_softmax(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
-    ctx.is_offset = inputs[-1]
+    ctx.scale = inputs[-1]
     ctx.save_for_backward(*inputs[:3], *output)
 
 
-def _attend_gradient(ctx: Any, grad: Tensor | None, _: Any, log_total_grad: Tensor | None) -> tuple[Any, ...]:
+def _attend_gradient(ops: Ops, ctx: Any, grad: Tensor | None, _: Any, log_total_grad: Tensor | None) -> tuple[Any, ...]:
     logits, factors, values, result, peak, log_total = ctx.saved_tensors
-    grad = torch.zeros_like(result) if grad is None else grad
-    shift = log_total.masked_fill(log_total == -math.inf, 0) + (0 if ctx.is_offset else peak)
-    shares = own.weights(logits, peak if ctx.is_offset else None, shift * -LOG2_E)
-    mean = (_wide(grad) * result).sum(-1, keepdim=True)  # of the weights' gradients, under those weights
-    mean = mean if log_total_grad is None else mean - log_total_grad
-    kept, weights_grad = shares, own.scores(grad, values)
-    if factors is not None:
-        kept, weights_grad = shares * factors, weights_grad * factors
-    logits_grad = (shares * (weights_grad - mean)).to(logits.dtype)
-    return logits_grad, None, own.mix(kept.mT, grad, order_of(values)), None, None, None
+    exponent = log_total.masked_fill(log_total == -math.inf, 0) * -LOG2_E
+    shares, surplus, values_grad = ops.weights(logits, peak, ctx.scale, exponent), log_total_grad, None
+    if grad is not None:
+        mean = (_wide(grad) * result).sum(-1, keepdim=True)  # of the weights' gradients, under those weights
+        kept, weights_grad = shares, ops.scores(grad, values)
+        if factors is not None:
+            kept, weights_grad = shares * factors, weights_grad * factors
+        surplus = weights_grad - (mean if log_total_grad is None else mean - log_total_grad)
+        values_grad = ops.mix(kept.mT, grad, order_of(values))
+    if surplus is None:
+        return (None,) * 6
+    logits_grad = ops.unless_masked(logits, shares * surplus) * ctx.scale
+    return logits_grad.to(logits.dtype), None, values_grad, None, None, None
 
 
-torch.library.register_autograd(own.scores.default, _scores_gradient, setup_context=_save_operands)
-torch.library.register_autograd(own.attend.default, _attend_gradient, setup_context=_save_softmax)
+def _differentiable(definition: Callable[..., Any], save: Callable[..., None], gradient: Callable[..., Any]) -> Any:
+    class Traced(torch.autograd.Function):
+        forward, setup_context = staticmethod(definition), staticmethod(save)
+
+        @staticmethod
+        def backward(ctx: Any, *grads: Tensor) -> Any:
+            return gradient(TRACED, ctx, *grads)
+
+    return Traced.apply
+
+
+GENERATED = Ops(own.scores, own.mix, own.weights, own.unless_masked, own.attend)
+TRACED = Ops(
+    _differentiable(scores, _save_operands, _scores_gradient),
+    mix,
+    weights,
+    unless_masked,
+    _differentiable(attend, _save_softmax, _attend_gradient),
+)
+for _op, _save, _gradient in (
+    (own.scores, _save_operands, _scores_gradient),
+    (own.attend, _save_softmax, _attend_gradient),
+):
+    torch.library.register_autograd(_op.default, functools.partial(_gradient, GENERATED), setup_context=_save)

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fusegen.capture.attention.calls import example_of, name_of
 from fusegen.capture.attention.formulas import plain
-from fusegen.capture.attention.masks import Masks, classify, example_of
-from fusegen.capture.boundary.global_state import modules_in
+from fusegen.capture.attention.masks import Masks, classify
+from fusegen.capture.boundary.global_state import makes_dual_tensors, modules_in
 from fusegen.torch_internals.operators import FakeTensor
 
 _ATTENTION = (
@@ -29,13 +30,14 @@ def simplify_attention(graph: fx.Graph) -> None:
     modules = modules_in(graph.owning_module)
     nodes = [node for module in modules for node in module.graph.nodes]
     calls = [node for node in nodes if is_attention(node)]
-    if not calls:
+    if not calls or makes_dual_tensors(graph.owning_module):
         return
     for call in calls:
         call.args, call.kwargs = call.args[:3], {**dict(zip(_PARAMETERS[3:], call.args[3:])), **call.kwargs}
     if any(call.kwargs.get("attn_mask") is not None for call in calls):
         _drop_masks(graph.owning_module, Masks())
-    if not any("sdp" in name_of(node) for node in nodes):  # the program may choose a kernel that needs the copy
+    # The program may choose a kernel that needs the copy.
+    if not any("sdp" in getattr(node.target, "__name__", "") for node in nodes):
         for call in calls:
             _share_heads(call)
     for module in modules:
@@ -44,12 +46,6 @@ def simplify_attention(graph: fx.Graph) -> None:
 
 def is_attention(node: fx.Node) -> bool:
     return node.op == "call_function" and node.target in _ATTENTION and all(map(_is_ordinary, operands_of(node)))
-
-
-def name_of(node: Any) -> str:
-    if not isinstance(node, fx.Node) or node.op not in ("call_function", "call_method"):
-        return ""
-    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
 
 
 def _is_ordinary(operand: Any) -> bool:

@@ -1,5 +1,6 @@
 """Runs in eager, with a warning, the calls for which compiled code would not give eager's answer."""
 
+import functools
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import torch
 from torch import fx
 
 from fusegen.capture.boundary.aliasing import Aliasing
-from fusegen.capture.boundary.global_state import stream_use
+from fusegen.capture.boundary.global_state import modules_in, stream_use
 from fusegen.torch_internals.dynamo import SkipFrame
 from fusegen.torch_internals.tensors import has_tangent, is_zero_tensor
 
@@ -30,6 +31,22 @@ def refuses_inputs(inputs: Sequence[Any], name: str) -> bool:
     if is_refused := any(isinstance(example, torch.Tensor) and is_zero_tensor(example) for example in inputs):
         _warn(name, "one of its inputs is a ZeroTensor, which has no memory")
     return is_refused
+
+
+def as_written(module: fx.GraphModule) -> Callable[..., Any]:
+    """Runs the graph as it is now, whatever passes do to it later. Few are ever called, so its code is made then."""
+    graphs = {each: fx.Graph() for each in modules_in(module)}
+    for original, copy in graphs.items():
+        copy.output(copy.graph_copy(original.graph, {}))
+
+    @functools.cache
+    def rebuilt(original: fx.GraphModule) -> fx.GraphModule:
+        copy = fx.GraphModule(original, graphs[original])
+        for name, child in list(copy.named_children()):
+            setattr(copy, name, rebuilt(child) if child in graphs else child)
+        return copy
+
+    return lambda *args: rebuilt(module).forward(*args)
 
 
 class CallChecks(NamedTuple):

@@ -39,6 +39,11 @@ def settings_read_by(graph: fx.GraphModule) -> list[str]:
     ]
 
 
+def makes_dual_tensors(graph: fx.GraphModule) -> bool:
+    """Our own ops, and the library's fast attention, have no rule for forward-mode AD."""
+    return any("make_dual" in getattr(node.target, "__name__", "") for node in nodes_in(graph))
+
+
 def allows_tf32() -> bool:
     """For float32 products on a GPU. Each of torch's ways to say so shows here."""
     return torch.backends.cuda.matmul.fp32_precision == "tf32"

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fusegen.capture.boundary.global_state import makes_dual_tensors
 from fusegen.capture.own_ops import own
 from fusegen.ir.dtypes import widened
 from fusegen.torch_internals.operators import FakeTensor
@@ -41,7 +42,8 @@ def _needs_gradient(x: Any, result: Any) -> bool:
 
 
 def replace_cumprod(graph: fx.Graph) -> None:
-    for node in [node for node in graph.nodes if node.op.startswith("call") and node.target in _SPELLINGS]:
+    calls = [node for node in graph.nodes if node.op.startswith("call") and node.target in _SPELLINGS]
+    for node in calls if calls and not makes_dual_tensors(graph.owning_module) else ():
         arguments = dict(zip(("input", "dim"), node.args, strict=False)) | node.kwargs
         x, dim, result = arguments.get("input"), arguments.get("dim"), node.meta.get("example_value")
         if isinstance(x, fx.Node) and type(dim) is int and _needs_gradient(x.meta.get("example_value"), result):

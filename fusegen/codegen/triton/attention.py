@@ -1,22 +1,25 @@
 """Prints a part that walks along its scores. A program takes one block of rows, and one block of scores at a time.
 
 The blocks that its mask empties are skipped. Those that it leaves whole get a loop of their own, with no masks.
+A masked-out NaN would still spoil a sum, as a weight of zero times NaN. So a program that ends with NaN walks its
+blocks again, and this time leaves each masked-out term out.
 """
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
 from fusegen.codegen.triton import spelling
 from fusegen.codegen.triton.spelling import COMPARE, PRODUCT, SUM, type_name
-from fusegen.codegen.triton.values import Code, Dims, Emitter, Scope, function, infix
-from fusegen.ir.expr import FALSE, INNER, TRUE, Expr, apply, node, rewrite, substitute, walk
+from fusegen.codegen.triton.values import Code, Dims, Emitter, Scope, all_of, function, infix
+from fusegen.ir.expr import FALSE, INNER, SOFTMAX_WALKS, TRUE, WALKS, Expr, rewrite, substitute, walk, where
 from fusegen.ir.index import Axis, index_of, volume
 from fusegen.ir.sizes import ceil_quotient, divides
-from fusegen.scheduler.attention.masks import conditions_of
-from fusegen.scheduler.cost.attention import formulas_of, padded, ranges_of, score_cols
+from fusegen.lowering.ops.reducing.masks import conditions_of, kept_by
+from fusegen.scheduler.attention.ranges import divisions_of
+from fusegen.scheduler.cost.attention import SMALLEST, formulas_of, padded, ranges_of, score_cols
 from fusegen.scheduler.plans import BATCH, Part
 
 _TILE: Dims = frozenset({"row", "col"})
@@ -24,26 +27,13 @@ _ROW: Dims = frozenset({"row"})
 BAND_BYTES = 16 * 2**20  # of the operands of those heads whose programs run together, which the cache should hold
 
 
-def _is_scaled(value: Expr) -> bool:
-    return value.op == "mul" and value.args[0].op == "dot" and value.args[1].op == "const" and value.args[1].data > 0
-
-
-def _fused(old: Expr) -> Expr | None:
-    """Folds a score's scale into the instruction after it."""
-    if old.op not in ("sub", "fma") or not _is_scaled(old.args[0]):
-        return None
-    score, scale = old.args[0].args
-    if old.op == "sub":
-        return apply("fma", score, scale, -old.args[1])
-    return apply("fma", score, scale * old.args[1], old.args[2]) if old.args[1].op == "const" else None
-
-
 class AttentionBody:
     def __init__(self, part: Part, emit: Emitter) -> None:
         self.part, self.nest, self.emit, self.lines = part, part.nest, emit, emit.lines
         (self.walked,), self.cols = part.nest.walks[0].combined_axes, score_cols(part.nest)
         self.first_col = Code("0")  # of the current block of scores
-        self.sums: dict[Expr, Code] = {}  # by walk
+        self.sums: dict[Expr | str, Code] = {}  # by walk, and a softmax's by "peak" and "total"
+        self.starts: dict[Code, str] = {}  # what each sum starts from
 
     def write(self, program: Code) -> None:
         nest, emit, scope = self.nest, self.emit, Scope(shape={"row": "1", "col": "1"})
@@ -60,14 +50,16 @@ class AttentionBody:
         if self.cols == self.walked:
             self._walk_along_rows(scope)
         else:
-            with self._loop(emit.size(self.walked.extent).text, "item") as item:
+            with self._loop(emit.size(self.walked.extent).text, "item", self.part.stages) as item:
                 inside = scope.child()
                 inside.known[self.walked.id] = item
-                self._step(inside, formulas_of(nest))
-        for each, total in self.sums.items():
-            is_peak = each.op == "peak"
+                self._step(inside, {})
+        for each in nest.walks:
+            total = self.sums.get(each) or self.sums[each.op]
             results.known[each] = (
-                Code(f'tl.where({total.text} == float("-inf"), 0.0, {total.text})', _ROW) if is_peak else total
+                Code(f'tl.where({total.text} == float("-inf"), 0.0, {total.text})', _ROW)
+                if each.op == "peak"
+                else total
             )
         for store in nest.stores:
             emit.store(store, results)
@@ -95,7 +87,7 @@ class AttentionBody:
         args = program, emit.size(nest.batch.extent), count, band
         self.lines.add_call(f"{', '.join(names)} = fg.place_in_bands(", [arg.text for arg in args], ")")
         scope.known[BATCH], row_tile = Code(names[0]), Code(names[1])
-        has_queries = any(each.op == "attend" for each in nest.walks) or len(nest.walks) == 1
+        has_queries = nest.walks[0].op in SOFTMAX_WALKS or len(nest.walks) == 1
         return Code(f"{count.text} - 1 - {row_tile.text}", binds=SUM) if has_queries else row_tile, col_tile
 
     def _along(
@@ -107,6 +99,9 @@ class AttentionBody:
         at = Code(lanes + ("[:, None]" if dim == "row" else "[None, :]"), frozenset({dim}))
         wish = {self.nest.rows: "row", self.cols: "col"}.get(axis, "feature")
         scope.known[axis.id] = at = emit.assign(wish, infix(first, "+", at, SUM) if first else at)
+        for division in divisions_of(self.nest.nodes, axis) if first else ():
+            if first and divides(block, division.by):  # it is the same all over the block
+                scope.known[division] = infix(first, "//", Code(str(division.by)), PRODUCT)
         scope.shape[dim] = str(block)
         scope.masks.pop(dim, None)
         if not is_inside and not divides(block, axis.extent):
@@ -146,7 +141,7 @@ class AttentionBody:
         """A scope with the scores' columns on its row dim. It knows nothing that lies along either."""
         turned = Scope(shape={"row": scope.shape["col"], "col": "1"})
         turned.known.update({key: code for key, code in scope.known.items() if not code.dims})
-        return self._along(turned, self.cols, "row", self.part.col_block, self.first_col, "col" not in scope.masks)
+        return self._along(turned, self.cols, "row", int(scope.shape["col"]), self.first_col, "col" not in scope.masks)
 
     def _dot(self, operands: Sequence[str], like: Expr) -> str:
         dtype = like.args[1].dtype
@@ -156,19 +151,26 @@ class AttentionBody:
     # The walk
 
     def _start_sums(self, results: Scope) -> None:
-        # A softmax needs its peak even where nothing stores it.
-        peaks = (node("peak", w.dtype, w.args, w.indices) for w in self.nest.walks if w.op == "total")
-        for each in dict.fromkeys((*self.nest.walks, *peaks)):
-            dims = _TILE if each.op in ("attend", "mix") or self.cols != self.walked else _ROW
-            start = spelling.constant(-math.inf if each.op == "peak" else 0, torch.float32, results.block(dims))
-            self.sums[each] = self.emit.assign(
-                {"attend": "mixed", "mix": "mixed"}.get(each.op, each.op), Code(start, dims)
-            )
+        """A softmax needs its peak and its total even where nothing stores them."""
+
+        def start(key: Expr | str, wish: str, dims: Dims, value: float = 0) -> None:
+            first = spelling.constant(value, torch.float32, results.block(dims))
+            self.sums[key] = self.emit.assign(wish, Code(first, dims))
+            self.starts[self.sums[key]] = first
+
+        for each in self.nest.walks:
+            if each.op in ("attend", "mix"):
+                start(each, "mixed", _TILE)
+            elif each.op == "sweep":
+                start(each, "sweep", _ROW if self.cols == self.walked else _TILE)
+        if self.nest.walks[0].op in SOFTMAX_WALKS:
+            start("peak", "peak", _ROW, -math.inf)
+            start("total", "total", _ROW)
 
     @contextlib.contextmanager
-    def _loop(self, limits: str, wish: str) -> Iterator[Code]:
+    def _loop(self, limits: str, wish: str, stages: int) -> Iterator[Code]:
         name = self.emit.names.fresh(wish)
-        with self.lines.block(f"for {name} in tl.range({limits}, num_stages={self.part.stages}):"):
+        with self.lines.block(f"for {name} in tl.range({limits}, num_stages={stages}):"):
             yield (
                 Code(name)
                 if self.emit.index_type == "tl.int32"
@@ -176,7 +178,7 @@ class AttentionBody:
             )
 
     def _walk_along_rows(self, scope: Scope) -> None:
-        emit, block, formulas = self.emit, self.part.col_block, formulas_of(self.nest)
+        emit, block, stages = self.emit, self.part.col_block, self.part.stages
         length, ranges = emit.size(self.walked.extent), ranges_of(self.nest)
         if ranges:
             names = [emit.names.fresh(wish) for wish in ("first", "first_whole", "stop_whole", "stop")]
@@ -188,28 +190,46 @@ class AttentionBody:
             whole = self.walked.extent // block * block if type(self.walked.extent) is int else None
             first, first_whole, stop = "0", "0", length.text
             stop_whole = f"{length.within(PRODUCT)} // {block} * {block}" if whole is None else str(whole)
-        held = {
-            c.args[0] if c.op == "not" else c: FALSE if c.op == "not" else TRUE for c in conditions_of(self.nest.walks)
-        }
         if stop_whole != "0":
-            with self._loop(f"{first_whole}, {stop_whole}, {block}", "first_col") as start:
-                unmasked = rewrite(formulas, _fused, known=held if ranges else {})
-                self._step(self._columns(scope, start, is_inside=True), unmasked)
+            with self._loop(f"{first_whole}, {stop_whole}, {block}", "first_col", stages) as start:
+                self._step(self._columns(scope, start, block, is_inside=True), self._unmasked() if ranges else {})
         if ranges:
             gap = emit.assign("gap", Code(f"{stop_whole} - {first_whole}")).text
-            with self._loop(f"{first}, {stop} - {gap}, {block}", "edge") as edge:
+            with self._loop(f"{first}, {stop} - {gap}, {block}", "edge", stages) as edge:
                 start = emit.assign("first_col", Code(f"{edge.text} + tl.where({edge.text} < {first_whole}, 0, {gap})"))
-                self._step(self._columns(scope, start), formulas)
+                self._step(self._columns(scope, start, block), {})
         elif not divides(block, self.walked.extent):
             is_sure = type(self.walked.extent) is int
             with contextlib.nullcontext() if is_sure else self.lines.block(f"if {stop_whole} < {stop}:"):
-                self._step(self._columns(scope, Code(stop_whole, binds=PRODUCT)), formulas)
+                self._step(self._columns(scope, Code(stop_whole, binds=PRODUCT), block), {})
+        if any(kept_by(each) is not TRUE for each in self.nest.walks):
+            self._walk_again(scope, f"{first}, {stop}")
 
-    def _columns(self, scope: Scope, first: Code, is_inside: bool = False) -> Scope:
+    def _unmasked(self) -> dict[Expr, Expr]:
+        """Each formula as it reads where all the conditions hold."""
+        formulas, conditions = formulas_of(self.nest), conditions_of(self.nest.walks)
+        held = {c.args[0] if c.op == "not" else c: FALSE if c.op == "not" else TRUE for c in conditions}
+        return dict(zip(formulas, rewrite(formulas, known=held), strict=True))
+
+    def _walk_again(self, scope: Scope, limits: str) -> None:
+        """In the smallest blocks and with no pipeline, so that it needs no more registers than the first walk."""
+        checked = [self.sums[each] for each in self.nest.walks if each in self.sums] or [self.sums["total"]]
+        self.lines.add("# A NaN may have come from beneath the mask.")
+        with self.lines.block(f"if fg.has_nan({' + '.join(total.text for total in checked)}):"):
+            self.lines.add(*(f"{total.text} = {start}" for total, start in self.starts.items()))
+            with self._loop(f"{limits}, {SMALLEST}", "first_col", stages=1) as start:
+                masked = {
+                    each.args[0]: where(kept_by(each), each.args[0], -math.inf if each.op in SOFTMAX_WALKS else 0)
+                    for each in self.nest.walks
+                }
+                self._step(self._columns(scope, start, SMALLEST), masked, is_careful=True)
+
+    def _columns(self, scope: Scope, first: Code, block: int, is_inside: bool = False) -> Scope:
         self.first_col = first
-        return self._along(scope, self.walked, "col", self.part.col_block, first, is_inside)
+        return self._along(scope, self.walked, "col", block, first, is_inside)
 
-    def _step(self, scope: Scope, formulas: Sequence[Expr]) -> None:
+    def _step(self, scope: Scope, formulas: Mapping[Expr, Expr], is_careful: bool = False) -> None:
+        """`formulas` has those that read otherwise in this block."""
         emit, nest, turned = self.emit, self.nest, self._turned(scope)
         for dot in nest.dots:
             (left, right), (inner,) = self._sides(dot), dot.combined_axes
@@ -219,22 +239,19 @@ class AttentionBody:
             scope.known[dot] = emit.assign(
                 "scores", Code(self._dot([next(sides).text, f"tl.trans({next(sides).text})"], dot), _TILE)
             )
-        now = dict(zip(formulas_of(nest), formulas, strict=True))
+        if (first := nest.walks[0]).op in SOFTMAX_WALKS:
+            shares = self._softmax_step(formulas.get(first.args[0], first.args[0]), first, scope)
         for each in nest.walks:
+            formula = formulas.get(each.args[0], each.args[0])
             if each.op == "sweep":
-                self._add_up(each, now[each.args[0]], scope)
+                self._add_up(each, formula, scope)
             elif each.op == "mix":
-                self._mix(
-                    each,
-                    self._masked(emit.value(now[each.args[0]], scope), 0, each.args[0].dtype, scope),
-                    scope,
-                    turned,
-                )
+                weights = self._masked(emit.value(formula, scope), 0, formula.dtype, scope)
+                self._mix(each, weights, scope, turned, is_careful)
             elif each.op == "attend":
-                weights = self._softmax_step(now[each.args[0]], self.sums[each], scope)
-                if not (factor := now[each.args[2]]).is_const(1):
-                    weights = infix(weights, "*", emit.value(factor, scope), PRODUCT)
-                self._mix(each, weights.to(type_name(each.args[1].dtype)), scope, turned)
+                factor = formulas.get(each.args[2], each.args[2])
+                weights = shares if factor.is_const(1) else infix(shares, "*", emit.value(factor, scope), PRODUCT)
+                self._mix(each, weights.to(type_name(each.args[1].dtype)), scope, turned, is_careful)
 
     def _masked(self, code: Code, otherwise: float, dtype: torch.dtype, scope: Scope) -> Code:
         code = scope.spread(code, _TILE)
@@ -247,22 +264,31 @@ class AttentionBody:
             f"{self.sums[each].text} += {term if self.cols != self.walked else f'tl.sum({term}, 1, keep_dims=True)'}"
         )
 
-    def _softmax_step(self, logit: Expr, mixed: Code, scope: Scope) -> Code:
+    def _softmax_step(self, logit: Expr, like: Expr, scope: Scope) -> Code:
         """Rescales what has been summed to the new peak, and gives this block's weights."""
-        peak, total = (next(code.text for each, code in self.sums.items() if each.op == op) for op in ("peak", "total"))
-        logit, *scale = logit.args if _is_scaled(logit) else [logit]
+        peak, total, scale = self.sums["peak"].text, self.sums["total"].text, like.args[WALKS[like.op] - 1]
         block = self._masked(self.emit.value(logit, scope), -math.inf, torch.float32, scope)
         weights, rescale = (self.emit.names.fresh(wish) for wish in ("weights", "rescale"))
-        args = [block.text, peak, total, *(code.text for code in self.emit.values(scale, scope))]
-        self.lines.add_call(f"{weights}, {rescale}, {peak}, {total} = fg.softmax_step(", args, ")")
-        self.lines.add(f"{mixed.text} *= {rescale}")
+        args = [
+            block.text,
+            peak,
+            total,
+            spelling.literal(scale.data, scale.dtype) or self.emit.value(scale, scope).text,
+        ]
+        self.lines.add_call(f"{weights}, {rescale}, {peak}, {total} = fg.online_softmax(", args, ")")
+        self.lines.add(*(f"{self.sums[each].text} *= {rescale}" for each in self.nest.walks if each.op == "attend"))
         return Code(weights, _TILE)
 
-    def _mix(self, each: Expr, weights: Code, scope: Scope, turned: Scope) -> None:
+    def _mix(self, each: Expr, weights: Code, scope: Scope, turned: Scope, is_careful: bool) -> None:
         inner = Axis(INNER, self.nest.cols.extent)  # so that a block which a score's dot has loaded serves here too
         values = self._operand(
             substitute(each.args[1], {self.nest.cols: index_of(inner)}), inner, each.data, scope, turned
         )
         weights = self.emit.assign("weights", function("fg.to_tf32", weights) if each.data == "tf32" else weights)
         total = self.sums[each].text
+        if is_careful:
+            is_kept = all_of([*scope.mask(frozenset({"col"})), self.emit.value(kept_by(each), scope)])
+            assert is_kept
+            self.lines.add_call(f"{total} += fg.infinite_product(", [weights.text, is_kept.text, values.text], ")")
+            values = function("fg.finite_part", values)
         self.lines.add(f"{total} = {self._dot([weights.text, values.text, total], each)}")

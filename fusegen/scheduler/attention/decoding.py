@@ -6,8 +6,20 @@ from dataclasses import replace
 import torch
 
 from fusegen.ir.buffers import dense_buffer
-from fusegen.ir.combiners import exp_below
-from fusegen.ir.expr import TRUE, Expr, apply, combine, load, node, rewrite, store, value_of, where
+from fusegen.ir.expr import (
+    SOFTMAX_WALKS,
+    TRUE,
+    WALKS,
+    Expr,
+    apply,
+    combine,
+    load,
+    node,
+    rewrite,
+    store,
+    value_of,
+    where,
+)
 from fusegen.ir.index import Axis, flatten, index_of, unflatten
 from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Hints, canon, ceil_quotient, larger, product
@@ -16,19 +28,20 @@ from fusegen.scheduler.plans import BATCH, Nest
 
 
 def is_softmax(loop: Loop) -> bool:
-    return all(each.op in ("attend", "peak", "total") for each in loop.walks)
+    return all(each.op in SOFTMAX_WALKS for each in loop.walks)
 
 
 def sharing_keys(loop: Loop, batch: list[Axis]) -> list[Axis]:
     """Those of the batch's axes along which the keys and the values stay the same."""
     (walked,) = loop.walks[0].combined_axes
-    operands = [*(arg for dot in loop.dots for arg in dot.args), *(w.args[1] for w in loop.walks if w.op == "attend")]
-    used = frozenset[Axis]().union(*(operand.axes for operand in operands if walked in operand.axes))
+    keys = (arg for dot in loop.dots for arg in dot.args if walked in arg.axes)
+    values = (each.args[1] for each in loop.walks if each.op == "attend")
+    used = frozenset[Axis]().union(*(operand.axes for operand in (*keys, *values)))
     return [axis for axis in batch if axis not in used]
 
 
 def _within(each: Expr, ranges: tuple[Expr, ...]) -> Expr:
-    return node(each.op, each.dtype, (*each.args[: 3 if each.op == "attend" else 1], *ranges), each.indices, each.data)
+    return node(each.op, each.dtype, (*each.args[: WALKS[each.op]], *ranges), each.indices, each.data)
 
 
 def split_keys(nest: Nest, name: str, hints: Hints) -> list[Loop]:
@@ -46,8 +59,8 @@ def split_keys(nest: Nest, name: str, hints: Hints) -> list[Loop]:
     ranges = apply("maximum", first, low), apply("minimum", stop, high), is_solid
 
     like = nest.walks[0]
-    peak, total = (node(op, torch.float32, like.args[:1], like.indices) for op in ("peak", "total"))
-    peak, total = _within(peak, ranges), _within(total, ranges)
+    scale = like.args[WALKS[like.op] - 1]
+    peak, total = (node(op, torch.float32, (like.args[0], scale, *ranges), like.indices) for op in ("peak", "total"))
     partials = {"peak": where(total.eq(0), -math.inf, peak), "total": total}
     partials |= {each.op: _within(each, ranges) for each in nest.walks if each.op == "attend"}
     stores, loads = [], {}
@@ -58,10 +71,9 @@ def split_keys(nest: Nest, name: str, hints: Hints) -> list[Loop]:
         loads[op] = load(buffer, flatten(axes))
 
     (largest,) = combine("reduce", "max", [loads["peak"]], [chunks])
-    merged = {
-        op: combine("reduce", "sum", [loads[op] * exp_below(loads["peak"], largest)], [chunks])[0] for op in loads
-    }
-    merged["peak"] = where(largest.eq(-math.inf), 0, largest)
+    merged = {"peak": where(largest.eq(-math.inf), 0, largest)}
+    rescale = apply("quick_exp", (loads.pop("peak") - merged["peak"]) * scale)
+    merged |= {op: combine("reduce", "sum", [partial * rescale], [chunks])[0] for op, partial in loads.items()}
     to_item = {nest.batch: index_of(item)}
     results = rewrite(nest.stores, axes=to_item, known={each: merged[each.op] for each in nest.walks})
     outer = tuple(axis for axis in (item, rows, cols) if axis.extent != 1)

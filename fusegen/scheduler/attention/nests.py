@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fusegen.errors import blame
-from fusegen.ir.expr import node, rewrite
+from fusegen.ir.expr import node, rewrite, where
 from fusegen.ir.index import volume
 from fusegen.ir.program import Loop, Operation
 from fusegen.ir.sizes import Hints
+from fusegen.lowering.ops.reducing.masks import conditions_of, kept_by
 from fusegen.scheduler.attention.decoding import is_softmax, sharing_keys, split_keys
-from fusegen.scheduler.attention.masks import RangeFinder, conditions_of
+from fusegen.scheduler.attention.ranges import RangeFinder
 from fusegen.scheduler.attention.tilings import ranked_walks
 from fusegen.scheduler.cost.attention import walk_profile
 from fusegen.scheduler.cost.products import GROUP_ROWS
@@ -51,8 +52,10 @@ def _with_siblings_joined(operations: Sequence[Operation]) -> list[Operation]:
 def _with_ranges(loop: Loop, finder: RangeFinder) -> Loop:
     """Each walk along a row gets the row's range as its last operands."""
     (walked,), conditions = loop.walks[0].combined_axes, conditions_of(loop.walks)
-    is_over_batch = loop.walks[0].op == "sweep" and {axis.id for axis in loop.axes} >= {0, 1}
-    if not conditions or is_over_batch:
+    if loop.walks[0].op == "sweep" and {axis.id for axis in loop.axes} >= {0, 1}:  # over the batch, so it skips nothing
+        masked = {w: node(w.op, w.dtype, (where(kept_by(w), w.args[0], 0),), w.indices) for w in loop.walks}
+        return replace(loop, stores=rewrite(loop.stores, known=masked))
+    if not conditions:
         return loop
     found = finder.range_of(conditions, walked, loop)
     bounded = {each: node(each.op, each.dtype, (*each.args, *found), each.indices, each.data) for each in loop.walks}

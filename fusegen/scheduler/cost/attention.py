@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from fusegen.ir.expr import Expr, walk
+from fusegen.ir.expr import SOFTMAX_WALKS, WALKS, Expr, walk
 from fusegen.ir.index import Axis, volume
 from fusegen.ir.ops import special_cost_of
 from fusegen.ir.sizes import Hints, next_power_of_2
@@ -65,17 +65,18 @@ def formulas_of(nest: Nest) -> list[Expr]:
 
 def ranges_of(nest: Nest) -> tuple[Expr, ...]:
     first = nest.walks[0]
-    return first.args[{"attend": 3, "mix": 2}.get(first.op, 1) :]
+    return first.args[WALKS[first.op] :]
 
 
 def walk_profile(nest: Nest, hints: Hints) -> WalkProfile:
     cols, (walked,) = score_cols(nest), nest.walks[0].combined_axes
     nodes = [n for n in walk(formulas_of(nest), set(nest.dots)) if n.axes >= {nest.rows, cols}]
     mixes = [w for w in nest.walks if w.op in ("mix", "attend")]
-    is_online = any(w.op == "attend" for w in nest.walks)
+    is_online = any(w.op in SOFTMAX_WALKS for w in nest.walks)
     scored = tuple(padded(volume(dot.combined_axes)) for dot in nest.dots)
     mixed = (padded(nest.cols.extent),) * len(mixes) if mixes else ()
-    operand = (nest.dots or mixes)[0].args[1]
+    product = (nest.dots or mixes or nest.walks)[0]
+    operand = product.args[1]
     is_over_batch = cols != walked
     sources = {n.buffer for dot in nest.dots for n in walk(dot.args) if n.op == "load"}
     own_values = sum(
@@ -90,7 +91,7 @@ def walk_profile(nest: Nest, hints: Hints) -> WalkProfile:
         width,
         length,
         operand.dtype.itemsize,
-        operand.dtype.itemsize == WORD_BYTES and (nest.dots or mixes)[0].data == "exact",
+        operand.dtype.itemsize == WORD_BYTES and product.data == "exact",
         scored,
         mixed,
         sum(scored),

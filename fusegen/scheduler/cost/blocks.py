@@ -65,7 +65,9 @@ def block_of(nest: Nest, access: Expr, tile: tuple[Axis, Axis]) -> Block | None:
     atoms = (*leading, slow, fast)
     strides = tuple(map(offset.coefficient, atoms))
     shape = tuple(canon(index_of(atom).bounds[1] + 1) for atom in atoms)  # type: ignore[operator]
-    copy = Copy(access.dtype.itemsize, offset.const, shape, strides, _start_factor(nest, fast), SMALLEST_BLOCK, is_store)
+    copy = Copy(
+        access.dtype.itemsize, offset.const, shape, strides, _start_factor(nest, fast), SMALLEST_BLOCK, is_store
+    )
     if broken_rule(copy, divides) or not all(is_nonnegative(stride - 1) for stride in strides):
         return None
     return Block(access.buffer, offset.const, atoms, shape, strides)

@@ -1,6 +1,6 @@
 """Attention's ops; see capture/attention/ops.py. Each takes the formula of its scores in, with the dots beneath it."""
 
-import operator
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,12 +23,14 @@ from fusegen.ir.expr import (
     substitute,
     value_of,
     walk,
+    where,
 )
 from fusegen.ir.index import ZERO, Axis, Index, index_of, magnitude, unflatten, volume
 from fusegen.ir.ops import cost_of
 from fusegen.ir.sizes import canon, is_nonnegative, product
 from fusegen.lowering.builder import Builder
 from fusegen.lowering.ops.movement.views import reshaped
+from fusegen.lowering.ops.reducing.masks import is_unmasked
 from fusegen.lowering.ops.reducing.reductions import fold
 from fusegen.lowering.registry import LOWERINGS, aten, lowers
 from fusegen.lowering.values import Value, combine_values
@@ -171,33 +173,53 @@ def scores(builder: Builder, left: Value, right: Value) -> Buffer:
 
 
 @lowers(own.weights)
-def weights(builder: Builder, logits: Value, peak: Value | None, exponent: Value) -> Value:
-    shifted = logits.widen() if peak is None else combine_values(operator.sub, logits.widen(), peak)
-    return combine_values(lambda x, shift: apply("quick_exp2", apply("fma", x, LOG2_E, shift)), shifted, exponent)
+def weights(builder: Builder, logits: Value, peak: Value, scale: float, exponent: Value) -> Buffer:
+    """A walk takes it in even where the logits were stored, and so sees which of them are masked out."""
+
+    def weight(logit: Expr, largest: Expr, shift: Expr) -> Expr:
+        return apply("quick_exp2", apply("fma", logit - largest, scale * LOG2_E, shift))
+
+    builder.scored.add(result := builder.define(combine_values(weight, logits.widen(), peak, exponent), builder.out))
+    return result
+
+
+@lowers(own.unless_masked)
+def unless_masked(builder: Builder, logits: Value, grad: Value) -> Buffer:
+    """Only a gradient that is stored needs the select. A walk leaves out masked scores itself."""
+    is_kept = _formula(builder, logits).map(is_unmasked)
+    result = builder.define(combine_values(lambda kept, x: where(kept, x, 0), is_kept, grad), builder.out)
+    builder.computed[result] = grad.broadcast(result.shape).expr
+    return result
+
+
+def _factored(weight: Expr) -> tuple[Expr, Expr]:
+    """As a formula and a constant, which can then be applied once for each result, and not for each score."""
+    if weight.op == "mul" and weight.args[1].op == "const" and math.isfinite(weight.args[1].data):
+        rest, factor = _factored(weight.args[0])
+        return rest, factor * weight.args[1].to(torch.float32)
+    if weight.op == "where" and weight.args[2].is_const(0):
+        rest, factor = _factored(weight.args[1])
+        return where(weight.args[0], rest, weight.args[2]), factor
+    return weight, const(1, torch.float32)
 
 
 @lowers(own.mix)
 def mix(builder: Builder, shares: Value, values: Value, order: Any) -> Buffer:
     (weight,), value, walked = _walked(builder, [shares], values)
-    scale = const(1, torch.float32)
-    if weight.op == "mul" and weight.args[1].op == "const":  # once for each result, and not for each score
-        weight, scale = weight.args
-    args, result = (weight.to(value.dtype), value), builder.result_buffer(builder.out)
-    _emit(
-        builder,
-        {result: node("mix", torch.float32, args, (index_of(walked),), _precision(builder, value.dtype)) * scale},
-    )
+    (weight, factor), result = _factored(weight), builder.result_buffer(builder.out)
+    args, precision = (weight.to(value.dtype), value), _precision(builder, value.dtype)
+    _emit(builder, {result: node("mix", torch.float32, args, (index_of(walked),), precision) * factor})
     return result
 
 
 @lowers(own.attend)
 def attend(
-    builder: Builder, logits: Value, factors: Value | None, values: Value, order: Any, empty: float, _: bool
+    builder: Builder, logits: Value, factors: Value | None, values: Value, order: Any, empty: float, scale: float
 ) -> list[Buffer]:
     (logit, factor), value, walked = _walked(builder, [logits, factors or Value((), const(1, torch.float32))], values)
-    along, logit = (index_of(walked),), logit.widen()
-    mixed = node("attend", torch.float32, (logit, value, factor), along, _precision(builder, value.dtype))
-    peak, total = (node(op, torch.float32, (logit,), along) for op in ("peak", "total"))
+    along, logit, rate = (index_of(walked),), logit.widen(), const(scale, torch.float32)
+    mixed = node("attend", torch.float32, (logit, value, factor, rate), along, _precision(builder, value.dtype))
+    peak, total = (node(op, torch.float32, (logit, rate), along) for op in ("peak", "total"))
     results = [builder.result_buffer(spec) for spec in builder.out]
     normalized = node("where", torch.float32, (total.eq(0), const(empty, torch.float32), mixed * (1 / total)))
     _emit(builder, dict(zip(results, (normalized, peak, apply("log", total)), strict=True)))
