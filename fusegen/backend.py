@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -21,9 +22,11 @@ from fusegen.runtime.cuda_graphs.replay import forget_recordings
 from fusegen.runtime.triton.building import workers
 from fusegen.scheduler.launches.cuda_graphs import plan_replay, with_free_numbers
 from fusegen.scheduler.plans import Context, Schedule
+from fusegen.scheduler.target import with_smaller_tiles
 from fusegen.targets import attention_readiness, generates_for, machine_facts, target_of
 from fusegen.torch_internals import warn_of_unchecked_version
 from fusegen.torch_internals.aot_cache import is_precompiling
+from fusegen.tuning.misfits import misfit
 from fusegen.tuning.variants import possible_launches
 
 Observer = Callable[[Stages], None]
@@ -61,6 +64,19 @@ class Compiler:
         return compiled
 
     def _run_stages(self, stages: Stages, is_body: bool) -> Artifact:
+        if not is_body:
+            _run_graph_passes(stages, self.options)
+        card = Context(self.options, functools.partial(target_of, options=self.options))
+        for context in (card, card._replace(target_of=lambda device: with_smaller_tiles(card.target_of(device)))):
+            artifact = self._generate(stages, context, has_dots=True)
+            assert stages.generated
+            if not (problem := misfit(stages.generated, card)):
+                return artifact
+        warnings.warn(f"fusegen leaves the products and attention of {stages.name} to ATen. {problem}", stacklevel=2)
+        without_dots = card._replace(options=dataclasses.replace(self.options, products="library"))
+        return self._generate(stages, without_dots, has_dots=False)
+
+    def _generate(self, stages: Stages, context: Context, has_dots: bool) -> Artifact:
         options = self.options
 
         def compile_body(body: fx.GraphModule, name: str, is_region: bool) -> Callable[[list[Any]], Any]:
@@ -68,14 +84,12 @@ class Compiler:
             compiled = inner.compile(body, stages.role, f"{stages.name}_{name}", is_body=not is_region)
             return compiled.load() if isinstance(compiled, Artifact) else compiled
 
-        if not is_body:
-            _run_graph_passes(stages, options)
-        context = Context(options, functools.partial(target_of, options=options))
         support = lowering.Support(
             functools.partial(generates_for, options=options),
             lambda device: context.target_of(device).language == "triton",
-            self.allows_tf32,
+            lambda device: self.allows_tf32 and device.type == "cuda" and context.target_of(device).has_tf32,
             options.products != "library",
+            has_dots,
         )
         with stages.running("the lowering"):
             stages.program = lowering.lower(stages.graph, support, compile_body)

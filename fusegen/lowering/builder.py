@@ -25,8 +25,9 @@ _RESERVED |= {"abs", "float", "int", "max", "min", "round", "complex", "empty_cp
 class Support(NamedTuple):
     generates_for: Callable[[torch.device, torch.dtype], bool]  # ops on other tensors stay with ATen
     runs_triton: Callable[[torch.device], bool]
-    allows_tf32: bool
+    uses_tf32: Callable[[torch.device], bool]
     generates_products: bool
+    generates_attention: bool = True  # or else its ops run in ATen, with the scores in memory
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +44,8 @@ class Window(Buffer):
 class Builder:
     def __init__(self, hints: Hints, support: Support) -> None:
         self.hints = hints
-        self.generates_for, self.runs_triton, self.allows_tf32, self.generates_products = support
+        self.generates_for, self.runs_triton, self.uses_tf32, self.generates_products = support[:4]
+        self.generates_attention = support.generates_attention
         self.operations: list[Operation] = []
         self.fences = 0
         self.successor: dict[Buffer, Buffer] = {}

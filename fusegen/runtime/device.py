@@ -502,13 +502,15 @@ def finite_part(block):
 def infinite_product(weights, is_kept, values):
     """What the kept weights times the values that are not finite add up to: 0, an infinity, or NaN.
 
-    Each of the up to 31 keys is a bit. A weight of zero has both signs, and a NaN is both infinities.
+    Each of the 16 keys has two bits, one for each sign. A weight of zero has both signs, and a NaN is both infinities.
     """
-    bits = 1 << tl.arange(0, values.shape[0])
+    up = 1 << tl.arange(0, 16)
+    down = up << 16
     wide_weights, wide_values = weights.to(tl.float32), values.to(tl.float32)
-    plus = tl.sum(tl.where(is_kept & (wide_weights >= 0), bits[None, :], 0), 1, keep_dims=True)
-    minus = tl.sum(tl.where(is_kept & (wide_weights <= 0), bits[None, :], 0), 1, keep_dims=True)
-    high = tl.sum(tl.where(wide_values < float("inf"), 0, bits[:, None]), 0, keep_dims=True)
-    low = tl.sum(tl.where(wide_values > float("-inf"), 0, bits[:, None]), 0, keep_dims=True)
-    rising, falling = (plus & high | minus & low) != 0, (plus & low | minus & high) != 0
-    return tl.where(rising, float("inf"), 0.0) + tl.where(falling, float("-inf"), 0.0)
+    signs = tl.where(wide_weights >= 0, up[None, :], 0) | tl.where(wide_weights <= 0, down[None, :], 0)
+    signs = tl.sum(tl.where(is_kept, signs, 0), 1, keep_dims=True)
+    turned = (signs << 16) | ((signs >> 16) & 0xFFFF)
+    infinities = tl.where(wide_values < float("inf"), 0, up[:, None])
+    infinities = tl.sum(infinities | tl.where(wide_values > float("-inf"), 0, down[:, None]), 0, keep_dims=True)
+    rising = tl.where((signs & infinities) != 0, float("inf"), 0.0)
+    return rising + tl.where((turned & infinities) != 0, float("-inf"), 0.0)

@@ -28,6 +28,11 @@ class Target:
     def supports(self, dtype: torch.dtype) -> bool:
         return not self.card or self.card.backend != "cuda" or int(self.card.arch) >= _CONVERTS_FROM.get(dtype, 0)
 
+    @property
+    def has_tf32(self) -> bool:
+        card = self.card
+        return card is not None and (int(card.arch) >= 80 if card.backend == "cuda" else card.arch == "gfx942")
+
 
 @dataclass(frozen=True)
 class Gpu(Target):
@@ -109,3 +114,8 @@ TARGETS = {target.name: target for target in (H100, MI300, INTERPRETER, TINY)}
 
 def cpu_with(threads: int) -> Cpu:
     return Cpu("cpu", "cpp", threads, threads * 2**20, vector_bytes=32)
+
+
+def with_smaller_tiles(target: Target) -> Target:
+    """To plan again for a card on which Triton has taken more shared memory than was expected."""
+    return replace(target, shared_bytes=target.shared_bytes // 4) if isinstance(target, Gpu) else target

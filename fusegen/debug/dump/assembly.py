@@ -1,29 +1,21 @@
 """Builds a graph's Triton kernels for a GPU that need not be there, and reads off what they take."""
 
 import re
-import subprocess
-import tempfile
-from pathlib import Path
 
 from fusegen.debug.stages import Resources, Stages
 from fusegen.runtime.loader import load_kernel
 from fusegen.runtime.triton.building import Compiled, compile_variant, pool
+from fusegen.runtime.triton.worker import usage_of
 from fusegen.scheduler.target import TARGETS
 
 CARDS = {name: target.card for name, target in TARGETS.items() if target.card}
 
 
 def resources(binary: Compiled) -> Resources:
-    if "amdgcn" in binary.asm:
-        usage, fields = binary.asm["amdgcn"], (r"\.vgpr_count", r"\.private_segment_fixed_size")
-    else:
-        import triton
-
-        with tempfile.TemporaryDirectory() as folder:
-            (path := Path(folder, "kernel.cubin")).write_bytes(binary.asm["cubin"])
-            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
-        fields = ("REG", "STACK")
-    registers, spilled = (int(re.findall(rf"{field}:\s*(\d+)", usage)[0]) for field in fields)
+    if "cubin" in binary.asm:
+        return Resources(*usage_of(binary.asm["cubin"]), binary.metadata["shared"])
+    fields = (r"\.vgpr_count", r"\.private_segment_fixed_size")
+    registers, spilled = (int(re.findall(rf"{field}:\s*(\d+)", binary.asm["amdgcn"])[0]) for field in fields)
     return Resources(registers, spilled, binary.metadata["shared"])
 
 

@@ -133,5 +133,4 @@ def with_loop(call: Call, op: Any, builder: Builder) -> Call:
         return call
     axes = tuple(axis for axis in axes_of(result.shape) if axis.extent != 1)
     loop = Loop(axes, (), (store(result, result.offset(at), element),), call.origins, call.position, call.fences)
-    is_tf32 = builder.allows_tf32 and result.device.type == "cuda"
-    return replace(call, as_loop=loop.rewritten(_in_tf32) if is_tf32 else loop)
+    return replace(call, as_loop=loop.rewritten(_in_tf32) if builder.uses_tf32(result.device) else loop)

@@ -125,6 +125,11 @@ def runnable(function: Any, variant: Variant, card: Card, source: str) -> Any:
     return Binary(*marshal.loads(cache.read_or_build("kernels", key, build)))
 
 
+def shared_bytes_of(built: Any) -> int:
+    """Of what `runnable` gives."""
+    return built.shared_bytes if isinstance(built, Binary) else built.metadata.shared
+
+
 @functools.cache
 def pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_cores(), thread_name_prefix="fusegen-build")

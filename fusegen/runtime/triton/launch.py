@@ -11,7 +11,7 @@ import torch
 
 from fusegen.runtime.tensors import aligned
 from fusegen.runtime.triton import driver
-from fusegen.runtime.triton.building import Card, Variant, card_of, pool, runnable
+from fusegen.runtime.triton.building import Card, Variant, card_of, pool, runnable, shared_bytes_of
 from fusegen.torch_internals.cuda import current_device
 
 MAX_SPILLED_BYTES = 128  # for each thread; some math functions keep a small table there
@@ -28,9 +28,8 @@ def _launch_by_triton(compiled: Any, variant: Variant, stream: int, x: int, y: i
 
 def _lacks_shared_memory(compiled: Any, device: int) -> bool:
     facts = torch.cuda.get_device_properties(device)
-    if torch.version.hip:
-        return compiled.metadata.shared > facts.shared_memory_per_block
-    return compiled.shared_bytes > facts.shared_memory_per_block_optin
+    room = facts.shared_memory_per_block if torch.version.hip else facts.shared_memory_per_block_optin
+    return shared_bytes_of(compiled) > room
 
 
 class Settings(NamedTuple):

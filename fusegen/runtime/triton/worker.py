@@ -6,14 +6,22 @@ Triton holds the GIL for most of a build, so threads alone would take turns, and
 import linecache
 import os
 import pickle
+import re
 import select
+import subprocess
 import sys
+import tempfile
 import threading
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 IDLE_SECONDS = 120
+HOPPER_REGISTERS, HOPPER_SHARED_BYTES, RESERVED_SHARED_BYTES = 2**16, 228 * 2**10, 2**10
+SQUEEZE, HARMLESS_SPILL_BYTES = (
+    1.25,
+    16,
+)  # how far over a limit on registers a kernel may be, and still be tried under it
 # Triton's front end calls `ast.parse`, which in Python 3.11 raises SystemError when two threads are inside it.
 _FRONT_END = threading.Lock()
 
@@ -64,6 +72,33 @@ def triton_inputs(function: Any, variant: Variant, card: Card) -> tuple[Any, Any
     return source, GPUTarget(*card), options
 
 
+def usage_of(cubin: bytes) -> tuple[int, int]:
+    """Each thread's registers, and the bytes that it spills."""
+    import triton
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, spilled = (int(re.findall(rf"{field}:\s*(\d+)", usage)[0]) for field in ("REG", "STACK"))
+    return registers, spilled
+
+
+def _squeezed(compiled: Compiled, threads: int, assemble: Callable[[str, dict[str, Any]], bytes]) -> bytes:
+    """The cubin, or one with a few registers less if a Hopper processor then holds one more program.
+
+    Triton tells ptxas nothing of occupancy, so ptxas takes registers to schedule even code that hardly ever runs.
+    """
+    registers, spilled = usage_of(cubin := compiled.asm["cubin"])
+    programs = HOPPER_REGISTERS // (threads * -(-registers // 8) * 8) + 1
+    limit = HOPPER_REGISTERS // (threads * programs) // 8 * 8
+    has_room = programs * (compiled.metadata["shared"] + RESERVED_SHARED_BYTES) <= HOPPER_SHARED_BYTES
+    if not has_room or registers > limit * SQUEEZE or limit < 128:  # with more programs, one more gains little
+        return cubin
+    tighter = assemble(compiled.asm["ptx"].replace(".reqntid", f".maxnreg {limit}\n.reqntid", 1), compiled.metadata)
+    return tighter if usage_of(tighter)[1] <= spilled + HARMLESS_SPILL_BYTES else cubin
+
+
 def run_stages(function: Any, variant: Variant, card: Card) -> Compiled:
     """Needs no GPU. It runs Triton's stages itself, because Triton's cache first hashes all of Triton."""
     from triton._C.libtriton import ir
@@ -85,6 +120,8 @@ def run_stages(function: Any, variant: Variant, card: Card) -> Compiled:
         module = stage(module, compiled.metadata)
         if isinstance(module, str | bytes):
             compiled.asm[name] = module
+    if "wgmma" in compiled.asm.get("ptx", ""):
+        compiled.asm["cubin"] = _squeezed(compiled, variant.warps * card.warp_size, stages["cubin"])
     return compiled
 
 

@@ -84,11 +84,12 @@ def divisions_of(nodes: Sequence[Expr], axis: Axis) -> list[Div]:
     return [a for a in dict.fromkeys(atoms) if isinstance(a, Div) and a.index == index_of(axis) and type(a.by) is int]
 
 
-def _grain(holds: Expr, axis: Axis) -> int:
-    """The length of the aligned runs along the axis in which the condition stays the same."""
-    grain = math.gcd(*(division.by for division in divisions_of(walk([holds]), axis))) or 1
+def grain_of(value: Expr, axis: Axis) -> int:
+    """The length of the aligned runs along the axis in which the value stays the same."""
+    if (grain := math.gcd(*(division.by for division in divisions_of(walk([value]), axis)))) <= 1:
+        return 1
     runs, within = Axis(axis.id, ceil_quotient(axis.extent, grain)), Axis(-1, grain)
-    return 1 if within in substitute(holds, {axis: index_of(runs) * grain + index_of(within)}).axes else grain
+    return 1 if within in substitute(value, {axis: index_of(runs) * grain + index_of(within)}).axes else grain
 
 
 class RangeFinder:
@@ -103,7 +104,7 @@ class RangeFinder:
         if (key := (holds, like.fences)) in self.found:
             return self.found[key]
         axes = [*sorted(holds.axes - {walked}, key=lambda axis: -axis.id), walked]
-        grains = {axis: _grain(holds, axis) for axis in axes}
+        grains = {axis: grain_of(holds, axis) for axis in axes}
         runs = {axis: Axis(len(axes) - 1 - n, ceil_quotient(axis.extent, grains[axis])) for n, axis in enumerate(axes)}
         holds = substitute(holds, {axis: index_of(run) * grains[axis] for axis, run in runs.items()})
         (*outer, along), back = runs.values(), {run: index_of(axis) // grains[axis] for axis, run in runs.items()}
@@ -131,6 +132,6 @@ class RangeFinder:
                 sides = (self.range_of(conjuncts(~miss), walked, like) for miss in misses)
                 ranges.append(functools.reduce(lambda a, b: _union(a, b, walked), sides))
             else:
-                kind = frozenset((axis, _grain(condition, axis)) for axis in condition.axes)
+                kind = frozenset((axis, grain_of(condition, axis)) for axis in condition.axes)
                 unsolved[kind] = unsolved.get(kind, TRUE) & condition
         return _intersection(ranges + [self._searched(holds, walked, like) for holds in unsolved.values()])

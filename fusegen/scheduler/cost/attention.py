@@ -7,6 +7,7 @@ from fusegen.ir.expr import SOFTMAX_WALKS, WALKS, Expr, walk
 from fusegen.ir.index import Axis, volume
 from fusegen.ir.ops import special_cost_of
 from fusegen.ir.sizes import Hints, next_power_of_2
+from fusegen.scheduler.attention.ranges import grain_of
 from fusegen.scheduler.cost.counts import instructions
 from fusegen.scheduler.cost.model import RESERVED_SHARED_BYTES, combined, least_microseconds, register_limit
 from fusegen.scheduler.cost.products import GROUP_ROWS, OLD_MULTIPLY, PLAIN_MULTIPLY, memory_cycles
@@ -70,7 +71,8 @@ def ranges_of(nest: Nest) -> tuple[Expr, ...]:
 
 def walk_profile(nest: Nest, hints: Hints) -> WalkProfile:
     cols, (walked,) = score_cols(nest), nest.walks[0].combined_axes
-    nodes = [n for n in walk(formulas_of(nest), set(nest.dots)) if n.axes >= {nest.rows, cols}]
+    spanning = (n for n in walk(formulas_of(nest), set(nest.dots)) if n.axes >= {nest.rows, cols})
+    nodes = [n for n in spanning if grain_of(n, cols) < SMALLEST]  # the others are worked out once for a block
     mixes = [w for w in nest.walks if w.op in ("mix", "attend")]
     is_online = any(w.op in SOFTMAX_WALKS for w in nest.walks)
     scored = tuple(padded(volume(dot.combined_axes)) for dot in nest.dots)

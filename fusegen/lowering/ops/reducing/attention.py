@@ -32,7 +32,7 @@ from fusegen.lowering.builder import Builder
 from fusegen.lowering.ops.movement.views import reshaped
 from fusegen.lowering.ops.reducing.masks import is_unmasked
 from fusegen.lowering.ops.reducing.reductions import fold
-from fusegen.lowering.registry import LOWERINGS, aten, lowers
+from fusegen.lowering.registry import LOWERINGS, Unsupported, aten, lowers
 from fusegen.lowering.values import Value, combine_values
 
 MAX_DEPTH = 48  # of the ops that are taken in, one beneath the other
@@ -150,7 +150,10 @@ def _emit(builder: Builder, results: dict[Buffer, Expr]) -> None:
 
 
 def _precision(builder: Builder, dtype: torch.dtype) -> str:
-    return "tf32" if dtype is torch.float32 and builder.allows_tf32 and builder.device.type == "cuda" else "exact"
+    """Of a dot, where one may be generated at all."""
+    if not builder.generates_attention:
+        raise Unsupported
+    return "tf32" if dtype is torch.float32 and builder.uses_tf32(builder.device) else "exact"
 
 
 @lowers(own.scores)
