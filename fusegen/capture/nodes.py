@@ -1,6 +1,7 @@
 """Reads the examples of a traced graph, and adds nodes to it."""
 
 import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -20,6 +21,17 @@ def is_view(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return is_view(node.args[0])
     return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
+
+
+def with_sources(nodes: Iterable[fx.Node], admits: Callable[[fx.Node], bool]) -> list[fx.Node]:
+    """The nodes and all that they are computed from, in the graph's order. The search stops at any not admitted."""
+    found: set[fx.Node] = set()
+    pending = list(nodes)
+    while pending:
+        if (node := pending.pop()) not in found and admits(node):
+            found.add(node)
+            pending += node.all_input_nodes
+    return sorted(found)
 
 
 def hint(size: int | torch.SymInt) -> int:

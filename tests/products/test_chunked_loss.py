@@ -1,5 +1,7 @@
 """A linear layer and its cross entropy, in chunks of rows."""
 
+import functools
+import math
 from unittest import mock
 
 import pytest
@@ -91,6 +93,64 @@ def test_a_batch_with_no_target_has_no_gradient(device):
     assert loss.isnan() and not any(grad.any() for grad in torch.autograd.grad(loss, (x, w)))
 
 
+SPOILT = {name: LOSSES[name] for name in ("mean", "sum", "biased_and_capped")} | {
+    "weighted": lambda x, w, t: plain(x, w, t, weight=torch.linspace(0.1, 2, CLASSES, device=x.device)),
+    "weighted_by_zero": lambda x, w, t: plain(x, w, t, weight=(torch.arange(CLASSES, device=x.device) > 3).float()),
+    "transposed_and_negated": lambda x, w, t: F.cross_entropy(-(x @ w.t().contiguous()), t),
+}
+
+
+@pytest.mark.parametrize("loss", SPOILT.values(), ids=SPOILT)
+def test_any_gradient_of_the_loss_gives_eagers(loss, device):
+    """A column of x that has one sign gives infinities, and any other NaN. Ignored rows stay zero."""
+    x, w, target = inputs(device, torch.float32)
+    x.detach()[:, :2] = x.detach()[:, :2].abs() * torch.tensor([1, -1], device=device)
+    assert is_chunked(fusegen.explain(loss)(x, w, target))
+    compiled = torch.compile(loss, backend="fusegen")
+    for labels in (target, torch.full_like(target, -100), torch.where(target == target[1], target, -100)):
+        results = compiled(x, w, labels), loss(x, w, labels)
+        for scale in (0.0, 2.0**-60, -(2.0**100), math.inf, -math.inf, math.nan):
+            unit = scale if scale and math.isfinite(scale) else 1
+            got, want = (torch.autograd.grad(y, (x, w), torch.full_like(y, scale), retain_graph=True) for y in results)
+            torch.testing.assert_close([g / unit for g in got], [g / unit for g in want], equal_nan=True)
+
+
+def test_a_slope_that_overflows_spoils_only_its_own_row(device):
+    def loss(x, w, target, weight):
+        return plain(x, w, target, weight=weight, reduction="sum")
+
+    (x, w, target), weight = inputs(device, torch.float32), torch.ones(CLASSES, device=device)
+    weight[target[1]] = 1e20
+    results = (call(x, w, target, weight) for call in (torch.compile(loss, backend="fusegen"), loss))
+    got, want = ([g / 1e20 for g in torch.autograd.grad(y * 1e20, (x, w))] for y in results)
+    torch.testing.assert_close(got, want, equal_nan=True)
+
+
+def test_a_sum_over_a_count_of_no_targets(device):
+    def loss(x, w, target):
+        return plain(x, w, target, reduction="sum") / (target != -100).sum()
+
+    x, w, target = inputs(device)
+    report = fusegen.explain(loss)(x, w, torch.full_like(target, -100))
+    assert is_chunked(report) and not any(grad.any() for grad in torch.autograd.grad(report.result, (x, w)))
+
+
+def test_it_is_generated_in_deterministic_mode(device):
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        assert is_chunked(assert_accurate(plain, *inputs(device), scale=1.0))
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("dtypes", [[torch.float16], [torch.float16, torch.float32], [torch.float64]], ids=str)
+def test_a_cast_to_another_range_keeps_the_loss_whole(dtypes, device):
+    def loss(x, w, target):
+        return F.cross_entropy(functools.reduce(torch.Tensor.to, dtypes, F.linear(x, w)), target)
+
+    assert not is_chunked(assert_accurate(loss, *inputs(device, torch.float32), exact=plain, scale=1024.0))
+
+
 def with_logits(x, w, target):
     logits = F.linear(x, w)
     return F.cross_entropy(logits, target), logits
@@ -104,6 +164,8 @@ WHOLE = {
     ),
     "rows_mixed": (lambda x, w, t: F.cross_entropy(F.linear(x, w).cumsum(0), t), BF16),
     "scaled_by_row": (lambda x, w, t: F.cross_entropy(F.linear(x, w) * x.detach()[:, :1], t), BF16),
+    "squared": (lambda x, w, t: F.cross_entropy(F.linear(x, w) ** 2, t), BF16),
+    "shifted": (lambda x, w, t: F.cross_entropy(F.pad(F.linear(x, w), (1, 0)), t), BF16),
     "smoothed": (lambda *args: plain(*args, label_smoothing=0.1), BF16),
     "float16": (plain, torch.float16),
 }

@@ -4,19 +4,23 @@ The forward pass forms each chunk's gradients while its logits are live, as if t
 backward pass only scales them. So no product is computed twice.
 """
 
+import functools
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fusegen.capture.nodes import example, hint, insert, is_view
+from fusegen.capture.nodes import example, hint, insert, is_view, with_sources
 from fusegen.capture.own_ops import own
 from fusegen.capture.passes import matmul_padding
 
 aten = torch.ops.aten
+
+Add = Callable[..., fx.Node]  # adds a node
 
 # Each chunk rounds the weight's gradient once more. With this many, its error is still under twice eager's.
 MAX_CHUNKS = 5
@@ -25,6 +29,9 @@ LEAST_BYTES = 2**27  # of a chunk's logits
 ROW_TILE = 128
 
 _NONE, _MEAN = 0, 1
+# These share float32's range. In float16, gradients could overflow or vanish before a loss scale has reached them.
+_DTYPES = (torch.bfloat16, torch.float32)
+_LARGEST = torch.finfo(torch.float32).max
 _PRODUCTS = (aten.mm.default, aten.addmm.default)
 _LOSS, _LOSS_GRAD = aten.nll_loss_forward.default, aten.nll_loss_backward.default
 _RESHAPES = {op.default for op in (aten.view, aten._unsafe_view, aten.alias, aten.detach, aten.clone)}
@@ -33,8 +40,14 @@ _ELEMENTWISE = {aten._to_copy.default}
 _ALONG = {own.softmax_stats.default: 1, aten._log_softmax_backward_data.default: 2, aten.slice.Tensor: 1}
 # Ops that are linear in their first argument.
 _LINEAR = {*_RESHAPES, *_ELEMENTWISE, *_ALONG, aten.constant_pad_nd.default, aten.t.default, aten.neg.default}
-_LINEAR |= {aten.mul.Tensor, aten.div.Tensor, aten.mul.Scalar, aten.div.Scalar, aten.tanh_backward.default}
+_SCALINGS = {aten.mul.Tensor, aten.div.Tensor, aten.mul.Scalar, aten.div.Scalar}
+_LINEAR |= {*_SCALINGS, aten.tanh_backward.default}
 _LINEAR -= {own.softmax_stats.default}
+
+
+def _keeps_range(node: fx.Node) -> bool:
+    value = example(node)
+    return not isinstance(value, torch.Tensor) or value.dtype in (*_DTYPES, torch.bool)
 
 
 class _Region:
@@ -60,15 +73,15 @@ class _Region:
             return example(node).dim() > 1 and str(example(node).shape[-1]) == str(example(first).shape[-1])
         if op in _ALONG:
             return (node.args[_ALONG[op]] + 1) % example(first).dim() == 0
-        if op is aten.constant_pad_nd.default:
-            return not any(node.args[1][2:]) and not any(node.args[2:])
+        if op is aten.constant_pad_nd.default:  # only a gradient's, at the end, so that each class keeps its column
+            return first in self.gradients and not any((node.args[1][0], *node.args[1][2:], *node.args[2:]))
         is_pointwise = op in _ELEMENTWISE or torch.Tag.pointwise in getattr(op, "tags", ())
         ranks = {example(source).dim() for source in node.all_input_nodes if source in self.nodes}
         return is_pointwise and len(ranks) == 1 and example(node).device == example(self.product).device
 
     def _can_make_early(self, node: fx.Node) -> bool:
-        is_cheap = is_view(node) or node.target in (aten.constant_pad_nd.default, aten._to_copy.default)
-        return node in self.earlier or (is_cheap and all(map(self._can_make_early, node.all_input_nodes)))
+        late = with_sources([node], lambda source: source not in self.earlier)
+        return all(is_view(each) or each.target in (aten.constant_pad_nd.default, *_ELEMENTWISE) for each in late)
 
     def _is_exit(self, node: fx.Node, inside: list[fx.Node]) -> bool:
         if len(inside) != 1 or inside[0] not in self.gradients:
@@ -98,8 +111,9 @@ class _Region:
         if passed_on := [source for source in inside if source in self.gradients]:
             self.gradients.add(node)
             is_rowwise = is_rowwise and node.target in _LINEAR and passed_on == [node.args[0]] != [*node.args[1:2]]
+            is_rowwise = is_rowwise and (node.target not in _SCALINGS or inside == passed_on)  # alike for all rows
         self.nodes[node] = None
-        return is_rowwise and "recompute" not in node.meta
+        return is_rowwise and _keeps_range(node) and "recompute" not in node.meta
 
     def is_closed(self) -> bool:
         """Whether nothing but the loss and its gradients comes out."""
@@ -127,7 +141,7 @@ class _Chunks:
         everywhere = self.add(aten.expand.default, self.one, [self.rows, size])
         # Each row's weight in the loss, negated.
         shares = self.add(operator.getitem, self.add(_LOSS, everywhere, self.target, weight, _NONE, ignored), 0)
-        self.shares = self.add(aten._to_copy.default, shares, dtype=torch.float32)
+        self.shares = _wide(self.add, shares)
         self.total = self.add(aten.neg.default, self.add(aten.sum.default, self.shares))
         self.total_weight = self.add(aten._to_copy.default, self.total, dtype=self.dtype)
         self.classes = self.add(aten.arange.default, size, dtype=torch.int32, device=example(self.target).device)
@@ -136,9 +150,9 @@ class _Chunks:
         return insert(self.loss, op, *args, **kwargs)
 
     def made_early(self, node: fx.Node) -> fx.Node:
-        if node not in self.region.earlier and node not in self.early:
-            args, kwargs = fx.map_arg((node.args, node.kwargs), self.made_early)
-            self.early[node] = self.add(node.target, *args, **kwargs)
+        for late in with_sources([node], lambda source: source not in self.region.earlier and source not in self.early):
+            args, kwargs = fx.map_arg((late.args, late.kwargs), lambda source: self.early.get(source, source))
+            self.early[late] = self.add(late.target, *args, **kwargs)
         return self.early.get(node, node)
 
     def bounds(self, count: int) -> list[tuple[Any, Any]]:
@@ -173,7 +187,7 @@ class _Chunks:
         target = self.cut(self.target, 0, bounds)
         column = self.add(aten.unsqueeze.default, self.add(aten._to_copy.default, target, dtype=torch.int32), 1)
         is_other = self.add(aten.bitwise_not.default, self.add(aten.eq.Tensor, self.classes, column))
-        wide = self.add(aten._to_copy.default, log_probs, dtype=torch.float32)
+        wide = _wide(self.add, log_probs)
         picks = self.add(aten.amax.default, self.add(aten.masked_fill.Scalar, wide, is_other, -math.inf), [1])
         return self.add(aten.masked_fill.Scalar, picks, self.add(aten.eq.Scalar, target, self.loss.args[4]), 0)
 
@@ -207,26 +221,75 @@ class _Chunks:
         for item in list(self.loss.users):
             item.replace_all_uses_with(results[item.args[1]])
             item.graph.erase_node(item)
+        scaling = _Scaling(self)
         for exit_, parts in gradients.items():
-            exit_.replace_all_uses_with(_scaled(exit_, parts, region.loss_grads[0].args[0], self.rows))
+            exit_.replace_all_uses_with(scaling.of(exit_, parts))
         for node in (*region.exits, self.loss, *reversed(region.nodes)):
             node.graph.erase_node(node)
 
 
-def _scaled(exit_: fx.Node, parts: list[fx.Node], loss_grad: fx.Node, rows: Any) -> fx.Node:
-    for part in parts:
-        part.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    # The view hands the backward pass a dynamic number of rows, which it could not work out from those of the parts.
-    whole = (
-        insert(exit_, aten.view.default, insert(exit_, aten.cat.default, parts), [rows, -1]) if parts[1:] else parts[0]
-    )
-    wide = insert(exit_, aten._to_copy.default, whole, dtype=torch.float32)
-    scaled = insert(
-        exit_, aten._to_copy.default, insert(exit_, aten.mul.Tensor, wide, loss_grad), dtype=example(exit_).dtype
-    )
-    return (
-        scaled if exit_.target is aten.mm.default else insert(exit_, aten.view.default, scaled, [*example(exit_).shape])
-    )
+class _Scaling:
+    """Writes the backward pass, which scales the saved gradients by the loss's own.
+
+    Eager gives each row that has a target a slope, which may be infinite or NaN. Such a row spoils its own gradient,
+    its target's, and each sum that it adds to. An ignored row spoils nothing. So the factor here is kept finite, and
+    the spoilt elements are marked apart.
+    """
+
+    def __init__(self, chunks: _Chunks) -> None:
+        self.chunks, loss_grad = chunks, chunks.region.loss_grads[0]
+        add = functools.partial(insert, loss_grad)
+        grad = _wide(add, loss_grad.args[0])
+        bounded = add(aten.clamp.default, grad, -_LARGEST, _LARGEST)
+        self.factor = add(aten.masked_fill.Scalar, bounded, add(aten.isnan.default, grad), 0)
+        unit = add(aten.div.Tensor, grad, chunks.total) if chunks.reduction == _MEAN else grad
+        slopes = add(aten._to_copy.default, add(aten.mul.Tensor, chunks.shares, unit), dtype=chunks.dtype)
+        self.target = add(aten._to_copy.default, chunks.target, dtype=torch.int64)
+        is_finite = add(aten.lt.Scalar, add(aten.abs.default, slopes), math.inf)
+        self.is_sound = add(aten.bitwise_or.Tensor, is_finite, add(aten.eq.Scalar, self.target, chunks.loss.args[4]))
+        self.spoilers = _wide(add, add(aten.masked_fill.Scalar, slopes, self.is_sound, 0))  # 0, an infinity or NaN
+
+    def _by_row(self, add: Add) -> fx.Node:
+        factors = add(aten.add.Tensor, add(aten.mul.Tensor, self.spoilers, 0), self.factor)
+        return add(aten.unsqueeze.default, factors, 1)
+
+    def _by_class(self, add: Add, count: int) -> fx.Node:
+        """NaN for the targets of the spoilt rows, and otherwise 1. The other rows write to a spare place."""
+        places = add(aten.masked_fill.Scalar, self.target, self.is_sound, count)
+        marks = add(aten.scatter.value, add(aten.new_ones.default, self.factor, [count + 1]), 0, places, math.nan)
+        return add(aten.slice.Tensor, marks, 0, 0, count)
+
+    def _by_sum(self, add: Add, terms: fx.Node, dim: int) -> fx.Node:
+        """Infinite if the spoilt terms all have one sign, which the saved sum then has too. NaN if they differ."""
+        total = add(aten.abs.default, add(aten.sum.dim_IntList, terms, [dim], True))
+        return add(aten.mul.Tensor, add(aten.add.Tensor, total, 1), self.factor)
+
+    def _factors(self, add: Add, exit_: fx.Node) -> list[fx.Node]:
+        if exit_.target is not aten.mm.default:
+            return [self._by_sum(add, self.spoilers, 0), self._by_class(add, example(exit_).shape[-1])]
+        left, right = exit_.args
+        if left in self.chunks.region.nodes and left.target is not aten.t.default:
+            return [self._by_row(add)]
+        # The result has its classes along the dimension along which the other operand has its rows.
+        other, dim = (right, 0) if left in self.chunks.region.nodes else (left, 1)
+        terms = add(aten.mul.Tensor, _wide(add, other), add(aten.unsqueeze.default, self.spoilers, 1 - dim))
+        classes = add(aten.unsqueeze.default, self._by_class(add, example(exit_).shape[dim]), 1 - dim)
+        return [self._by_sum(add, terms, dim), classes]
+
+    def of(self, exit_: fx.Node, parts: list[fx.Node]) -> fx.Node:
+        add, rows = functools.partial(insert, exit_), self.chunks.rows
+        for part in parts:
+            part.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        # The view hands the backward pass a dynamic number of rows, which it could not work out from the parts'.
+        scaled = _wide(add, add(aten.view.default, add(aten.cat.default, parts), [rows, -1]) if parts[1:] else parts[0])
+        for factor in self._factors(add, exit_):
+            scaled = add(aten.mul.Tensor, scaled, factor)
+        scaled = add(aten._to_copy.default, scaled, dtype=example(exit_).dtype)
+        return scaled if exit_.target is aten.mm.default else add(aten.view.default, scaled, [*example(exit_).shape])
+
+
+def _wide(add: Add, node: fx.Node) -> fx.Node:
+    return add(aten._to_copy.default, node, dtype=torch.float32)
 
 
 def _product_before(loss: fx.Node) -> fx.Node | None:
@@ -237,9 +300,8 @@ def _product_before(loss: fx.Node) -> fx.Node | None:
 
 
 def _chunk_count(product: fx.Node, loss: fx.Node) -> int:
-    """Sums of float16 gradients could overflow or vanish before a loss scale has reached them."""
     logits, log_probs = example(product), example(loss.args[0])
-    if logits.device.type != matmul_padding.DEVICE_TYPE or logits.dtype not in (torch.bfloat16, torch.float32):
+    if logits.device.type != matmul_padding.DEVICE_TYPE or logits.dtype not in _DTYPES:
         return 0
     if (
         log_probs.dim() != 2

@@ -51,7 +51,8 @@ def scattered(
     mask: Expr | None = None,
 ) -> Value | Buffer:
     """`base` with each element of `source` written, or with a mode combined, at its coordinates."""
-    _refuse_races(coords, mode, base.dtype)
+    if mode or source.expr.op != "const":  # writes of one number agree in any order
+        _refuse_races(coords, mode, base.dtype)
     target = builder.writable(base) if mode is None else _atomic_copy(builder, base)
     return _as_result(builder, builder.scatter(target, target.offset(coords), source.to(base.dtype), mask, mode))
 
