@@ -104,6 +104,18 @@ def test_inlined_functions_are_accurate():
     assert_identical(compiled(special), fn(special))
 
 
+@pytest.mark.usefixtures("any_width")
+def test_softmax_reaches_the_subnormals():
+    def fn(x):
+        return x.softmax(-1)
+
+    gaps = torch.cat([torch.linspace(20, 200, 10**4), torch.tensor([1e4, 3e38, math.inf])])
+    x = torch.stack([torch.zeros_like(gaps), -gaps], -1)
+    got, want = torch.compile(fn, backend="fusegen")(x), fn(x.double())
+    torch.testing.assert_close(got.double(), want, rtol=5e-7, atol=2.0**-150)
+    assert torch.equal(got == 0, fn(x) == 0)
+
+
 def test_library_functions_match_eager():
     names = "exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh asinh acosh atanh erfc lgamma"
 

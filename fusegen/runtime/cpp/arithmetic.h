@@ -198,13 +198,15 @@ template <class... Higher> Float polynomial(const Float& x, float constant, High
 
 inline Float clamped(const Float& x, float low, float high) { return smaller(larger(x, Float(low)), Float(high)); }
 
-// With x = n log(2) + rest, this is 2 exp(rest) times 2^(n - 1), since 2^128 is no float. Results below 2^-125 are 0.
+// With x = n log(2) + rest, this is 2 exp(rest) times 2^(n - 1). That power comes as two factors, so that it reaches
+// the subnormals. At the lower bound both are 0, which spares masked elements the processor's slow path for underflow.
 inline Float quick_exp(const Float& unbounded) {
-    constexpr float ROUNDER = 12582912.0f + 126;  // leaves a whole number in the last bits, with the exponent's bias
-    Float x = clamped(unbounded, -87.5f, 88.8f), biased = polynomial(x, ROUNDER, 1.442695f), n = biased - ROUNDER;
+    constexpr float ROUNDER = 12582912.0f + 253;  // leaves a whole number in the last bits, with both exponents' bias
+    Float x = clamped(unbounded, -175.4f, 88.8f), biased = polynomial(x, ROUNDER, 1.442695f), n = biased - ROUNDER;
     Float rest = fma(n, Float(2.1219444e-4f), fma(n, Float(-0.693359375f), x));
     Float twice = polynomial(rest, 2.0f, 2.0f, 0.9999999f, 0.3333304f, 0.083336786f, 0.016737562f, 0.0027628934f);
-    return twice * bitcast<float>(bits_of(biased) << 23);
+    Int exponents = bits_of(biased), half = exponents >> 1;
+    return twice * bitcast<float>(half << 23) * bitcast<float>((exponents - half) << 23);
 }
 
 inline Double quick_exp(const Double& x) { return exp(x); }
