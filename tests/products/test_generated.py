@@ -76,6 +76,38 @@ def test_an_unread_bias_may_be_nan(generated, device):
     generated(lambda *args: torch.addmm(*args, beta=0), bias, randn(device, 8, 16), randn(device, 16, 8))
 
 
+ADDING = {
+    "addmm": (torch.addmm, (16,), (8, 16), (16, 16)),
+    "one_row": (torch.addmm, (16,), (1, 16), (16, 16)),
+    "baddbmm": (torch.baddbmm, (16,), (2, 8, 16), (2, 16, 16)),
+    "addbmm": (torch.addbmm, (16,), (2, 8, 16), (2, 16, 16)),
+    "addmv": (torch.addmv, (8,), (8, 16), (16,)),
+    "addr": (torch.addr, (16,), (8,), (16,)),
+}
+
+
+@pytest.mark.parametrize("name", ADDING)
+def test_a_factor_of_zero_hides_nan_where_it_does_in_eager(name, device):
+    op, *shapes = ADDING[name]
+
+    def fn(bias, a, b):
+        return op(bias, a * math.nan, b, alpha=0, beta=2), op(bias * math.nan, a, b, alpha=2, beta=0)
+
+    args = [randn(device, *shape, dtype=torch.float32) for shape in shapes]
+    assert_matches_eager(fn, lambda: args, options=FORCED)
+
+
+@pytest.mark.parametrize("rows", [1, 8])
+def test_a_dynamic_factor_may_become_zero(rows, device):
+    def fn(bias, a, b, factor):
+        return torch.addmm(bias, a * math.nan, b, alpha=factor), torch.addmm(bias * math.nan, a, b, beta=factor)
+
+    args = [randn(device, *shape, dtype=torch.float32) for shape in ((16,), (rows, 16), (16, 16))]
+    compiled = torch.compile(fn, backend="fusegen", dynamic=True, options=FORCED)
+    for factor in (2, 3, 0):
+        torch.testing.assert_close(compiled(*args, factor), fn(*args, factor), equal_nan=True)
+
+
 def test_integers_are_exact(generated, device):
     x, w = (torch.randint(-128, 128, (n, 160), device=device, dtype=torch.int8) for n in (40, 32))
     generated(lambda x, w: torch._int_mm(x, w.t()) + 1, x, w)

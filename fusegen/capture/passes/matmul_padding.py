@@ -23,11 +23,12 @@ def _missing(size: int | torch.SymInt) -> int:
 def _padded(matrix: fx.Node, rows: int, cols: int, user: fx.Node, made: dict[object, fx.Node]) -> fx.Node:
     if not (rows or cols):
         return matrix
-    if matrix.target is aten.t.default:  # so that a matrix and its transpose share one padded copy
-        return insert(user, aten.t.default, _padded(matrix.args[0], cols, rows, user, made))
+    is_turned = False
+    while matrix.target is aten.t.default:  # so that a matrix and its transpose share one padded copy
+        matrix, rows, cols, is_turned = matrix.args[0], cols, rows, not is_turned
     if (matrix, rows, cols) not in made:
         made[matrix, rows, cols] = insert(user, aten.constant_pad_nd.default, matrix, [0, cols, 0, rows])
-    return made[matrix, rows, cols]
+    return insert(user, aten.t.default, made[matrix, rows, cols]) if is_turned else made[matrix, rows, cols]
 
 
 def _gaps(left: torch.Tensor, right: torch.Tensor) -> tuple[int, int, int]:
@@ -50,6 +51,8 @@ def pad_matmuls(graph: fx.Graph) -> None:
         *bias, left, right = node.args
         result = example(node)
         if result.device.type != DEVICE_TYPE or result.dtype not in (torch.float16, torch.bfloat16):
+            continue
+        if node.kwargs.get("alpha") == 0:  # another kernel may then treat NaN otherwise
             continue
         rows, inner, cols = _gaps(example(left), example(right))
         if not (rows or inner or cols) or (bias and (example(bias[0]).dim() != 1 or len(example(bias[0])) == 1)):

@@ -13,8 +13,8 @@ from fusegen.ir.index import ZERO, Axis, Index, Loaded, dot, index_of
 from fusegen.ir.program import Call, Loop, views_in
 from fusegen.ir.sizes import is_nonnegative
 from fusegen.lowering.builder import Builder
+from fusegen.lowering.ops.reducing.matvec import with_bias
 from fusegen.lowering.registry import Unsupported, aten
-from fusegen.lowering.values import number
 
 Coords = Sequence[Index]
 _OPERANDS = (torch.float32, *dtypes.NARROW_FLOATS, torch.int8)
@@ -45,10 +45,9 @@ def _plain(at: Coords, left: View, right: View, is_fast: bool = False) -> Expr:
 
 
 def _added(at: Coords, bias: View, left: View, right: View, beta: Any = 1, alpha: Any = 1) -> Expr:
-    product = _plain(at, left, right)
-    scaled = product * number(alpha, product.dtype)
-    # With a factor of 0 the bias is not read, and may hold NaN.
-    return scaled if beta == 0 else scaled + _at(bias, at).to(product.dtype) * number(beta, product.dtype)
+    if bias.buffer.dtype is not left.buffer.dtype:
+        raise Unsupported
+    return with_bias(_plain(at, left, right), _at(bias, at), beta, alpha)
 
 
 def _scaled(

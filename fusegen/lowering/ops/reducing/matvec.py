@@ -6,8 +6,10 @@ quantised weights are then unpacked in registers, and an expert's are read where
 
 from typing import Any
 
+import sympy
+
 from fusegen.ir.buffers import axes_of
-from fusegen.ir.expr import walk
+from fusegen.ir.expr import Expr, walk
 from fusegen.ir.index import index_of
 from fusegen.lowering.builder import Builder
 from fusegen.lowering.ops.movement.views import reshaped
@@ -35,9 +37,19 @@ def mm(builder: Builder, left: Value, right: Value) -> Value:
     return _product(builder, left, right)
 
 
+def _may_be_zero(factor: Any) -> bool:
+    return sympy.sympify(factor).is_zero is not False
+
+
+def with_bias(dot: Expr, bias: Expr, beta: Any, alpha: Any) -> Expr:
+    """An alpha of 0 is left to the library, where some kernels pass on a NaN in the operands and some do not."""
+    if _may_be_zero(alpha) or (beta != 0 and _may_be_zero(beta)):
+        raise Unsupported
+    scaled = dot * number(alpha, dot.dtype)
+    # With a beta of 0 the bias is not read, and may hold NaN.
+    return scaled if beta == 0 else scaled + bias.to(dot.dtype) * number(beta, dot.dtype)
+
+
 @lowers(aten.addmm.default)
 def addmm(builder: Builder, bias: Value, left: Value, right: Value, beta: Any = 1, alpha: Any = 1) -> Value:
-    scaled = _product(builder, left, right).map(lambda dot: dot * number(alpha, dot.dtype))
-    if beta == 0:  # the bias is then not read, and may hold NaN
-        return scaled
-    return combine_values(lambda dot, b: dot + b.to(dot.dtype) * number(beta, dot.dtype), scaled, bias)
+    return combine_values(lambda dot, b: with_bias(dot, b, beta, alpha), _product(builder, left, right), bias)
