@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fusegen.ir.dtypes import widened
+from fusegen.ir.expr import VALUE_OUT_OF_RANGE
 
 _library = torch.library.Library("fusegen", "DEF")
 own = torch.ops.fusegen
@@ -76,6 +77,15 @@ def softmax_stats(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
 def cumprod(x: Tensor, dim: int) -> Tensor:
     """ATen's, under a name for which we can give the gradient."""
     return x.cumprod(dim)
+
+
+@define(
+    "(Tensor result, Tensor value, SymInt limit) -> Tensor", lambda x, *_: torch.empty_like(x), [torch.Tag.pointwise]
+)
+def if_in_range(result: Tensor, value: Tensor, limit: int) -> Tensor:
+    """The result, if each value lies from 0 to the limit. Unlike an assertion, the check fuses with its neighbours."""
+    torch.ops.aten._assert_async.msg(((value >= 0) & (value <= limit)).all(), VALUE_OUT_OF_RANGE)
+    return result.clone()
 
 
 def _fake_seed(device: torch.device) -> Tensor:

@@ -205,9 +205,15 @@ def load(buffer: Buffer, offset: Index, mask: Expr | None = None) -> Expr:
     return node("load", buffer.dtype, _mask_args(mask), (offset,), buffer)
 
 
-def checked(value: Expr, extent: Size, mask: Expr | None = None) -> Expr:
-    """The value, which must lie in range(extent) wherever the mask holds. Elsewhere the result still lies there."""
-    return node("checked", torch.int64, (cast(value, torch.int64), *_mask_args(mask)), (index_of(extent),))
+VALUE_OUT_OF_RANGE = "a probability, class or position is out of range"
+
+
+def checked(value: Expr, extent: Size, mask: Expr | None = None, fault: str | None = None) -> Expr:
+    """The value, which must lie in range(extent) wherever the mask holds. Elsewhere the result still lies there.
+
+    `fault` is the message of a failure, if the value is not an index.
+    """
+    return node("checked", torch.int64, (cast(value, torch.int64), *_mask_args(mask)), (index_of(extent),), fault)
 
 
 def random_bits(seed: Expr, draw: int, counter: Index) -> Expr:

@@ -9,6 +9,7 @@ import sympy
 import torch
 from torch import fx
 
+from fusegen.capture.decompositions.refusals import is_refused
 from fusegen.capture.effects import effects_of
 from fusegen.errors import blame
 from fusegen.ir import dtypes
@@ -158,7 +159,7 @@ class _GraphLowering:
             return to_sympy(example)
         if node.target is aten._assert_tensor_metadata.default:  # Dynamo's guards hold these already
             return None
-        if node.target in LOWERINGS and self._can_generate(node):
+        if node.target in LOWERINGS and self._can_generate(node) and not is_refused(node):
             try:
                 return self._generate(node)
             except Unsupported:

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from tests.compare import significant_strides
 from tests.lowering.checks import assert_generated
+from tests.products.checks import BF16, assert_accurate
 
 BINARY = [torch.copysign, torch.floor_divide, torch.heaviside, torch.logaddexp, torch.logaddexp2, torch.ldexp]
 BINARY += [torch.logical_and, torch.logical_or, torch.logical_xor, lambda a, b: a.div(b, rounding_mode="floor")]
@@ -50,6 +51,17 @@ def test_a_wider_weight_does_not_widen_the_loss(reduction, device):
     x, target = torch.rand(2, 4, 5, device=device).clamp(0.1, 0.9)
     weight = torch.rand(5, device=device, dtype=torch.float64)
     assert_generated(lambda *args: F.binary_cross_entropy(*args, reduction=reduction).sin(), x, target, weight)
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+@pytest.mark.parametrize("wider", ["logits", "weight", "pos_weight"])
+def test_a_loss_on_logits_has_its_targets_dtype(wider, reduction, device):
+    def fn(x, target, weight, pos_weight):
+        return F.binary_cross_entropy_with_logits(x, target, weight, pos_weight=pos_weight, reduction=reduction) * 2
+
+    shapes = {"logits": (4, 6), "target": (4, 6), "weight": (6,), "pos_weight": (6,)}
+    x, *others = (torch.rand(s, device=device).to(torch.float32 if n == wider else BF16) for n, s in shapes.items())
+    assert assert_accurate(fn, x.requires_grad_(), *others).result.dtype is BF16
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,14 @@
-"""Corrections for ops whose fake implementation predicts other strides or dtypes than eager gives."""
+"""Corrections for ops whose fake implementation predicts other strides or dtypes than eager gives, or checks less."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusegen.capture.own_ops import own
 from fusegen.torch_internals.operators import suggest_memory_format
 
 aten = torch.ops.aten
@@ -79,12 +81,19 @@ def _batch_norm_gradients(grad: Tensor, x: Tensor, *args: Any) -> Any:
     return aten.native_batch_norm_backward(grad.contiguous(memory_format=layout), x, *args)
 
 
-# Eager gives these the dtype of the prediction, however wide the target or the weight is.
-_UNPROMOTED_LOSSES = (aten.binary_cross_entropy.default, aten.huber_loss.default, aten.soft_margin_loss.default)
+# Eager gives these the dtype of the prediction, however wide the target is.
+_UNPROMOTED_LOSSES = (aten.huber_loss.default, aten.soft_margin_loss.default)
 
 
 def _unpromoted(rule: Rule, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return rule(x, *args, **kwargs).to(x.dtype)
+
+
+_UNPOOLINGS = (aten.max_unpool2d.default, aten.max_unpool3d.default)
+
+
+def _unpooled(rule: Rule, x: Tensor, indices: Tensor, size: Sequence[int], *args: Any) -> Tensor:
+    return rule(x, own.if_in_range(indices, indices, math.prod(size) - 1), size, *args)
 
 
 def corrections(table: Mapping[Any, Rule]) -> dict[Any, Rule]:
@@ -94,4 +103,5 @@ def corrections(table: Mapping[Any, Rule]) -> dict[Any, Rule]:
     }
     losses = {op: functools.partial(_unpromoted, table[op]) for op in _UNPROMOTED_LOSSES}
     others = {aten.pow.Tensor_Scalar: _power, aten._foreach_pow.Scalar: _powers}
+    others |= {op: functools.partial(_unpooled, table[op]) for op in _UNPOOLINGS}
     return layouts | losses | others | {aten.native_batch_norm_backward.default: _batch_norm_gradients}

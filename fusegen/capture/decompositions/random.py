@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from fusegen.capture.decompositions.refusals import overflows
 from fusegen.capture.own_ops import PRECISION, own
 
 aten = torch.ops.aten
@@ -50,6 +51,10 @@ def _integers(like: Tensor, *bounds: Any) -> Tensor:
     low, high = (0, *bounds)[-2:]
     if not 0 < high - low <= MAX_INTEGER_RANGE or like.is_complex():
         return NotImplemented
+    if overflows(low, like.dtype) or overflows(high - 1, like.dtype):
+        return NotImplemented
+    if not like.dtype.is_signed and (low < 0 or (like.dtype is torch.bool and high > 2)):
+        return NotImplemented
     return _draw(own.integers, like, like.dtype, low, high)
 
 
@@ -72,7 +77,8 @@ def _transformed(op: Any, x: Tensor, formula: Callable[[Tensor], Tensor], is_val
 
 @_decomposes(aten.uniform.default)
 def uniform(x: Tensor, low: float = 0, high: float = 1) -> Tensor:
-    drawn = _transformed(own.uniform, x, lambda u: u * (high - low) + low, low <= high)
+    fits = not any(n in (math.inf, -math.inf) or overflows(n, x.dtype) for n in (low, high, high - low))
+    drawn = _transformed(own.uniform, x, lambda u: u * (high - low) + low, fits and low <= high)
     return drawn if drawn is NotImplemented else torch.where(drawn == high, low, drawn)  # rounding may reach `high`
 
 
@@ -115,9 +121,7 @@ def multinomial(weights: Tensor, num_samples: int, replacement: bool = False) ->
     # A weight of zero loses even to a quotient that underflows. An invalid one becomes NaN, which beats everything.
     speeds = torch.where(rates == 0, -1, torch.where((rates > 0) & (rates < math.inf), speeds, math.nan))
     best, picked = speeds.max(-1, keepdim=True) if num_samples == 1 else speeds.topk(num_samples)
-    # So the winner tells whether its row was valid. If not, the bounds check of this gather raises, in the same kernel.
-    categories = torch.arange(count, device=weights.device).expand(weights.shape)
-    return categories.gather(-1, torch.where(best[..., :1] >= 0, picked, -1))
+    return own.if_in_range(picked, best[..., :1].clamp_max(1), 1)  # so the winner tells whether its row was valid
 
 
 @_decomposes(aten.geometric.default)
@@ -151,14 +155,16 @@ def bernoulli_with_number(x: Tensor, p: float = 0.5) -> Tensor:
 @_decomposes(aten.bernoulli.default, aten.bernoulli.Tensor)
 def bernoulli(x: Tensor, p: Tensor | None = None) -> Tensor:
     like = torch.empty_like(x, memory_format=torch.contiguous_format if p is None else torch.preserve_format)
-    return (_draw(own.uniform, like, torch.float32) < (x if p is None else p)).to(x.dtype)
+    if not (p := x if p is None else p).is_floating_point():
+        return NotImplemented
+    return own.if_in_range(_draw(own.uniform, like, torch.float32) < p, p, 1).to(x.dtype)
 
 
 @_decomposes(aten.native_dropout.default)
 def dropout(x: Tensor, p: float, train: bool | None) -> Sequence[Tensor]:
     if train is False or p == 0:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    if not x.is_floating_point():
+    if not (x.is_floating_point() and 0 <= p <= 1):
         return NotImplemented
     kept = _draw(own.keep_mask, torch.empty_like(x), torch.bool, 1 - float(p))
     result = aten.native_dropout_backward(x, kept, 0.0 if p == 1 else 1 / (1 - p))  # the same formula, but not layout

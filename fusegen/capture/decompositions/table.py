@@ -1,4 +1,4 @@
-"""The decomposition table: ours for norms and random ops, and PyTorch's for what has no lowering."""
+"""The decomposition table: ours for norms, losses and random ops, and PyTorch's for what has no lowering."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import torch
 
 from fusegen.capture.decompositions.corrections import corrections
+from fusegen.capture.decompositions.losses import LOSSES
 from fusegen.capture.decompositions.norms import NORMS
 from fusegen.capture.decompositions.pooling import POOLING
 from fusegen.capture.decompositions.random import RANDOM
+from fusegen.capture.decompositions.refusals import refusals
 from fusegen.torch_internals.operators import core_aten_decompositions, get_decompositions
 
 aten = torch.ops.aten
@@ -43,5 +45,6 @@ def decompositions(ops: OpSupport, eager_random: bool) -> dict[Any, Callable[...
     table = {
         op: rule for op, rule in stock.items() if op not in whole and torch.Tag.nondeterministic_seeded not in op.tags
     }
-    table |= NORMS | POOLING | ({} if eager_random else RANDOM)
-    return table | corrections(table)
+    table |= NORMS | POOLING | LOSSES | ({} if eager_random else RANDOM)
+    table |= corrections(table)
+    return table | refusals(table)

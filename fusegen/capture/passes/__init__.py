@@ -26,7 +26,13 @@ from fusegen.capture.passes.host_constants import make_constants_on_the_gpu
 from fusegen.capture.passes.matmul_padding import pad_matmuls
 from fusegen.capture.passes.redundancy import drop_clones, drop_clones_and_repeats
 from fusegen.capture.passes.regions import expose_regions, inline_inner_regions
-from fusegen.capture.passes.rewrites import drop_unread_statistics, mask_relu_from_norm, route_by_offsets, share_seeds
+from fusegen.capture.passes.rewrites import (
+    check_one_hot,
+    drop_unread_statistics,
+    mask_relu_from_norm,
+    route_by_offsets,
+    share_seeds,
+)
 
 
 class GraphPass(NamedTuple):
@@ -45,6 +51,8 @@ GRAPH_PASSES = (
     GraphPass(generate_attention, ("dynamo",), needs_support=True),
     # Must precede autograd, whose own formula it replaces.
     GraphPass(replace_cumprod, ("dynamo",)),
+    # Before AOTAutograd, which takes the op apart.
+    GraphPass(check_one_hot, ("dynamo",)),
     # Before AOTAutograd, which keeps the first trace that it makes of each region.
     GraphPass(inline_inner_regions, ("dynamo",)),
     # Before the choice of what to save, which must know what a region's results are.

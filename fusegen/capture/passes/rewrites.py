@@ -1,9 +1,13 @@
-"""Small rewrites of the joint forward and backward graph, or of an inference graph."""
+"""Small rewrites of Dynamo's graph, of the joint forward and backward graph, or of an inference graph."""
+
+import operator
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusegen.capture.own_ops import DRAWS, own
+from fusegen.torch_internals.operators import FakeTensor
 
 aten = torch.ops.aten
 
@@ -16,6 +20,21 @@ def _behind_aliases(node: fx.Node) -> fx.Node:
     while node.target in (aten.alias.default, aten.detach.default):
         node = node.args[0]
     return node
+
+
+def check_one_hot(graph: fx.Graph) -> None:
+    """Eager checks the classes. Older releases trace a bare comparison, which gives zeros for a wrong one."""
+    for node in _calls(graph, torch.nn.functional.one_hot):
+        given = dict(zip(("input", "num_classes"), node.args, strict=False)) | node.kwargs
+        labels, count = given.get("input"), given.get("num_classes", -1)
+        example, size = (arg.meta.get("example_value") if isinstance(arg, fx.Node) else arg for arg in (labels, count))
+        if type(example) is FakeTensor and isinstance(size, int | torch.SymInt) and statically_known_true(size > 0):
+            with graph.inserting_before(node):
+                last = graph.call_function(operator.sub, (count, 1))
+                checked = graph.call_function(own.if_in_range.default, (labels, labels, last))
+            last.meta, checked.meta = (node.meta | {"example_value": value} for value in (size - 1, example))
+            node.replace_input_with(labels, checked)
+            graph.owning_module.recompile()
 
 
 def share_seeds(graph: fx.Graph) -> None:

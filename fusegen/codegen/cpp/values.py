@@ -239,7 +239,8 @@ class Emitter:
 
     def _checked(self, node: Expr, scope: Scope) -> Code:
         extent = self.size(node.indices[0].const)
-        return call("fg::checked", scope.known[node.args[0]], extent, self._active(node, scope))
+        fault = ["fg::VALUE_OUT_OF_RANGE"] if node.data else []
+        return call("fg::checked", scope.known[node.args[0]], extent, self._active(node, scope), *fault)
 
     # Arithmetic
 

@@ -321,7 +321,7 @@ class Emitter:
         valid = self.assign("in_range", Code(f"({value.text} >= 0) & ({value.text} < {extent.text})", value.dims))
         matters = self.guard(node, value.dims, scope)
         condition = f"{valid.text} | ~{matters.within(ATOM)}" if matters else valid.text
-        self.lines.add(f'tl.device_assert({condition}, "index out of range")')
+        self.lines.add(f'tl.device_assert({condition}, "{node.data or "index out of range"}")')
         return self.assign("index", Code(f"tl.where({valid.text}, {value.text}, 0)", value.dims))
 
     # Arithmetic

@@ -17,7 +17,12 @@ from fusegen.torch_internals import profiler
 
 WORTH_TWO_BUILDS = 4000  # characters of source
 # By the Fault that a kernel returns; see threads.h. The second is eager's own error.
-_FAULTS = {1: (IndexError, "index out of range"), 2: (RuntimeError, "ZeroDivisionError"), 3: (MemoryError, "")}
+_FAULTS = {
+    1: (IndexError, "index out of range"),
+    2: (RuntimeError, "ZeroDivisionError"),
+    3: (MemoryError, ""),
+    4: (RuntimeError, "a probability, class or position is out of range"),
+}
 
 
 def _raise(fault: int) -> None:

@@ -231,9 +231,9 @@ void scatter(T* base, Vec<I> offsets, Lanes<T> x, Which lanes, const Merge& merg
 }
 
 // The values, which must lie in range(extent) in the given lanes. Any other becomes 0.
-inline Long checked(const Long& values, Index extent, const Mask& mask) {
+inline Long checked(const Long& values, Index extent, const Mask& mask, Fault kind = INDEX_OUT_OF_RANGE) {
     Mask valid = bitcast<uint64_t>(values) < uint64_t(extent);
-    if (any(mask & ~valid)) fault = INDEX_OUT_OF_RANGE;
+    if (any(mask & ~valid)) fault = kind;
     return where(valid, values, Long(0));
 }
 

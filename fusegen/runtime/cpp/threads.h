@@ -17,7 +17,7 @@ template <class Function> Function* from_torch(const char* name) {
 }
 
 // A kernel's result. library.py turns each into an exception.
-enum Fault { NO_FAULT, INDEX_OUT_OF_RANGE, DIVISION_BY_ZERO, OUT_OF_MEMORY };
+enum Fault { NO_FAULT, INDEX_OUT_OF_RANGE, DIVISION_BY_ZERO, OUT_OF_MEMORY, VALUE_OUT_OF_RANGE };
 static thread_local Fault fault;
 
 struct Launch {

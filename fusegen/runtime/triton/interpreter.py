@@ -142,7 +142,7 @@ def _keeping_the_rules(plain: Callable[..., Any], is_store: bool) -> Callable[..
 
 def _assert(condition: Any, message: str = "", *_: Any, **__: Any) -> None:
     if not condition.handle.data.all():
-        raise IndexError(message)
+        raise (IndexError if message.startswith("index") else RuntimeError)(message)
 
 
 @functools.lru_cache(maxsize=256)

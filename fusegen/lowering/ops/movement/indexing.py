@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from fusegen.capture.own_ops import own
+from fusegen.ir import dtypes
 from fusegen.ir.buffers import Buffer, axes_of, coords_of
-from fusegen.ir.expr import Expr, apply, as_index, checked, const, value_of, where
+from fusegen.ir.expr import VALUE_OUT_OF_RANGE, Expr, apply, as_index, checked, const, value_of, where
 from fusegen.ir.index import Index, Loaded, index_of
 from fusegen.ir.sizes import Size, canon
 from fusegen.lowering.builder import Builder
@@ -48,6 +50,16 @@ def read_checked(x: Value, coords: Sequence[Index]) -> Expr:
         for check in coord.values if axis not in x.expr.axes else ():
             element = where(check >= 0, element, 0)
     return element
+
+
+@lowers(own.if_in_range)
+def if_in_range(builder: Builder, result: Value, value: Value, limit: Size) -> Value:
+    element = value.broadcast(result.shape).expr
+    element = element.widen() if element.dtype.is_floating_point else element.to(torch.int64)
+    is_outside = ~((element >= 0) & (element <= value_of(limit).to(element.dtype)))
+    check = checked(is_outside, 1, fault=VALUE_OUT_OF_RANGE)
+    never = const(dtypes.limits(result.dtype)[0], result.dtype)  # not 0, or a result of 0 would fold the check away
+    return Value(result.shape, where(check >= 0, result.expr, never))
 
 
 def advanced_index(

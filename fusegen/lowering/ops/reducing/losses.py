@@ -9,7 +9,7 @@ from fusegen.ir.expr import Expr, const, value_of, where
 from fusegen.ir.index import Index
 from fusegen.ir.sizes import Size
 from fusegen.lowering.builder import Builder
-from fusegen.lowering.ops.movement.indexing import position
+from fusegen.lowering.ops.movement.indexing import position, read_checked
 from fusegen.lowering.ops.movement.views import reshaped
 from fusegen.lowering.ops.reducing.reductions import fold
 from fusegen.lowering.registry import aten, lowers
@@ -32,7 +32,8 @@ def nll_loss(builder: Builder, x: Value, target: Value, weight: Any, reduction: 
     target = target if x.rank > 1 else reshaped(target, ())
     counts, chosen, share = _class_of(x, target, weight, ignore_index)
     coords = coords_of(target.shape)
-    loss = Value(target.shape, where(counts, -x.at([*coords[:1], chosen, *coords[1:]]).widen() * share, 0))
+    picked = read_checked(x, [*coords[:1], chosen, *coords[1:]])
+    loss = Value(target.shape, where(counts, -picked.widen() * share, 0))
     if reduction == _NONE and x.rank > 1:
         return [loss, as_value(0, x.dtype)]
     total, total_weight = (
