@@ -1,6 +1,7 @@
 """Tensors that a program makes on the CPU for the GPU's use. Without a GPU, the meta device stands in for one."""
 
 import math
+import sys
 
 import pytest
 import torch
@@ -52,6 +53,16 @@ def on_the_host(fn, *args, mode="fake"):
 @pytest.mark.parametrize("fn", MOVABLE)
 def test_nothing_is_left_on_the_host(fn, mode):
     assert not on_the_host(fn, torch.empty(6, 8, device="meta"), mode=mode)
+
+
+def test_a_chain_longer_than_the_recursion_limit():
+    def fn(x):
+        schedule = torch.zeros(8)
+        for _ in range(sys.getrecursionlimit() // 2):
+            schedule = schedule * 0.5 + 1
+        return x * schedule.to(x.device)
+
+    assert not on_the_host(fn, torch.empty(6, 8, device="meta"))
 
 
 @pytest.mark.parametrize(

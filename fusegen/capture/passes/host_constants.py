@@ -4,13 +4,14 @@ Examples are `torch.arange(n).to(device)` and `x[torch.arange(n), ids]`. The cop
 CUDA graphs.
 """
 
-import functools
 import operator
+from collections import defaultdict
 
 import torch
 from torch import fx
 
-from fusegen.capture.nodes import example, insert, is_view
+from fusegen.capture.nodes import example, insert, is_view, with_sources
+from fusegen.capture.own_ops import own
 from fusegen.torch_internals.operators import unset_fake_temporarily
 
 aten = torch.ops.aten
@@ -35,7 +36,7 @@ def _is_on_host(node: fx.Node) -> bool:
 
 
 def _runs_anywhere(node: fx.Node) -> bool:
-    if node.op == "get_attr":
+    if node.op == "get_attr" or node.target is own.if_in_range.default:
         return True
     if getattr(node.target, "namespace", "") not in ("aten", "prims"):
         return False
@@ -53,23 +54,28 @@ def _constant_on(node: fx.Node, device: torch.device) -> fx.Node:
     return moved
 
 
+def _remade_on(node: fx.Node, device: torch.device, moved: dict[fx.Node, fx.Node]) -> fx.Node:
+    if node.op == "get_attr":
+        return _constant_on(node, device)
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: moved.get(source, source))  # sizes stay
+    kwargs = {name: arg for name, arg in kwargs.items() if name != "pin_memory"}
+    if "device" in kwargs or _packet(node) in _CONSTRUCTORS:
+        kwargs["device"] = device
+    return insert(node, node.target, *args, **kwargs)
+
+
+def _move_inputs(transfer: fx.Node, movable: set[fx.Node], moved: dict[fx.Node, fx.Node]) -> None:
+    for node in with_sources(transfer.all_input_nodes, lambda source: source in movable and source not in moved):
+        moved[node] = _remade_on(node, example(transfer).device, moved)
+    for source in filter(moved.__contains__, transfer.all_input_nodes):
+        transfer.replace_input_with(source, moved[source])
+
+
 def make_constants_on_the_gpu(graph: fx.Graph) -> None:
-    @functools.cache
-    def is_movable(node: fx.Node) -> bool:
-        return _is_on_host(node) and _runs_anywhere(node) and all(map(is_movable, _tensor_inputs(node)))
-
-    @functools.cache
-    def moved(node: fx.Node, device: torch.device) -> fx.Node:
-        if not is_movable(node):  # a size
-            return node
-        if node.op == "get_attr":
-            return _constant_on(node, device)
-        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: moved(source, device))
-        kwargs = {name: arg for name, arg in kwargs.items() if name != "pin_memory"}
-        if "device" in kwargs or _packet(node) in _CONSTRUCTORS:
-            kwargs["device"] = device
-        return insert(node, node.target, *args, **kwargs)
-
+    movable: set[fx.Node] = set()
+    for node in graph.nodes:
+        if _is_on_host(node) and _runs_anywhere(node) and movable.issuperset(_tensor_inputs(node)):
+            movable.add(node)
+    moved: dict[torch.device, dict[fx.Node, fx.Node]] = defaultdict(dict)
     for node in [node for node in graph.nodes if _packet(node) in _TRANSFERS and not _is_on_host(node)]:
-        for source in filter(is_movable, node.all_input_nodes):
-            node.replace_input_with(source, moved(source, example(node).device))
+        _move_inputs(node, movable, moved[example(node).device])
