@@ -105,3 +105,21 @@ def test_cumprod_keeps_autocasts_type(device):
     got, want = (gradients(call(x), [x]) for call in (torch.compile(fn, backend="fusegen"), fn))
     assert got[0].dtype is want[0].dtype
     assert_near(got, want)
+
+
+EMPTY_CONVOLUTIONS = {
+    "no_input_channels": (torch.conv2d, (2, 0, 6, 6), (4, 0, 3, 3)),
+    "on_one_axis": (torch.conv1d, (2, 0, 6), (4, 0, 3)),
+    "no_batch": (torch.conv2d, (0, 2, 6, 6), (4, 2, 3, 3)),
+    "neither": (torch.conv2d, (0, 0, 6, 6), (4, 0, 3, 3)),
+    "transposed_with_no_batch": (torch.conv_transpose2d, (0, 2, 6, 6), (2, 4, 3, 3)),
+}
+
+
+@pytest.mark.parametrize("learns", [False, True])
+@pytest.mark.parametrize("name", EMPTY_CONVOLUTIONS)
+def test_an_empty_convolution(name, learns, device):
+    conv, *shapes = EMPTY_CONVOLUTIONS[name]
+    args = [torch.randn(shape, device=device, requires_grad=learns) for shape in (*shapes, (4,))]
+    with for_device("channels_last", device):
+        assert_generated(lambda *args: conv(*args).relu(), *args)

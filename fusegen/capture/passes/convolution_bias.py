@@ -4,25 +4,20 @@ import torch
 from torch import fx
 
 from fusegen.capture.nodes import example, insert
-from fusegen.capture.passes import channels_last
+from fusegen.capture.passes.channels_last import convolutions_in
 
 aten = torch.ops.aten
 _BIAS = 2  # its position among the forward's arguments, and among the backward's results
 
 
-def _calls(graph: fx.Graph, target: object) -> list[fx.Node]:
-    calls = graph.find_nodes(op="call_function", target=target)
-    return [call for call in calls if example(call.args[0]).device.type == channels_last.DEVICE_TYPE]
-
-
 def split_convolution_bias(graph: fx.Graph) -> None:
-    for call in _calls(graph, aten.convolution.default):
+    for call in convolutions_in(graph, aten.convolution.default):
         if (bias := call.args[_BIAS]) is not None:
             plain = insert(call, call.target, *call.args[:_BIAS], None, *call.args[_BIAS + 1 :])
             shaped = insert(call, aten.view.default, bias, [-1, *[1] * (example(call).dim() - 2)])
             call.replace_all_uses_with(insert(call, aten.add.Tensor, plain, shaped))
             graph.erase_node(call)
-    for call in _calls(graph, aten.convolution_backward.default):
+    for call in convolutions_in(graph, aten.convolution_backward.default):
         grad, wanted = call.args[0], call.args[-1]
         for item in [item for item in call.users if item.args[1] == _BIAS and wanted[_BIAS]]:
             item.replace_all_uses_with(insert(call, aten.sum.dim_IntList, grad, [0, *range(2, example(grad).dim())]))

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from fusegen.capture.nodes import example, insert
 from fusegen.capture.own_ops import define, own
-from fusegen.capture.passes import channels_last
+from fusegen.capture.passes.channels_last import convolutions_in
 
 aten = torch.ops.aten
 
@@ -42,23 +42,23 @@ def _geometry(images: Sequence[fx.Node], settings: Sequence[Any]) -> list[list[i
     """The stride, padding and dilation on each axis, if the convolution is one to generate."""
     x, weight = map(example, images)
     *given, is_transposed, _, groups = settings
-    if x.device.type != channels_last.DEVICE_TYPE or not x.dtype.is_floating_point or is_transposed:
+    if not x.dtype.is_floating_point or is_transposed:
         return None
     numbers = (groups, *weight.shape, *(n for some in given for n in some))
     if any(type(n) is not int for n in numbers) or weight.shape[:2] != (groups, 1) or groups == 1:
         return None
     geometry = [list(some) * ((x.dim() - 2) // len(some)) for some in given]
     span = math.prod((taps - 1) * dilation + 1 for taps, dilation in zip(weight.shape[2:], geometry[2], strict=True))
-    return geometry if span <= MAX_SPAN and not any(type(n) is int and n == 0 for n in x.shape) else None
+    return geometry if span <= MAX_SPAN else None
 
 
 def replace_depthwise(graph: fx.Graph) -> None:
-    for call in graph.find_nodes(op="call_function", target=aten.convolution.default):
+    for call in convolutions_in(graph, aten.convolution.default):
         images = call.args[:2]
         if call.args[2] is None and (geometry := _geometry(images, call.args[3:])):
             call.replace_all_uses_with(insert(call, own.depthwise.default, *images, *geometry))
             graph.erase_node(call)
-    for call in graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
+    for call in convolutions_in(graph, aten.convolution_backward.default):
         images, wanted = call.args[:3], call.args[-1]
         if not wanted[2] and (geometry := _geometry(images[1:], call.args[4:-1])):
             for item in list(call.users):
