@@ -25,8 +25,6 @@ def _reduced(loss: Tensor, reduction: int) -> Tensor:
 
 
 def binary_cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = _MEAN) -> Tensor:
-    if not x.is_floating_point():
-        return NotImplemented
     p, y = (t.to(widened(x.dtype)) for t in (x, target))
     loss = (-p).log1p().clamp_min(_LEAST_LOGARITHM) * (y - 1) - p.log().clamp_min(_LEAST_LOGARITHM) * y
     checked = own.if_in_range(own.if_in_range(loss.to(x.dtype), x, 1), target, 1)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from fusegen.ir.dtypes import SUPPORTED
 from fusegen.torch_internals.operators import OpOverload, base_name, named_arguments
 
 Arguments = Mapping[str, Any]  # by their names in the op's schema
@@ -69,7 +70,7 @@ def _misfit_source(given: Arguments) -> bool:
 
 def overflows(number: Any, dtype: torch.dtype) -> bool:
     """Whether eager refuses to convert a Python number to the dtype. An unsigned one takes negative numbers too."""
-    if type(number) not in (int, float) or dtype is torch.bool or dtype.is_complex:
+    if type(number) not in (int, float) or dtype is torch.bool or dtype not in SUPPORTED:
         return False
     if dtype.is_floating_point:
         return torch.finfo(dtype).max < abs(number) < math.inf
@@ -90,10 +91,12 @@ def _overflowing_bound(given: Arguments) -> bool:
     return given["self"].is_cpu and given["self"].is_floating_point() and _overflowing("min", "max")(given)
 
 
+def _has_only_integers(given: Arguments) -> bool:
+    return not any(dtype.is_floating_point or dtype.is_complex for dtype in _dtypes(given, *given))
+
+
 def _is_negative_power(given: Arguments) -> bool:
-    x, exponent = given["self"], given["exponent"]
-    is_whole = isinstance(x, Tensor) and not (x.is_floating_point() or x.is_complex())
-    return is_whole and type(exponent) is int and exponent < 0
+    return type(given["exponent"]) is int and given["exponent"] < 0 and _has_only_integers(given)
 
 
 _NLL_LOSSES = "nll_loss_forward nll_loss2d_forward"
@@ -101,6 +104,13 @@ _NORMS = """
     native_layer_norm native_group_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional
     _native_batch_norm_legit_no_training _batch_norm_with_update_functional _batch_norm_no_update
 """
+_NOT_FOR_INTEGERS = """
+    _softmax _log_softmax std var std_mean var_mean logaddexp logaddexp2 logcumsumexp frac lerp gelu silu mish elu celu
+    glu hardswish hardsigmoid hardshrink log_sigmoid_forward _prelu_kernel _adaptive_avg_pool2d _adaptive_avg_pool3d
+    adaptive_max_pool2d adaptive_max_pool3d max_unpool2d max_unpool3d nll_loss_forward nll_loss2d_forward
+    smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy
+"""
+_NOT_FOR_BOOLS = "abs ceil floor trunc round relu argmax argmin topk dot vdot avg_pool2d avg_pool3d"
 _RULES: Sequence[tuple[str, Rule]] = (
     ("mm bmm addmm baddbmm", _unlike("self", "mat1", "mat2", "batch1", "batch2")),
     ("convolution", _unlike("input", "weight", "bias")),
@@ -116,7 +126,8 @@ _RULES: Sequence[tuple[str, Rule]] = (
     ("binary_cross_entropy binary_cross_entropy_with_logits", _weight_enlarges),
     ("binary_cross_entropy_with_logits", lambda given: not given["target"].is_floating_point()),
     ("smooth_l1_loss", lambda given: _is_less(given["beta"], 0)),
-    ("_softmax _log_softmax", lambda given: not given["self"].is_floating_point()),
+    (_NOT_FOR_INTEGERS, _has_only_integers),
+    (_NOT_FOR_BOOLS, lambda given: given["self"].dtype is torch.bool),
     ("masked_scatter", lambda given: given["mask"].dtype is not torch.bool),
     ("avg_pool2d avg_pool3d", lambda given: given["divisor_override"] == 0),
     ("bucketize", lambda given: given["boundaries"].dim() != 1),
