@@ -31,6 +31,14 @@ def test_binary_ops_that_tracing_takes_apart(layouts, device):
     assert_generated(lambda a, b: [op(a, b) for op in BINARY], a, b)
 
 
+@pytest.mark.parametrize("rank", [2, 3])
+def test_unpooling_a_channels_last_image(rank, device):
+    pool, unpool = (getattr(F, f"max_{name}{rank}d") for name in ("pool", "unpool"))
+    image = torch.randn(2, *[4] * rank, 3, device=device).movedim(-1, 1)
+    pooled = [t.movedim(1, -1).contiguous().movedim(-1, 1) for t in pool(image, 2, return_indices=True)]
+    assert_generated(lambda x, places: unpool(x, places, 2), *pooled)
+
+
 def test_results_that_are_always_contiguous(device):
     def fn(x):
         return torch.pow(2.0, x), torch.normal(x, x), torch.normal(0.0, x)

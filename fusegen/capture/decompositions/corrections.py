@@ -93,7 +93,8 @@ _UNPOOLINGS = (aten.max_unpool2d.default, aten.max_unpool3d.default)
 
 
 def _unpooled(rule: Rule, x: Tensor, indices: Tensor, size: Sequence[int], *args: Any) -> Tensor:
-    return rule(x, own.if_in_range(indices, indices, math.prod(size) - 1), size, *args)
+    result = rule(x, own.if_in_range(indices, indices, math.prod(size) - 1), size, *args)
+    return _channels_last_on_cpu(result, x) if len(size) == 2 else result
 
 
 def corrections(table: Mapping[Any, Rule]) -> dict[Any, Rule]:
