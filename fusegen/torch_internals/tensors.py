@@ -1,6 +1,7 @@
-"""Allocation, storages and dispatch state. Wrappers call these at run time, so most are torch's own C functions."""
+"""Allocation, storages, dispatch and profiling. Wrappers call these at run time, so most are torch's C functions."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 
@@ -22,6 +23,10 @@ unowned_storage = torch._C._construct_storage_from_data_pointer  # (address, dev
 is_autocast_enabled, without_autocast = torch._C._is_any_autocast_enabled, torch._C._DisableAutocast
 without_autograd_tracking = torch._C._AutoDispatchBelowADInplaceOrView
 backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
+
+# The public `record_function` costs microseconds even while nothing is profiled.
+is_profiling = functools.partial(getattr, torch.autograd.profiler, "_is_profiler_enabled")
+profiler_event = torch._C._profiler._RecordFunctionFast  # a context manager, given the name
 
 
 def storage_id_of(tensor: Tensor) -> int:

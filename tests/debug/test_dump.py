@@ -13,7 +13,7 @@ import fusegen
 from fusegen import scheduler, tuning
 from fusegen.capture import GRAPH_PASSES
 from fusegen.runtime.cpp import toolchain
-from fusegen.torch_internals import profiler
+from fusegen.torch_internals import tensors
 from tests.debug.helpers import arguments, compiled, line_of, only, plant, run_everything, run_script, two_kernels
 
 
@@ -166,7 +166,7 @@ def test_the_profiler_shows_kernels_by_name(device, library_products):
 @pytest.mark.skipif(not toolchain.compiler(), reason="needs a C++ compiler")
 def test_the_profiler_shows_cpp_kernels_and_only_then_are_events_made(tmp_path):
     fn, args = compiled(two_kernels, cpu_target="cpp", debug_dir=tmp_path), arguments("cpu")
-    with mock.patch.object(profiler, "event", wraps=profiler.event) as event:
+    with mock.patch.object(tensors, "profiler_event", wraps=tensors.profiler_event) as event:
         fn(*args)
         assert not event.called
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from fusegen.runtime.cpp import toolchain
-from fusegen.torch_internals import profiler
+from fusegen.torch_internals import tensors
 
 WORTH_TWO_BUILDS = 4000  # characters of source
 # By the Fault that a kernel returns; see threads.h. The second is eager's own error.
@@ -31,7 +31,7 @@ def _raise(fault: int) -> None:
 
 
 def _profiled(name: str, entry: Callable[[bytes], int], arguments: bytes) -> int:
-    with profiler.event(name):
+    with tensors.profiler_event(name):
         return entry(arguments)
 
 
@@ -61,7 +61,7 @@ class CppKernel:
         scope = {
             "entry": entry,
             "profiled": functools.partial(_profiled, self.name, entry),
-            "is_profiling": profiler.is_profiling,
+            "is_profiling": tensors.is_profiling,
             "pack": struct.Struct(f"qq{''.join(codes)}").pack,
             "threads": torch.get_num_threads,
             "fail": _raise,
