@@ -124,6 +124,7 @@ def compile_graph(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
     observer: Observer | None = None,
+    name: str | None = None,  # a label that torch.compile hands to every backend
 ) -> Callable[..., Any]:
     """What torch.compile calls. `observer` is shown every forward and backward graph once it is compiled."""
     chosen = resolve(mode, options)

@@ -8,14 +8,14 @@ import warnings
 
 import torch
 
-CHECKED_VERSIONS = ("2.11", "2.14")  # the releases on which the tests run
+CHECKED_VERSIONS = ("2.11", "2.14", "2.16")  # the releases on which the tests run
 
 
 def unchecked_version() -> str | None:
     """What to tell the user, if the installed torch is not one of the checked releases."""
     if ".".join(torch.__version__.split(".")[:2]) in CHECKED_VERSIONS:
         return None
-    return f"fusegen uses torch's private API, and was checked on torch {' and '.join(CHECKED_VERSIONS)} only"
+    return f"fusegen uses torch's private API, and was checked on torch {', '.join(CHECKED_VERSIONS)} only"
 
 
 @functools.cache

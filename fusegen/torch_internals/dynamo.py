@@ -39,7 +39,8 @@ def _match_tensor(builder: Any, guard: Any) -> None:
     """Dynamo's TENSOR_MATCH guard, without its demand that no other guarded tensor be the same object."""
     count = len(builder.no_tensor_aliasing_names)
     builder.TENSOR_MATCH(guard)
-    del builder.no_tensor_aliasing_names[count:], builder.no_tensor_aliasing_guard_managers[count:]
+    for kind in ("names", "guard_managers", "sources"):  # torch 2.11 has no sources
+        del getattr(builder, f"no_tensor_aliasing_{kind}", [])[count:]
 
 
 def guard_every_tensor(graph: fx.GraphModule) -> None:
