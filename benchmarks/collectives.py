@@ -1,9 +1,10 @@
 """How much communication the scheduler hides, in a Llama layer whose weights are sharded over the ranks.
 
-    python -m benchmarks.collectives gloo        # times a step over gloo on this machine, with and without the pass
+    python -m benchmarks.collectives gloo        # times a step over gloo on this machine, with and without overlap
     python -m benchmarks.collectives simulated   # what the link model predicts for eight H100s; nothing runs
 
 The layer gathers each weight before it uses it, and reduce-scatters each gradient, inside the graph.
+The run with overlap also has buckets, which join the two norms' collectives; `--no-buckets` gives the default options.
 """
 
 import argparse
@@ -58,11 +59,11 @@ def step(compiled, x, shards):
     torch.autograd.grad(y, [x, *shards.values()], y.detach())
 
 
-def _time_rank(rank, count, store):
+def _time_rank(rank, count, store, compared):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", world_size=count, rank=rank)
     args = inputs(1, 256, 1024, 2816, lambda *shape: (torch.randn(shape) / 32).requires_grad_())
-    compiled = [torch.compile(layer, backend="fusegen", options={"overlap_collectives": on}) for on in (False, True)]
+    compiled = [torch.compile(layer, backend="fusegen", options=options) for options in compared]
     times = [], []
     for _ in range(17):  # in turns, so that both meet the same noise
         for fn, taken in zip(compiled, times):
@@ -72,7 +73,7 @@ def _time_rank(rank, count, store):
             taken.append(time.perf_counter() - start)
     if rank == 0:
         without, with_it = (1000 * statistics.median(taken[2:]) for taken in times)
-        print(f"{count} ranks over gloo: a step takes {without:.0f} ms without the pass, and {with_it:.0f} ms with it")
+        print(f"{count} ranks over gloo: a step takes {without:.0f} ms without overlap, and {with_it:.0f} ms with it")
     dist.destroy_process_group()
 
 
@@ -119,15 +120,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("kind", choices=("gloo", "simulated"))
     parser.add_argument("--ranks", type=int, default=2, help="over gloo")
+    parser.add_argument("--buckets", action=argparse.BooleanOptionalAction, default=True, help="beside the overlap")
     args = parser.parse_args()
+    compared = {"overlap_collectives": False}, {"overlap_collectives": True, "bucket_collectives": args.buckets}
     if args.kind == "gloo":
         with tempfile.TemporaryDirectory() as folder:
-            torch.multiprocessing.spawn(_time_rank, (args.ranks, f"{folder}/store"), args.ranks)
+            torch.multiprocessing.spawn(_time_rank, (args.ranks, f"{folder}/store", compared), args.ranks)
         return
-    for is_on in (False, True):
-        total, hideable, hidden, peak = predictions(overlap_collectives=is_on)
+    for label, options in zip(("without", "with"), compared):
+        total, hideable, hidden, peak = predictions(**options)
         print(
-            f"simulated, {'with' if is_on else 'without'} the pass: {total:.0f} us on the link, {hideable:.0f} us with "
+            f"simulated, {label} overlap: {total:.0f} us on the link, {hideable:.0f} us with "
             f"independent work beside it, {hidden / hideable:.0%} of that hidden, a peak of {peak / 2**20:.0f} MB"
         )
 

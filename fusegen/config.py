@@ -25,7 +25,8 @@ class Options:
     attention: str = "auto"  # and attention
     eager_random: bool = False  # draw the very numbers that eager would, in ATen
     cuda_graphs: bool = False  # replay each graph's launches as one CUDA graph
-    overlap_collectives: bool = True  # bucket small collectives, and run other work while they are in flight
+    overlap_collectives: bool = True  # run other work while they are in flight
+    bucket_collectives: bool = False  # send small ones together, which all ranks must then do alike
     record_collectives: bool = False  # in CUDA graphs, which all ranks must then record and replay in step
     autotune: bool = False  # time other tilings on the card
     edits_dir: str | None = None  # run the edited kernels that are found in this earlier dump

@@ -8,6 +8,8 @@ import pytest
 import torch
 from torch._functorch import aot_autograd, partitioners
 from torch._functorch._aot_autograd import autograd_cache, schemas
+from torch._higher_order_ops import wrap
+from torch.utils.checkpoint import checkpoint
 
 from fusegen import torch_internals
 from fusegen.doctor import examine
@@ -22,6 +24,8 @@ PATCHED = {  # with the parameters that lead
     autograd_cache.AOTAutogradCache.iterate_over_candidates: ["local", "remote_cache", "key"],
     autograd_cache.AOTAutogradCache._write_to_local_cache: ["key", "content"],
     autograd_cache.AOTAutogradCache.save: ["key", "entry"],
+    partitioners.reordering_to_mimic_autograd_engine: ["gm"],
+    wrap.tag_activation_checkpoint_impl: ["gmod"],
 }
 
 
@@ -50,6 +54,7 @@ def test_patched_functions_keep_their_parameters(function):
         (partitioners, "choose_saved_values_set"),
         (aot_autograd, "create_aot_state"),
         (schemas.MemoryFormatMeta, "from_tensor"),
+        (wrap, "tag_activation_checkpoint_impl"),
         (autograd_cache, "autograd_cache_key"),
         (autograd_cache.AOTAutogradCache, "iterate_over_candidates"),
         (autograd_cache.AOTAutogradCache, "_write_to_local_cache"),
@@ -67,7 +72,8 @@ def test_torch_still_calls_what_is_patched(owner, name, tmp_path, monkeypatch):
         return start(patch)
 
     monkeypatch.setattr(mock._patch, "__enter__", spying)
-    torch.compile(lambda x: x.sin(), backend="fusegen")(torch.ones(2, requires_grad=True)).sum().backward()
+    compiled = torch.compile(lambda x: checkpoint(torch.sin, x, use_reentrant=False), backend="fusegen")
+    compiled(torch.ones(2, requires_grad=True)).sum().backward()
     assert called
 
 
@@ -96,3 +102,8 @@ def test_schemas():
     op = torch.ops.aten.add_.Tensor
     assert (operators.base_name(op), operators.written_arguments(op)) == ("add_", ("self",))
     assert operators.named_arguments(op, (1, 2), {}) == {"self": 1, "other": 2, "alpha": 1}
+
+
+@pytest.mark.skipif("name" not in inspect.signature(torch.compile).parameters, reason="this torch takes no name")
+def test_a_compiled_function_may_be_given_a_name():
+    assert torch.compile(lambda x: x + 1, backend="fusegen", name="shift")(torch.ones(())) == 2

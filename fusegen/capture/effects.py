@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from fusegen.ir.effects import Effects
+from fusegen.torch_internals.collectives import starts_collective, waits_for_collective
 from fusegen.torch_internals.operators import (
     HigherOrderOperator,
     OpOverload,
@@ -38,7 +39,6 @@ LIBRARY_NAMES = frozenset(
 CHECKS = frozenset(("_assert_scalar", "_assert_async", "sym_constrain_range", "sym_constrain_range_for_size"))
 
 _PYTORCHS_OWN = ("aten", "prims", "fusegen")
-_COLLECTIVES = ("_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "_dtensor")
 _REPEATING = ("invoke_subgraph", "scan", "map_impl")
 # cuSOLVER and MAGMA wait for the device, or allocate, where PyTorch cannot see it.
 _SOLVERS = re.compile(r"_?(linalg_(?!cross|vector_norm)|cholesky|lu_|triangular_solve|geqrf|ormqr|cudnn_ctc|ctc_loss)")
@@ -80,6 +80,16 @@ def _waits(op: Any, is_library: bool, is_view: bool) -> Literal["no", "maybe", "
     return "no" if is_known or base_name(op) in CHECKS else "maybe"
 
 
+def _has_other_readers(awaited: fx.Node) -> bool:
+    """Whether its memory can be read other than through its wait's result, and so with no edge from that wait."""
+    if waits_for_collective(awaited.target):
+        return False
+    if awaited.op == "placeholder" or sum(user.target is not operator.getitem for user in awaited.users) > 1:
+        return True
+    is_part = awaited.target is operator.getitem or shares_memory(awaited)
+    return is_part and _has_other_readers(awaited.args[0])
+
+
 def effects_of(node: fx.Node) -> Effects:
     op, is_view = node.target, shares_memory(node)
     is_fence = bool(node.meta.get("unbacked_bindings"))
@@ -91,16 +101,18 @@ def effects_of(node: fx.Node) -> Effects:
     named = named_arguments(op, node.args, node.kwargs)
     writes = written_arguments(op)
     is_library = op.namespace == "aten" and base_name(op) in LIBRARY_NAMES
-    is_fence |= base_name(op) in CHECKS
+    is_wait = waits_for_collective(op)
+    fills_others = is_wait and any(map(_has_other_readers, node.all_input_nodes))
+    is_fence |= base_name(op) in CHECKS or fills_others
     has_dropout = named.get("dropout_p", 1) != 0  # attention is tagged as random even without it
     takes_state = has_dropout and base_name(op) in _TAKE_RANDOM_STATE and not torch.version.hip
     draws = has_dropout and torch.Tag.nondeterministic_seeded in op.tags and not base_name(op).endswith("_backward")
     return Effects(
         writes=writes,
-        aliases="first" if is_view else "none",
+        aliases="first" if is_view or fills_others else "none",
         may_retain=not is_library,
-        holds_inputs=op.namespace in _COLLECTIVES and base_name(op) != "wait_tensor",
-        is_wait=op.namespace in _COLLECTIVES and base_name(op) == "wait_tensor",
+        holds_inputs=starts_collective(op),
+        is_wait=is_wait,
         draws=draws,
         random_state=("philox_seed", "philox_offset") if takes_state else (),
         waits=_waits(op, is_library, is_view),

@@ -182,17 +182,18 @@ def choose_saved(
     return [node for node in nodes if number[node] in before and number[node] + 1 not in before]
 
 
-def with_draws_saved(saved: list[fx.Node], forward: set[fx.Node], backward: set[fx.Node]) -> list[fx.Node]:
-    """Adds the random results that the backward pass would otherwise draw again, and so get other numbers for.
+def with_unrepeatable_saved(saved: list[fx.Node], forward: set[fx.Node], backward: set[fx.Node]) -> list[fx.Node]:
+    """Adds what the backward pass must not compute again: random draws, and results such as a collective's.
 
-    A checkpointed region is exempt, because the partitioner restores the generator's state for it.
+    A checkpointed draw is exempt, because the partitioner restores the generator's state for it.
     """
     kept, seen, pending = set(saved), set(backward), list(backward)
     while pending:
         node = pending.pop()
         source = node.args[0] if node.target is operator.getitem else node
         is_drawn = source in forward and source.op == "call_function" and effects_of(source).draws
-        if is_drawn and not _is_checkpointed(source):
+        is_pinned = node in forward and node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE
+        if is_pinned or (is_drawn and not _is_checkpointed(source)):
             kept.update([node] if isinstance(node.meta.get("val"), torch.Tensor | torch.SymInt) else ())
         elif node not in kept:
             pending += [argument for argument in node.all_input_nodes if argument not in seen]

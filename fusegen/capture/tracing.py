@@ -7,11 +7,17 @@ from typing import Any, Protocol
 from torch import fx
 
 from fusegen.capture.boundary.cache_key import graph_store
-from fusegen.capture.boundary.eager_calls import as_written, call_checks, refuse_streams, refuses_inputs
+from fusegen.capture.boundary.eager_calls import (
+    as_written,
+    call_checks,
+    refuse_streams,
+    refuses_collectives,
+    refuses_inputs,
+)
 from fusegen.capture.boundary.global_state import settings_read_by
 from fusegen.capture.boundary.precompiled import Precompiled, entry_store
 from fusegen.capture.decompositions.table import OpSupport, decompositions
-from fusegen.capture.saving import choose_saved, with_draws_saved
+from fusegen.capture.saving import choose_saved, with_unrepeatable_saved
 from fusegen.config import Options
 from fusegen.errors import blame
 from fusegen.runtime.artifact import Artifact
@@ -59,7 +65,7 @@ def trace(
 ) -> Callable[..., Any]:
     name = frame_name()
     refuse_streams(graph, name)
-    if refuses_inputs(example_inputs, name):
+    if refuses_inputs(example_inputs, name) or refuses_collectives(graph, name):
         return graph.forward
     guard_every_tensor(graph)
     guard_settings(settings_read_by(graph))
@@ -85,7 +91,7 @@ def trace(
     def partition(joint: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
         compiler.improve(joint, "joint", name)
         choose = functools.partial(choose_saved, ops=ops)
-        return aot_autograd.min_cut_partition(joint, inputs, choose, with_draws_saved, **settings)
+        return aot_autograd.min_cut_partition(joint, inputs, choose, with_unrepeatable_saved, **settings)
 
     table, store = decompositions(ops, options.eager_random), graph_store(cache_salt) if cache_salt else None
     entries: list[bytes] = []

@@ -14,6 +14,7 @@ from fusegen.codegen.printers import PRINTERS
 from fusegen.codegen.text import Lines, Names, comment, python_of
 from fusegen.errors import blame
 from fusegen.ir.buffers import Buffer, View
+from fusegen.ir.effects import Effects
 from fusegen.ir.program import Call, Constant
 from fusegen.ir.sizes import Formula
 from fusegen.scheduler.cost.counts import traffic
@@ -32,6 +33,16 @@ class Generated(NamedTuple):
 
 def _tuple(items: list[str]) -> str:
     return f"({', '.join(items)}{',' * (len(items) == 1)})"
+
+
+def _through_segments(effects: Effects, function: str, arguments: list[str]) -> tuple[str, list[str]]:
+    """A call that a CUDA graph may not hold goes through the runtime, which can divide a recording there."""
+    if effects.waits == "no":
+        return function, arguments
+    if effects.is_opaque and effects.waits == "yes":
+        role = "start" if effects.holds_inputs else "finish" if effects.is_wait else "custom"
+        return f"runtime.{role}", [function, *arguments]
+    return "runtime.may_wait", [function, str(effects.waits == "yes"), *arguments]
 
 
 class _Wrapper:
@@ -194,38 +205,51 @@ class _Wrapper:
         self.lines.add_call(*(("del ", names, "") if len(", ".join(names)) < 100 else ("del (", names, ")")))
 
     def _call(self, call: Call) -> None:
-        function = call.function.name if isinstance(call.function, Constant) else call.function
-        if function.startswith("torch.ops."):
-            function = self._global(function, function.removeprefix("torch.ops.").removesuffix(".default"), function)
-        arguments = [self._argument(arg) for arg in call.args]
-        for name, arg in call.kwargs.items():
-            is_plain = name.isidentifier() and not keyword.iskeyword(name)
-            arguments.append(f"{name}={self._argument(arg)}" if is_plain else f"**{{{name!r}: {self._argument(arg)}}}")
+        function, arguments = self._function(call), self._arguments(call)
+        if self.is_replayed:
+            function, arguments = _through_segments(call.effects, function, arguments)
         if call.kind == "fallback":
             self.lines.add(*comment(f"Fallback: {call.name} runs in ATen."))
         for state in call.random_state:
             self.lines.add(f"{state.storage} = runtime.random_state({state.storage})")
-        if self.is_replayed and call.effects.is_opaque and call.effects.waits == "yes":
-            role = "start" if call.effects.holds_inputs else "finish" if call.effects.is_wait else "custom"
-            function, arguments = f"runtime.{role}", [function, *arguments]
-        elif self.is_replayed and call.effects.waits != "no":
-            function, arguments = "runtime.may_wait", [function, str(call.effects.waits == "yes"), *arguments]
-        results = call.results
-        direct = next((result for path, result in results if not path and not isinstance(result, sympy.Symbol)), None)
-        holder = direct.name if direct else self.names.fresh("results") if results else ""
-        self.lines.add_call(f"{holder} = {function}(" if holder else f"{function}(", arguments, ")")
-        for path, result in results:
-            if result is not direct:
-                self.lines.add(f"{result.name} = {follow(holder, path)}")
-        if holder and not direct:
+        self._assign_results(call, function, arguments)
+        for _, result in call.results:
+            if isinstance(result, Buffer):
+                self._hold_to_prediction(call, result)
+
+    def _function(self, call: Call) -> str:
+        if isinstance(path := call.function, Constant):
+            return path.name
+        if not path.startswith("torch.ops."):
+            return path
+        return self._global(path, path.removeprefix("torch.ops.").removesuffix(".default"), path)
+
+    def _arguments(self, call: Call) -> list[str]:
+        arguments = [self._argument(arg) for arg in call.args]
+        for name, arg in call.kwargs.items():
+            is_plain = name.isidentifier() and not keyword.iskeyword(name)
+            arguments.append(f"{name}={self._argument(arg)}" if is_plain else f"**{{{name!r}: {self._argument(arg)}}}")
+        return arguments
+
+    def _assign_results(self, call: Call, function: str, arguments: list[str]) -> None:
+        """Makes the call. Results that lie inside what it returns are then picked out by their paths."""
+        if not call.results:
+            self.lines.add_call(f"{function}(", arguments, ")")
+            return
+        whole = next((each for path, each in call.results if not path and not isinstance(each, sympy.Symbol)), None)
+        holder = whole.name if whole else self.names.fresh("results")
+        self.lines.add_call(f"{holder} = {function}(", arguments, ")")
+        self.lines.add(*(f"{each.name} = {follow(holder, path)}" for path, each in call.results if each is not whole))
+        if not whole:
             self.lines.add(f"del {holder}")
-        for result in (result for _, result in results if isinstance(result, Buffer)):
-            if result in self.loaded and call.kind == "fallback":
-                self.lines.add(
-                    f"runtime.checked({result.name}, {self._sizes(result.shape)}, {result.dtype}, {call.name!r})"
-                )
-            if result in self.used and not call.trusted_layout and result.strides:
-                self.lines.add(f"{result.name} = runtime.with_strides({result.name}, {self._sizes(result.strides)})")
+
+    def _hold_to_prediction(self, call: Call, result: Buffer) -> None:
+        """Later steps rely on the shape, dtype and strides that tracing predicted."""
+        if result in self.loaded and call.kind == "fallback":
+            self.lines.add(f"runtime.checked({result}, {self._sizes(result.shape)}, {result.dtype}, {call.name!r})")
+        # A result in flight cannot be copied yet. Its wait returns it again, and that result is converted.
+        if result in self.used and result.strides and not (call.trusted_layout or call.effects.holds_inputs):
+            self.lines.add(f"{result} = runtime.with_strides({result}, {self._sizes(result.strides)})")
 
     def _kernel(self, launch: Launch, printed: Printed) -> str:
         key = printed.canonical or printed.code

@@ -16,7 +16,7 @@ class Effects(NamedTuple):
     random_state: tuple[str, ...] = ()  # the arguments by which it repeats an earlier call's draws
     waits: Literal["no", "maybe", "yes"] = "no"  # whether the host waits inside it, or must run it each time
     is_opaque: bool = False  # it runs code that is not PyTorch's own, which may do anything on the host
-    is_fence: bool = False  # it defines or checks sizes, so everything after it must wait for it
+    is_fence: bool = False  # all after it must wait: it defines or checks sizes, or awaits memory that others read
     must_run: bool = False  # even if nobody reads its results
 
 

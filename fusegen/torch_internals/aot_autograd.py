@@ -13,8 +13,13 @@ from torch._dynamo.utils import counters, flatten_graph_inputs
 from torch._functorch import aot_autograd, partitioners
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler, aot_module_simplified
+from torch._higher_order_ops.invoke_subgraph import InvokeSubgraphAutogradOp
+from torch._prims_common import suggest_memory_format
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from fusegen.torch_internals.aot_cache import Compiled, Store, caching_in
+from fusegen.torch_internals.collectives import partitioning_around_collectives, tracing_every_collective
 
 
 def _mark_donated(backward: fx.GraphModule) -> None:
@@ -85,6 +90,22 @@ def _tangent_layout(output: torch.Tensor, *args: Any, stock: Any = MemoryFormatM
     return layout
 
 
+def _in_format(layout: torch.memory_format, grad: torch.Tensor | None) -> torch.Tensor | None:
+    if grad is None:
+        return None
+    has_no_offset = statically_known_true(grad.storage_offset() == 0)
+    return grad.contiguous(memory_format=layout) if has_no_offset else grad.clone(memory_format=layout)
+
+
+def _call_region(*args: Any, stock: Any = InvokeSubgraphAutogradOp.apply) -> Any:
+    """A region is traced again for each layout of its gradients, such as a mean's expanded one. This gives them one."""
+    results = stock(*args)
+    for result in results:
+        if isinstance(result, torch.Tensor) and result.requires_grad and result.layout is torch.strided:
+            result.register_hook(functools.partial(_in_format, suggest_memory_format(result)))
+    return results
+
+
 def run_aot_autograd(
     graph: fx.GraphModule,
     example_inputs: Sequence[Any],
@@ -103,11 +124,17 @@ def run_aot_autograd(
     # The compilers outlive this call, and must not hold on to its tensors.
     input_count = len(attributes) + len(example_inputs)
 
+    # From torch 2.16 on, a collective's AsyncCollectiveTensor is traced as a plain tensor, and only AOTAutograd's own
+    # wrapper waits for it. So that wrapper must stay, and a cached one that was made for a plain tensor will not do.
+    takes_subclass = any(map(is_traceable_wrapper_subclass, example_inputs))
+    if takes_subclass and store and store.key:
+        store = None
+
     def compile_as(role: str, module: fx.GraphModule, _: Sequence[Any]) -> Compiled:
         if role == "backward":
             _mark_donated(module)
         results.append(Compiled(*compiler(module, role), role, mutated))
-        if role == "inference":
+        if role == "inference" and not takes_subclass:
             results[-1].bare_mutations = _bare_mutations(module, input_count)
         return results[-1]
 
@@ -137,6 +164,8 @@ def run_aot_autograd(
             caching_in(store, results) if store else contextlib.nullcontext(),
             mock.patch.object(aot_autograd, "create_aot_state", noting_mutations),
             mock.patch.object(MemoryFormatMeta, "from_tensor", staticmethod(_tangent_layout)),
+            mock.patch.object(InvokeSubgraphAutogradOp, "apply", staticmethod(_call_region)),
+            tracing_every_collective(),
         ):
             wrapped = aot_module_simplified(graph, inputs, keep_inference_input_mutations=True, **settings)
         is_bare = len(results) == 1 and results[0].bare_mutations is not None and not is_nested
@@ -189,5 +218,8 @@ def min_cut_partition(
             graph, set(facts.required_fw_nodes), set(facts.tangents_closure), set(facts.required_bw_nodes)
         )
 
-    with mock.patch.object(partitioners, "choose_saved_values_set", choose):
+    with (
+        mock.patch.object(partitioners, "choose_saved_values_set", choose),
+        partitioning_around_collectives(joint.graph),
+    ):
         return partitioners.min_cut_rematerialization_partition(joint, inputs, **settings)

@@ -29,6 +29,12 @@ def library_settings() -> tuple[Any, ...]:
     return *precisions, torch._C._get_cudnn_deterministic(), torch.are_deterministic_algorithms_enabled()
 
 
+def group_of(collective: Any, args: Any, kwargs: Any) -> Any:
+    """The process group of a call, or its name."""
+    names = (formal.name for formal in getattr(collective, "default", collective)._schema.arguments)
+    return (dict(zip(names, args)) | kwargs)["group_name"]
+
+
 def nccl_ranks(group: Any) -> int | None:
     """Of a process group, or of its name. None unless NCCL serves its tensors on a GPU."""
     found = torch.distributed.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group

@@ -32,6 +32,11 @@ def base_name(op: Any) -> str:
     return getattr(op, "_opname", "")
 
 
+def overload_of(op: Any) -> Any:
+    """Dynamo's graph may name an op without its overload. This gives the default one, if there is one."""
+    return getattr(op, "default", op) if isinstance(op, OpOverloadPacket) else op
+
+
 def named_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     """A call's arguments by their names in the op's schema. Defaults are filled in."""
     formals = op._schema.arguments

@@ -26,8 +26,11 @@ from tests.compare import assert_matches_eager
 GRAPHS = []
 
 
-def backend(graph, inputs):
-    return compile_graph(graph, inputs, observer=GRAPHS.append)
+def backend(graph, inputs, **options):
+    return compile_graph(graph, inputs, options=options, observer=GRAPHS.append)
+
+
+bucketing = functools.partial(backend, bucket_collectives=True)
 
 
 def starts(stages):
@@ -146,7 +149,7 @@ def buckets(device):
         return [result + 0 for result in (*gathered, *totals, later, *scattered, largest)]
 
     x = torch.arange(15.0 * count, device=device).view(-1, 5) * (1 + dist.get_rank())
-    assert_matches_eager(fn, lambda: (x.clone(),), backend=backend)
+    assert_matches_eager(fn, lambda: (x.clone(),), backend=bucketing)
     assert [call.name.split(".")[1] for call in starts(GRAPHS[-1])] == [
         *("all_gather_into_tensor", "all_reduce", "all_reduce", "reduce_scatter_tensor", "all_reduce")
     ]
@@ -227,7 +230,7 @@ def transformers_train_alike(device):
         print(parallel.__name__, flush=True)
         torch._dynamo.reset()
         GRAPHS.clear()
-        got = losses(parallel, device, functools.partial(torch.compile, backend=backend))
+        got = losses(parallel, device, functools.partial(torch.compile, backend=bucketing))
         torch.testing.assert_close(got, losses(parallel, device, lambda fn, **_: fn))
     assert {len(starts(stages)) for stages in GRAPHS if stages.role == "backward"} == {1}
 
@@ -257,8 +260,10 @@ def between_graphs(device):
     ops, x, outcomes = torch.ops._c10d_functional, torch.ones(4), []
 
     def call():
-        first, second = (runtime.start(ops.all_reduce, x, how, dist.group.WORLD.group_name) for how in ("sum", "max"))
-        return runtime.finish(ops.wait_tensor, second), runtime.finish(ops.wait_tensor, first)
+        name, settings = dist.group.WORLD.group_name, [None] * (len(ops.all_reduce.default._schema.arguments) - 3)
+        first, second = (runtime.start(ops.all_reduce, x, how, name, *settings) for how in ("sum", "max"))
+        runtime.finish(ops.wait_tensor, second[1:])
+        return second, runtime.finish(ops.wait_tensor, first)
 
     with segments.observing(outcomes, records_collectives=True):
         call()

@@ -14,9 +14,9 @@ ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
 
 
-def run_ranks(library, count, folder):
+def run_ranks(library, count, folder, module="rank"):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-m", "tests.features.rank", library, str(folder / "store"), str(count)]
+    command = [sys.executable, "-m", f"tests.features.{module}", library, str(folder / "store"), str(count)]
     logs = [folder / f"rank{rank}.log" for rank in range(count)]
     ranks = []
     try:
@@ -39,6 +39,10 @@ def run_ranks(library, count, folder):
 @pytest.mark.parametrize("count", [2, 4])
 def test_gloo_ranks(count, tmp_path):
     run_ranks("gloo", count, tmp_path)
+
+
+def test_a_compiled_rank_works_with_one_in_eager(tmp_path):
+    run_ranks("gloo", 2, tmp_path, "mixed_ranks")
 
 
 @pytest.mark.gpu

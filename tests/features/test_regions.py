@@ -81,6 +81,14 @@ def test_a_region_within_a_region(device):
     assert len(graphs) == 4
 
 
+def test_a_region_is_compiled_once_whatever_the_layouts_of_its_gradients(device):
+    def fn(x, a, b, c):
+        expanded, transposed = block(x, a).sum(), (block(x, b).t() * x.t().contiguous()).sum()
+        return expanded + transposed + torch.stack([x, block(x, c)]).square().sum()
+
+    assert len(compare(fn, arguments(device, grad=True))) == 4
+
+
 def test_a_region_writes_to_its_operand_in_place(device):
     @nested_compile_region
     def step(x, cache):

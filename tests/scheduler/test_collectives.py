@@ -10,6 +10,7 @@ from benchmarks.collectives import predictions
 from fusegen.backend import compile_graph
 from fusegen.ir.program import Call
 from fusegen.scheduler.collectives.order import Memory
+from fusegen.scheduler.launches.cuda_graphs import plan_replay
 from fusegen.scheduler.plans import Work
 
 
@@ -71,8 +72,27 @@ def test_the_order_of_collectives_does_not_follow_the_sizes_of_other_work(group,
 
 
 def test_a_buckets_copies_cost_no_kernels(group):
-    schedule = schedule_of(lambda *xs: [total(x.sin()).cos() for x in xs], *(torch.ones(n, 3) for n in range(2, 8)))
-    assert names(schedule) == ["kernel", "all_reduce", "wait_tensor", "kernel"]
+    def fn(*xs):
+        return [total(x.sin()).cos() for x in xs]
+
+    args = [torch.ones(n, 3) for n in range(2, 8)]
+    assert names(schedule_of(fn, *args, bucket_collectives=True)) == ["kernel", "all_reduce", "wait_tensor", "kernel"]
+    assert len(schedule_of(fn, *args).exchanges) == len(args)
+
+
+def test_each_result_of_a_coalesced_collective_is_waited_for_when_it_is_needed(group):
+    def fn(x, w):
+        first, second = collectives.all_reduce_coalesced([x, x * 2], "sum", dist.group.WORLD)
+        return first + second, w @ w
+
+    schedule = schedule_of(fn, torch.ones(2**20), torch.ones(256, 256))
+    assert names(schedule) == ["kernel", "all_reduce_coalesced", "mm", "wait_tensor", "wait_tensor", "kernel"]
+    assert len(schedule.exchanges) == 1
+
+
+def test_a_graph_that_waits_for_its_input_is_not_recorded(group):
+    program = schedule_of(lambda x: collectives.wait_tensor(x) + 1, torch.ones(4)).program
+    assert "did not start" in plan_replay(program, False).obstacle
 
 
 def test_gathers_run_ahead_only_as_far_as_memory_allows(group):

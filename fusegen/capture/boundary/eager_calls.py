@@ -9,8 +9,10 @@ import torch
 from torch import fx
 
 from fusegen.capture.boundary.aliasing import Aliasing
-from fusegen.capture.boundary.global_state import modules_in, stream_use
+from fusegen.capture.boundary.global_state import modules_in, nodes_in, stream_use
+from fusegen.torch_internals.collectives import writes_in_flight
 from fusegen.torch_internals.dynamo import SkipFrame
+from fusegen.torch_internals.operators import overload_of
 from fusegen.torch_internals.tensors import has_tangent, is_zero_tensor
 
 
@@ -31,6 +33,13 @@ def refuses_inputs(inputs: Sequence[Any], name: str) -> bool:
     if is_refused := any(isinstance(example, torch.Tensor) and is_zero_tensor(example) for example in inputs):
         _warn(name, "one of its inputs is a ZeroTensor, which has no memory")
     return is_refused
+
+
+def refuses_collectives(graph: fx.GraphModule, name: str) -> bool:
+    """Tracing takes a write to be complete when its op returns, and does not know that a receive writes at all."""
+    if op := next((node.target for node in nodes_in(graph) if writes_in_flight(overload_of(node.target))), None):
+        _warn(name, f"{op} works in place while it is in flight")
+    return op is not None
 
 
 def as_written(module: fx.GraphModule) -> Callable[..., Any]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fusegen.capture.collectives import collective_decompositions
 from fusegen.capture.decompositions.corrections import corrections
 from fusegen.capture.decompositions.losses import LOSSES
 from fusegen.capture.decompositions.norms import NORMS
@@ -45,6 +46,6 @@ def decompositions(ops: OpSupport, eager_random: bool) -> dict[Any, Callable[...
     table = {
         op: rule for op, rule in stock.items() if op not in whole and torch.Tag.nondeterministic_seeded not in op.tags
     }
-    table |= NORMS | POOLING | LOSSES | ({} if eager_random else RANDOM)
+    table |= NORMS | POOLING | LOSSES | collective_decompositions() | ({} if eager_random else RANDOM)
     table |= corrections(table)
     return table | refusals(table)

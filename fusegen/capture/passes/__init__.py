@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from fusegen.capture.attention.matching import generate_attention
 from fusegen.capture.attention.simplify import simplify_attention
+from fusegen.capture.collectives import drop_second_waits, reduce_in_memory_order
 from fusegen.capture.passes.buckets import bucket_collectives
 from fusegen.capture.passes.channels_last import convolve_channels_last
 from fusegen.capture.passes.chunked_loss import chunk_losses
@@ -55,6 +56,8 @@ GRAPH_PASSES = (
     GraphPass(check_one_hot, ("dynamo",)),
     # Before AOTAutograd, which keeps the first trace that it makes of each region.
     GraphPass(inline_inner_regions, ("dynamo",)),
+    # Needs Dynamo's graph, which still shows that the user's call was in place.
+    GraphPass(reduce_in_memory_order, ("dynamo",)),
     # Before the choice of what to save, which must know what a region's results are.
     GraphPass(expose_regions, ("joint",)),
     # Before the choice of what to save, so that the backward pass is handed no tensor on the CPU.
@@ -79,6 +82,8 @@ GRAPH_PASSES = (
     # Last, because the passes above add copies. The partitioner has already merged the repeats in a training graph.
     GraphPass(drop_clones_and_repeats, ("inference",)),
     GraphPass(drop_clones, ("forward", "backward")),
-    # After those, because its copies keep the members of a bucket from sharing memory.
-    GraphPass(bucket_collectives, ("forward", "backward", "inference"), option="overlap_collectives"),
+    # Before the buckets, whose members each have one wait.
+    GraphPass(drop_second_waits, ("forward", "backward", "inference")),
+    # After the clones are dropped, because its copies keep the members of a bucket from sharing memory.
+    GraphPass(bucket_collectives, ("forward", "backward", "inference"), option="bucket_collectives"),
 )

@@ -66,10 +66,8 @@ def _buckets(graph: fx.Graph) -> list[list[fx.Node]]:
             if kind is not None:
                 (bucket := still_open.setdefault(kind, [])).append(node)
                 buckets += [bucket] * (len(bucket) == 2)
-        elif (
-            effects
-            and not effects.is_wait
-            and (effects.is_opaque or effects.writes or effects.draws or effects.is_fence)
+        elif effects and (
+            (effects.is_opaque and not effects.is_wait) or effects.writes or effects.draws or effects.is_fence
         ):
             still_open.clear()
     return buckets
@@ -135,18 +133,9 @@ def _join(bucket: Sequence[fx.Node]) -> None:
         node.graph.erase_node(node)
 
 
-def _drop_second_waits(graph: fx.Graph) -> None:
-    """Tracing waits for each collective, also where the user does."""
-    for node in graph.nodes:
-        if (effects := _effects(node)) and effects.is_wait and node.args[0].target is node.target:
-            node.replace_all_uses_with(node.args[0])
-            graph.erase_node(node)
-
-
 def bucket_collectives(graph: fx.Graph) -> None:
     """A join moves nodes, so the buckets are found anew after each."""
     if not any("c10d" in getattr(node.target, "namespace", "") for node in graph.nodes):
         return
-    _drop_second_waits(graph)
     while buckets := _buckets(graph):
         _join(buckets[0])

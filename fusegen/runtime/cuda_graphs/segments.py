@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import torch
 
 from fusegen.runtime.cuda_graphs.pool import Pool, alias, placed
-from fusegen.torch_internals.cuda import nccl_ranks
+from fusegen.torch_internals.cuda import group_of, nccl_ranks
 from fusegen.torch_internals.tensors import (
     empty_cuda,
     set_lazy_bits,
@@ -131,7 +131,7 @@ def observing(outcomes: list[Outcome], records_collectives: bool) -> Iterator[No
             else:
                 results, waited = op(*args, **kwargs), role in ("waits", "custom")
         if role == "start":
-            ranks = nccl_ranks([*args, *kwargs.values()][-1])
+            ranks = nccl_ranks(group_of(op, args, kwargs))
             starts[len(outcomes)] = ranks == 1 or (records_collectives and ranks is not None)
         described = tree_map_only(torch.Tensor, _Result, results) if waited or role == "start" else None
         keeps = role == "custom" and _references(args, kwargs) != before
@@ -168,21 +168,23 @@ class _HostCall(NamedTuple):
 class _Start:
     """A collective that runs beside the graphs. Its results are copied to their places when they are waited for."""
 
-    def __init__(self, op: Callable[..., Any], args: Any, kwargs: Any, _: Any) -> None:
-        self.call, self.in_flight = functools.partial(op, *args, **kwargs), dict[int, torch.Tensor]()
+    def __init__(self, op: Callable[..., Any], args: Any, kwargs: Any, places: list[torch.Tensor]) -> None:
+        self.call, self.places = functools.partial(op, *args, **kwargs), places
+        self.in_flight: dict[int, torch.Tensor] = {}
 
     def replay(self) -> None:
         self.in_flight = dict(enumerate(tree_leaves(self.call())))
 
 
 class _Finish(NamedTuple):
+    """It fills the whole result, even if the wait was given a view of it."""
+
     wait: Callable[..., Any]
     start: _Start
     number: int
-    place: torch.Tensor
 
     def replay(self) -> None:
-        self.place.copy_(self.wait(self.start.in_flight.pop(self.number)))
+        self.start.places[self.number].copy_(self.wait(self.start.in_flight.pop(self.number)))
 
 
 class Segments:
@@ -212,7 +214,7 @@ class Segments:
         def divide(op: Callable[..., Any], role: Role, args: Any, kwargs: Any) -> Any:
             outcome = next(pending)
             if role == "finish" and (started := in_flight.pop(storage_id_of(args[0]), None)):
-                on_host(_Finish(op, *started, unowned(args[0])))
+                on_host(_Finish(op, *started))
                 return args[0]
             if not outcome.waited:
                 return op(*args, **kwargs)

@@ -82,7 +82,7 @@ def _needs(operations: Sequence[Operation], is_recorded: bool) -> Edges:
 
     def may_communicate(call: Call) -> bool:
         """A custom op may hold a collective of its own."""
-        return not is_wait(call) and (call.effects.is_opaque or call.effects.is_fence or divides_recording(call))
+        return call.effects.is_fence or (not is_wait(call) and (call.effects.is_opaque or divides_recording(call)))
 
     def has_effects(call: Call) -> bool:
         passes_objects = any(isinstance(each, Constant) for each in (*call.args, *(r for _, r in call.results)))
@@ -98,6 +98,14 @@ def _needs(operations: Sequence[Operation], is_recorded: bool) -> Edges:
     return edges
 
 
+def _beyond_waits(needs: Edges) -> Edges:
+    """The same edges, with each wait replaced by what it needs. They lead to earlier operations."""
+    found: Edges = {}
+    for operation, others in needs.items():
+        found[operation] = {each: None for other in others for each in (found[other] if is_wait(other) else [other])}
+    return found
+
+
 class _Scheduler:
     """A wait runs only when something needs it, so an operation is ready if only waits stand before it."""
 
@@ -107,15 +115,7 @@ class _Scheduler:
         self.timeline, peak = Timeline(self.operations, program.hints, context), self.memory.live.max()
         self.limit = peak + max(ADDED_MEMORY * peak, LEAST_ADDED_BYTES)
         self.needs = _needs(self.operations, context.options.cuda_graphs)
-        beyond_waits: Edges = {
-            op: {
-                other: None
-                for own in needs
-                for other in (self.needs[own] if is_wait(own) else [own])
-                if not is_wait(other)
-            }
-            for op, needs in self.needs.items()
-        }
+        beyond_waits = _beyond_waits(self.needs)
         self.after, self.missing = reversed_edges(beyond_waits), {op: len(needs) for op, needs in beyond_waits.items()}
         self.ready = [self.number[op] for op in self.operations if not (self.missing[op] or is_wait(op))]
         self.starts = [operation for operation in reversed(self.operations) if is_start(operation)]

@@ -5,7 +5,7 @@ from dataclasses import replace
 import sympy
 
 from fusegen.ir.buffers import Buffer
-from fusegen.ir.program import Call, Constant, Loop, Program
+from fusegen.ir.program import Call, Constant, Loop, Program, views_in
 from fusegen.ir.sizes import symbols_in
 from fusegen.runtime.cuda_graphs.replay import Replay
 from fusegen.scheduler.plans import Schedule
@@ -28,11 +28,14 @@ def _obstacle(program: Program, calls: list[Call]) -> str:
         call for call in calls if call.kind != "library" and len({b.device for b in call.reads + call.writes}) > 1
     ]
     started = {buffer for call in calls if call.effects.holds_inputs for buffer in call.writes}
+    awaited = {view.buffer for call in calls if call.effects.is_wait for view in views_in(call.args)}
+    custom = {b for call in calls if call.effects.is_opaque and not call.effects.is_wait for b in call.writes} - started
     obstacles = {
-        "it does not wait for a collective": started.difference(*(c.reads for c in calls if c.effects.is_wait)),
+        "it does not wait for a collective": started - awaited,
+        "it waits for a collective that it did not start": awaited & (program.given | custom),
         "it does not run on exactly one GPU": len(on_gpus) != 1,
         "it works on CPU tensors too": on_host or transfers,
-        "its sizes depend on its data": any(call.effects.is_fence and call.results for call in calls),
+        "its sizes depend on its data": any(c.effects.is_fence and c.results and not c.effects.is_wait for c in calls),
         "it takes an object that is not a tensor or a number": any(given.value is None for given in program.inputs),
         "a call returns an object that is not a tensor": any(
             isinstance(result, Constant) for call in calls if call.effects.is_opaque for _, result in call.results
