@@ -15,6 +15,7 @@ import torch
 import torch.utils.checkpoint
 from torch import fx
 from torch._functorch import compile_utils, partitioners
+from torch._functorch.autograd_function import AutogradFunctionApply
 from torch._higher_order_ops import wrap
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -115,6 +116,12 @@ class _Checkpoint:
         self.stop = len(self.graph.nodes)
         return tensor
 
+    def pack_for(self, results: Any) -> None:
+        """As if the op that gave these results had saved a tensor, which it reads as soon as a gradient arrives."""
+        for step in filter(None, (getattr(result, "grad_fn", None) for result in tree_leaves(results))):
+            self.pack(None)
+            step.register_prehook(self.unpack)
+
     def unpack(self, tensor: Any) -> Any:
         if self.outer:
             self.outer.unpack(None)
@@ -138,6 +145,13 @@ def _may_send(body: fx.GraphModule) -> bool:
 def _watching_checkpoints(stock: Callable[..., Any]) -> Callable[..., Any]:
     entered: list[_Checkpoint] = []
 
+    def apply_function(*args: Any, apply: Any = AutogradFunctionApply.__call__, **kwargs: Any) -> Any:
+        """What a traced `autograd.Function` saves does not pass through the hooks."""
+        results = apply(*args, **kwargs)
+        if kwargs["saved_for_backward_idx"]:
+            entered[-1].pack_for(results)
+        return results
+
     def checkpoint(body: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         if not (mode := get_proxy_mode()) or not _may_send(body):
             return stock(body, *args, **kwargs)
@@ -147,17 +161,17 @@ def _watching_checkpoints(stock: Callable[..., Any]) -> Callable[..., Any]:
             with (
                 torch.autograd.graph.saved_tensors_hooks(region.pack, region.unpack),
                 mock.patch.object(torch.utils.checkpoint, "_checkpoint_hook", contextlib.nullcontext),
+                mock.patch.object(AutogradFunctionApply, "__call__", apply_function),
             ):
                 results = stock(body, *args, **kwargs)
         finally:
             _ignore_saved_tensor_hooks(were_ignored)
             entered.pop()
         region.tag_the_rest(body.graph)
-        if kwargs.get("use_reentrant") or kwargs.get("early_stop") is False:
+        if kwargs.get("use_reentrant"):
+            region.pack_for(results)
+        elif kwargs.get("early_stop") is False:
             region.pack(None)
-        if kwargs.get("use_reentrant"):  # it reruns as soon as a gradient arrives
-            for step in filter(None, (getattr(result, "grad_fn", None) for result in tree_leaves(results))):
-                step.register_prehook(region.unpack)
         return results
 
     return checkpoint

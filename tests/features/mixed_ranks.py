@@ -227,6 +227,11 @@ def a_checkpoint_within_a_checkpoint(x, w):
 
 
 @case(trains=True)
+def a_checkpoint_that_ends_in_a_function(x, w):
+    return checkpoint(lambda x, w: Regathered.apply(x + 1, w[:3]), x, w, use_reentrant=False)
+
+
+@case(trains=True)
 def a_checkpoint_with_dropout(x, w):
     """The gradients cancel only if the backward pass sees the forward's mask."""
 
