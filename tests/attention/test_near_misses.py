@@ -9,19 +9,11 @@ import torch.nn.functional as F
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 import fusegen
+from tests.attention.namesakes import namesakes
 from tests.products.checks import BF16, assert_accurate, randn, strategies
 
 FORCED = {"attention": "generated", "target": "tiny"}
 TOLERANCE = {"atol": 1e-4, "rtol": 1e-4}
-
-_library = torch.library.Library("namesakes", "DEF")
-_library.define("softmax(Tensor x, int dim, float temperature) -> Tensor")
-_library.impl("softmax", lambda x, dim, temperature: (x / temperature).softmax(dim), "CompositeImplicitAutograd")
-_library.define("matmul(Tensor a, Tensor b) -> Tensor")
-_library.impl("matmul", lambda a, b: a @ b + 1, "CompositeImplicitAutograd")
-_library.define("dropout(Tensor x, float p, bool training) -> Tensor")
-_library.impl("dropout", lambda x, p, training: x * p, "CompositeImplicitAutograd")
-namesakes = torch.ops.namesakes
 
 
 def heads(device, length=32, dtype=torch.float32, grad=True):

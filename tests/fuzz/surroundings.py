@@ -109,7 +109,7 @@ class Surroundings:
 
 def assert_right_in_any_surroundings(program, device, seeds):
     """One compiled function serves all the calls, so whatever it assumed at the first must be guarded."""
-    fn = with_product(program.function())
+    fn = with_product(program.function(device))
     fast = torch.compile(fn, backend="fusegen", dynamic=program.dynamic, options=dict(program.options))
     trains = is_differentiable(fn, program.arguments(device))
     for around in map(Surroundings, seeds):
@@ -117,5 +117,5 @@ def assert_right_in_any_surroundings(program, device, seeds):
         try:
             assert_same(around.observe(fast, program.arguments(device), trains, is_compiled=True), want)
         except Exception as error:
-            error.add_note(f"{around}\n{program.inputs}\n{program.source}")
+            error.add_note(f"{around}\n{program}")
             raise

@@ -18,7 +18,7 @@ os.environ.setdefault("FUSEGEN_CPU_TARGET", "interpreter")
 import torch  # noqa: E402
 
 import fusegen.backend  # noqa: E402, F401
-from tests.opinfo import catalog, draw, pool, report  # noqa: E402
+from tests.opinfo import catalog, draw, report, workers  # noqa: E402
 
 ROOT = Path(__file__).parents[2]
 
@@ -52,7 +52,7 @@ def run(cases, path, args):
     settings = {name: getattr(args, name) for name in ("device", "seed", "jobs", "timeout", "verbose")}
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as file:
-        for record in pool.run_cases(cases, deadline=STARTED + args.time_limit, **settings):
+        for record in workers.run_cases(cases, deadline=STARTED + args.time_limit, **settings):
             print(f"\n{json.dumps(record)}", end="", file=file, flush=True)
             if args.verbose or record["verdict"] == "wrong":
                 print(report.describe(record), flush=True)

@@ -12,6 +12,7 @@ import fusegen
 from tests.compare import significant_strides, tensors_in
 from tests.opinfo.draw import draw
 from tests.opinfo.tolerances import loosened
+from tests.pool import is_poisoned
 
 # From best to worst. A trial that eager itself refuses is "skipped".
 VERDICTS = ("generated", "library call", "fallback", "untraceable", "wrong")
@@ -162,15 +163,6 @@ class _Examination:
 
 def _summary(error):
     return " ".join(f"{type(error).__name__}: {error}".split())[:400]
-
-
-def is_poisoned(device):
-    """After a device-side fault, every later CUDA call in the process fails."""
-    try:
-        torch.zeros(1, device=device).item()
-    except Exception:
-        return True
-    return False
 
 
 def judge(case, device, seed=0, announce=lambda outcome: None, verbose=False):

@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from tests.opinfo import catalog, pool, report
+from tests.opinfo import catalog, report, workers
 from tests.opinfo.draw import Case
 from tests.opinfo.judge import judge
 
@@ -47,8 +47,8 @@ def test_the_run_outlives_its_workers(monkeypatch):
         return {"verdict": "generated"}
 
     catalog.entries()
-    monkeypatch.setattr(pool, "judge", unreliable)
+    monkeypatch.setattr(workers, "judge", unreliable)
     cases = [Case(op, "fp32", 0) for op in ("crash", "hang", "pass")]
-    records = list(pool.run_cases(cases, device="cpu", seed=0, jobs=1, timeout=3, deadline=time.monotonic() + 60))
+    records = list(workers.run_cases(cases, device="cpu", seed=0, jobs=1, timeout=3, deadline=time.monotonic() + 60))
     assert report.verdicts(records, "fp32") == {"crash": "wrong", "hang": "wrong", "pass": "generated"}
     assert "status 3" in records[0]["detail"] and "no answer" in records[1]["detail"]

@@ -49,7 +49,7 @@ def _everywhere(function: Callable[..., Tensor], like: Tensor, scores: Sequence[
 def _block_kinds(lists: Sequence[Tensor | None], count: int) -> Tensor:
     """For each batch, head and block of queries, the kind of each of the `count` blocks of keys."""
     places, kinds = [], []
-    for kind, lengths, listed in ((_PARTIAL, *lists[:2]), (_FULL, *lists[2:])):
+    for kind, (lengths, listed) in ((_PARTIAL, lists[:2]), (_FULL, lists[2:])):
         if lengths is not None and listed is not None:
             is_listed = torch.arange(listed.shape[-1], device=listed.device) < lengths[..., None]
             is_listed &= (listed >= 0) & (listed < count)

@@ -4,53 +4,15 @@ Values are small whole numbers, so sums are exact in any order and ties are comm
 """
 
 import random
-from dataclasses import dataclass
+import warnings
 
 import torch
-import torch.nn.functional as F
+
+from tests.fuzz.program import Line, Program, Size
 
 SIZES = (1, 2, 2, 3, 4, 4, 5, 6, 8, 8, 12, 16, 17, 33, 70, 131, 300)
 DTYPES = (torch.float32,) * 5 + (torch.bfloat16, torch.float64, torch.int64, torch.int32)
 MAX_ELEMENTS, MAX_VALUE = 6000, 2000
-SCOPE = {"torch": torch, "F": F}
-
-
-@dataclass(frozen=True)
-class Program:
-    inputs: tuple  # (name, shape, dtype, layout)
-    lines: tuple[str, ...]
-    outputs: tuple[str, ...]
-    dynamic: bool
-    options: tuple
-
-    @property
-    def source(self):
-        body = [*self.lines, f"return [{', '.join(self.outputs)}]"]
-        return f"def fn({', '.join(spec[0] for spec in self.inputs)}):\n" + "".join(f"    {line}\n" for line in body)
-
-    def function(self):
-        scope = dict(SCOPE)
-        exec(self.source, scope)
-        return scope["fn"]
-
-    def arguments(self, device, growth=0):
-        """With `growth`, the largest size is that much larger wherever it occurs."""
-        largest = max((size for _, shape, _, _ in self.inputs for size in shape), default=0)
-        grown = ([size + growth * (size == largest > 1) for size in spec[1]] for spec in self.inputs)
-        return [_tensor(n, shape, *self.inputs[n][2:], device) for n, shape in enumerate(grown)]
-
-
-def _tensor(seed, shape, dtype, layout, device):
-    def draw(*sizes):
-        return torch.randint(-4, 5, sizes, generator=torch.Generator().manual_seed(seed)).to(device, dtype)
-
-    if layout == "transposed" and len(shape) > 1:
-        return draw(*reversed(shape)).permute(*reversed(range(len(shape))))
-    if layout == "gapped" and shape:
-        return draw(*shape[:-1], 2 * shape[-1] + 1)[..., 1::2]
-    if layout == "offset" and shape:
-        return draw(shape[0] + 1, *shape[1:])[1:]
-    return draw(*shape)
 
 
 def _expression(rng, values, product_weight, multiplies_integers):
@@ -142,19 +104,23 @@ def generate(seed, multiplies_integers=True):
     while torch.Size(shape).numel() > MAX_ELEMENTS // 2:
         shape[shape.index(max(shape))] //= 3
     shapes = [shape, shape, shape[-1:], shape[::-1], [rng.choice((size, 1)) for size in shape], []]
-    layouts = ("contiguous", "contiguous", "transposed", "gapped", "offset")
-    inputs = tuple(
-        (f"x{n}", tuple(rng.choice(shapes) if n else shape), rng.choice(DTYPES), rng.choice(layouts))
-        for n in range(rng.randint(1, 4))
-    )
+    layouts = (None, None, "reversed", "gapped", "offset")
+    largest = Size("N", max(shape), least=2, growth=4 * (max(shape) > 1))
+
+    def tensor(own):
+        sizes = ", ".join(largest.name if size == largest.value else str(size) for size in own)
+        return f"whole([{sizes}], {rng.choice(DTYPES)}, {rng.choice(layouts)!r})"
+
+    inputs = tuple(Line(f"x{n}", tensor(rng.choice(shapes) if n else shape)) for n in range(rng.randint(1, 4)))
     options = (("target", rng.choice(("tiny", "tiny", "auto"))), ("foreach_tables", rng.random() < 0.7))
     dynamic, product_weight = rng.random() < 0.25, rng.choice((0, 0, 20))
     options += (("products", "generated"),) * bool(product_weight)
 
     def run(lines):
-        names = (*(spec[0] for spec in inputs), *(line.partition(" ")[0] for line in lines))
-        program = Program(inputs, tuple(lines), names, dynamic, options)
-        return dict(zip(names, program.function()(*program.arguments("cpu"))))
+        names = tuple(line.name for line in (*inputs, *lines))
+        program = Program((largest,), inputs, tuple(lines), names)
+        with warnings.catch_warnings(action="ignore"):
+            return dict(zip(names, program.function()(*program.arguments("cpu"))))
 
     lines, values, length = [], run([]), rng.randint(2, 12)
     for _ in range(8 * length):
@@ -164,14 +130,13 @@ def generate(seed, multiplies_integers=True):
         if "_(" in expression and (is_shared or _overlaps(values[a]) or _overlaps(values[b])):
             continue
         try:
-            longer = run([*lines, f"v{len(lines)} = {expression}"])
+            longer = run([*lines, line := Line(f"v{len(lines)}", expression)])
         except (RuntimeError, IndexError, TypeError, ValueError, ZeroDivisionError):
             continue
         if all(map(_is_tame, longer.values())):
-            lines, values = [*lines, f"v{len(lines)} = {expression}"], longer
+            lines, values = [*lines, line], longer
         if len(lines) == length:
             break
     results = list(values)[len(inputs) :]
-    return Program(
-        inputs, tuple(lines), tuple(n for n in results if n == results[-1] or rng.random() < 0.3), dynamic, options
-    )
+    outputs = tuple(name for name in results if name == results[-1] or rng.random() < 0.3)
+    return Program((largest,), inputs, tuple(lines), outputs, dynamic, options)

@@ -1,36 +1,38 @@
 """Worker processes that may crash, hang or lose their GPU without ending the run."""
 
 import collections
+import functools
 import gc
-import logging
 import multiprocessing
 import multiprocessing.connection
 import os
 import time
-import warnings
 
 import torch
 
-from tests.opinfo import catalog
-from tests.opinfo.judge import is_poisoned, judge
+
+def is_poisoned(device):
+    """After a device-side fault, every later CUDA call in the process fails."""
+    try:
+        torch.zeros(1, device=device).item()
+    except Exception:
+        return True
+    return False
 
 
-def _serve(connection, device, seed, verbose):
+def _serve(connection, judge, prepare, device):
     torch.set_num_threads(1)
-    torch.backends.cudnn.allow_tf32 = False
-    if not verbose:
-        warnings.simplefilter("ignore")
-        logging.disable(logging.CRITICAL)
-    catalog.entries()
-    gc.freeze()  # collections would otherwise walk the whole database, again and again
+    prepare()
+    gc.freeze()  # collections would otherwise walk all that has been imported, again and again
     while connection in multiprocessing.connection.wait([connection, multiprocessing.parent_process().sentinel]):
-        outcome = judge(connection.recv(), device, seed, lambda o: connection.send(("if it dies", o)), verbose)
+        outcome = judge(connection.recv(), lambda outcome: connection.send(("if it dies", outcome)))
         must_end = is_poisoned(device)
         connection.send(("last" if must_end else "done", outcome))
         if must_end:
             return
 
 
+@functools.cache
 def _context(device):
     """Forking saves each worker the imports, but works only if none of them has started CUDA."""
     fork = multiprocessing.get_context("fork")
@@ -79,20 +81,23 @@ class _Worker:
         return {"detail": f"no answer in {timeout} s"} | self.if_it_dies
 
 
-def run_cases(cases, *, device, seed, jobs, timeout, deadline, verbose=False):
-    """Yield a record for each case as it ends. Cases still running at the deadline are dropped."""
+def run_cases(cases, judge, prepare, *, device, jobs, timeout, deadline):
+    """Yields each case with its outcome, a dict, as it ends. Cases still running at the deadline are dropped.
+
+    A worker calls `prepare()` once. `judge(case, announce)` may announce what the outcome is if it dies from then on.
+    """
     context, pending, busy, idle = _context(device), collections.deque(cases), [], []
     try:
         while (pending or busy) and time.monotonic() < deadline:
             while pending and len(busy) < jobs:
-                busy.append(idle.pop() if idle else _Worker(context, (device, seed, verbose)))
+                busy.append(idle.pop() if idle else _Worker(context, (judge, prepare, device)))
                 busy[-1].begin(pending.popleft())
             multiprocessing.connection.wait([worker.connection for worker in busy], timeout=1)
             for worker in list(busy):
                 if outcome := worker.poll(timeout):
                     busy.remove(worker)
                     idle += [worker] * worker.is_usable
-                    yield worker.case._asdict() | outcome | {"seconds": round(time.monotonic() - worker.started, 2)}
+                    yield worker.case, outcome | {"seconds": round(time.monotonic() - worker.started, 2)}
     finally:
         for worker in busy + idle:
             worker.end()

@@ -1,0 +1,1 @@
+"""Programs in floating point, each around something that the compiler rewrites, or that only resembles it."""

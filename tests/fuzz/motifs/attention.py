@@ -1,0 +1,159 @@
+"""Attention in its three spellings, and programs that come close to the written-out one."""
+
+import torch
+
+HEAD_LAYOUTS = (None, None, "heads_inside", "heads_inside", "padded", "transposed", "offset")
+
+
+class _Heads:
+    def __init__(self, d, is_square=False):
+        self.d, self.batch, self.groups, kv_heads = d, d.pick(1, 2), d.pick(1, 1, 2, 4 * d.is_large or 1), d.pick(1, 2)
+        self.heads, self.cols = kv_heads * self.groups, d.size((16, 70), (16, 1500), least=16)
+        self.is_decoding = not is_square and d.chance(0.25)
+        if self.is_decoding:
+            d.trains, self.rows, self.cols = False, d.pick(1, 1, 3), d.size((40, 500), (300, 9000), least=16)
+        else:
+            self.rows = self.cols if is_square or d.chance(0.6) else d.size((16, 70), (16, 1500), least=16)
+        widths = (16, 24, 32, 64, 64, 80, 128, 128, 256) if d.is_large else (16, 16, 24)
+        self.width = d.pick(*widths)
+        self.value_width = self.width if d.chance(0.8) else d.pick(*widths)
+        self.q = d.tensor(self.batch, self.heads, self.rows, self.width, layouts=HEAD_LAYOUTS)
+        self.k, self.v = (self._keys(kv_heads, width) for width in (self.width, self.value_width))
+        self.shape = self.batch, self.heads, self.rows, self.value_width
+
+    def _keys(self, heads, width):
+        shape = [self.batch, heads, self.cols, width]
+        if self.d.chance(0.9):
+            return self.d.tensor(*shape, layouts=HEAD_LAYOUTS)
+        broadcast = self.d.pick(0, 1, 2)
+        own = self.d.tensor(*(1 if n == broadcast else size for n, size in enumerate(shape)))
+        return self.d.let(f"{own}.expand({self.d.shape(*shape)})")
+
+    def repeated(self):
+        """The keys and values, with a head for each of the queries'."""
+        forms = "{0}.repeat_interleave({1}, 1)", "{0}[:, :, None].expand(-1, -1, {1}, -1, -1).flatten(1, 2)"
+        return [
+            self.d.let(self.d.pick(*forms).format(x, self.groups)) if self.groups > 1 else x for x in (self.k, self.v)
+        ]
+
+    def condition(self):
+        """Of b, h, i and j."""
+        d, longest = self.d, f"max({self.rows}, {self.cols})"
+        window, lengths = d.pick(3, 40, 200), d.given(f"torch.randint(1, {self.cols} + 1, [{self.batch}])")
+        documents, spans = d.given(f"torch.randint(4, [{longest}]).sort().values"), d.indices(self.cols, self.rows, 2)
+        conditions = (
+            *("(j <= i)", f"(j <= i + {self.cols} - {self.rows})", f"((i - j).abs() < {window} + h)"),
+            *(f"(j < {lengths}[b])", f"(j >= {lengths}[b] // 2)", f"({documents}[i] == {documents}[j])"),
+            *(f"((j <= i) & (i - j < {window}) | (j < 4))", "((i + j) % 3 != 0)", "(i // 16 >= j // 16)"),
+            *(f"(j >= {spans}[i, 0])", f"{d.given(f'torch.rand({self.rows}, {self.cols}) < 0.8')}[i, j]"),
+        )
+        return " & ".join(d.rng.sample(conditions, d.pick(1, 1, 2)))
+
+    def mask(self):
+        """As a tensor."""
+        return self.d.let(
+            f"(lambda b, h, i, j: ({self.condition()}) & (b + h + i + j >= 0))(*grid({self.q}, {self.k}))"
+        )
+
+    def bias(self):
+        shape = (self.batch, self.heads, self.rows, self.cols)
+        return self.d.tensor(*(size if self.d.chance(0.6) else 1 for size in shape[:-1]), self.cols)
+
+    def with_unwritten_keys(self):
+        """The keys and values with NaN wherever the mask, which comes last, is false."""
+        d = self.d
+        is_real = d.given(f"torch.arange({self.cols}) % {d.pick(7, 100, 10000)} < {d.pick(5, 15, 60)}")
+        return *(d.let(f"{x}.masked_fill(~{is_real}[:, None], math.nan)") for x in (self.k, self.v)), is_real
+
+
+def scaled_dot_product(d):
+    a, way = _Heads(d), d.pick("mask", "mask", "added", "bias", "both", "provable", "none", "unwritten")
+    scale = d.pick(None, None, 0.2, -0.1)
+    if way == "unwritten" and d.dtype is not torch.float32:  # then it is generated; the library would give NaN
+        k, v, is_real = a.with_unwritten_keys()
+        mask = d.let(f"{is_real} & {a.mask()}")
+        code = f"F.scaled_dot_product_attention({a.q}, {k}, {v}, {mask}, scale={scale}, enable_gqa=True)"
+        return [(d.let(code, f"dense_attention({a.q}, {k}, {v}, {mask}, None, {scale})[0]"), a.shape)]
+    added = f"torch.where({a.mask()}, {{}}, -math.inf).to(WORK)"
+    causal = f"torch.ones({a.rows}, {a.cols}, dtype=torch.bool, device=DEVICE).tril({d.pick(0, 0, 1)})"
+    masks = {
+        "added": added.format(0),
+        "bias": a.bias(),
+        "both": added.format(a.bias()),
+        "provable": causal,
+        "none": None,
+    }
+    (k, v), mask = (a.k, a.v) if d.chance(0.3) else a.repeated(), masks[way] if way in masks else a.mask()
+    settings = f"scale={scale}, enable_gqa={k == a.k and a.groups > 1}"
+    return [(d.let(f"F.scaled_dot_product_attention({a.q}, {k}, {v}, {mask}, {settings})"), a.shape)]
+
+
+def _near_miss(d, scores, mask, v):
+    """The weights, the product that takes them, and anything else that is returned."""
+    weights, product = f"{scores}.softmax(-1)", f"{{}} @ {v}"
+    misses = (
+        (f"torch.masked.softmax({scores}, -1, mask={mask}.expand({scores}.shape))", product),
+        (f"namesakes.softmax({scores}, -1, 4.0)", product),
+        (f"namesakes.dropout({weights}, 0.5, False)", product),
+        (weights, f"namesakes.matmul({{}}, {v})"),
+        (weights, f"({{0}} @ {{0}}) @ {v}"),
+        (f"{scores}.softmax(-2)", product),
+        (f"{scores}.log_softmax(-1).exp()", product),
+        (f"{weights}.detach()", product),
+        (f"without_gradient({scores}.to(WIDE).softmax(-1), WORK)", product),
+        (f"{weights}.mT", product),
+        (f"{weights} * 2", product),
+    )
+    return d.pick(*misses)
+
+
+def written_out(d):
+    is_near_miss = d.chance(0.5)
+    a = _Heads(d, is_square=is_near_miss)
+    (k, v), mask = a.repeated(), d.let(f"{a.mask()} | (grid({a.q}, {a.k})[3] == 0)")  # an empty row would be NaN
+    scores = first = d.let(f"{a.q} @ {k}.mT * {a.width**-0.5:.3f}")
+    changes = (
+        "{}.masked_fill(~{mask}, -math.inf)",
+        "torch.where({mask}, {}, torch.finfo(WORK).min / 2)",
+        "({} / 4).tanh() * 4",
+    )
+    for change in d.rng.sample([*changes[is_near_miss * 2 :], f"{{}} + {a.bias()}"], d.pick(0, 1, 2))[::-1]:
+        scores = d.let(change.format(scores, mask=mask))
+    forms = f"{scores}.softmax(-1)", f"F.dropout(F.softmax({scores}, -1, dtype=WIDE).to(WORK), 0.1, training=False)"
+    weights, product = _near_miss(d, scores, mask, v) if is_near_miss else (d.pick(*forms), f"{{}} @ {v}")
+    result = d.let(product.format(weights := d.let(weights)))
+    return [(result, a.shape), *[d.pick(first, weights)] * d.chance(0.15)]
+
+
+def flex(d):
+    a, score_mod, blocks = _Heads(d), None, None
+    k, v, condition = a.k, a.v, a.condition()
+    if d.chance(0.25):
+        k, v, is_real = a.with_unwritten_keys()
+        condition = f"{condition} & {is_real}[j]"
+        blocks = f"create_block_mask(lambda b, h, i, j: {condition}, {a.batch}, {a.heads}, {a.rows}, {a.cols}, DEVICE)"
+    elif d.chance(0.8):
+        block, sizes = d.pick(16, 32, 64, 128), f"{a.batch}, {a.heads}, {a.rows}, {a.cols}"
+        blocks = d.pick(
+            f"create_block_mask(lambda b, h, i, j: {condition}, {sizes}, DEVICE, {block})",
+            f"random_lists({sizes}, {block}, lambda b, h, i, j: {condition})",
+        )
+    if d.chance(0.6):
+        slopes, bias = d.tensor(a.heads, scale=0.1, layouts=[None]), d.tensor(a.rows, a.cols, layouts=[None])
+        forms = (
+            "(s / 2).tanh() * 2",
+            f"s + {slopes}[h] * (j - i) / 16",
+            f"s + {bias}[i, j]",
+            f"s * {slopes}[h] + {bias}[0, j]",
+        )
+        score_mod = f"lambda s, b, h, i, j: {d.pick(*forms)}"
+    blocks = blocks and d.given(blocks)
+    found = d.let(
+        f"flex({a.q}, {k}, {v}, {score_mod}, {blocks})",
+        f"dense_attention({a.q}, {k}, {v}, allowed_by({blocks}, {a.q}, {k}), {score_mod})",
+    )
+    statistics = [d.let(f"{found}[{n}].clamp(min=-100)") for n in ((1,) if d.device == "cpu" else (1, 2))]
+    return [(d.let(f"{found}[0]"), a.shape), *statistics]
+
+
+MOTIFS = {scaled_dot_product: 1, written_out: 1, flex: 1}

@@ -1,0 +1,174 @@
+"""Matrix products, with the work before and after them that a kernel may take in."""
+
+import torch
+
+ROWS = (2, 150), (16, 12000)
+COLS = (2, 90), (24, 3000)
+INNER = (2, 100), (16, 2500)
+
+
+def _sizes(d, multiple=None):
+    if d.chance(0.2):  # few tiles and a long inner axis, which is split
+        return [
+            d.size((2, 20), (2, 128)),
+            d.size((2, 40), (32, 2000), multiple),
+            d.size((300, 1200), (2000, 20000), multiple),
+        ]
+    return [d.size(*ROWS), d.size(*COLS, multiple), d.size(*INNER, multiple)]
+
+
+def _epilogue(d, y, *shape):
+    """Some of: the product itself, the last of a few pointwise ops, and a reduction of its rows."""
+    results, (*rows, cols) = [(y, shape)] * d.chance(0.2), shape
+    for _ in range(d.pick(0, 1, 1, 2)):
+        other = d.pick([cols], [cols], shape, [*rows, 1])
+        y = d.activated(y) if d.chance(0.6) else d.let(f"{y} {d.pick('+', '*')} {d.tensor(*other)}")
+    if d.chance(0.6):
+        return [*results, (y, shape)]
+    forms = (
+        *(f"{y}.{op}(-1)" for op in ("sum", "logsumexp", "softmax", "cumsum")),
+        *(f"{y}.detach().amax(-1)", f"{y}.sum(-2)", f"F.rms_norm({y}, [{cols}])", f"F.layer_norm({y}, [{cols}])"),
+        f"{y}.to(WIDE).log_softmax(-1).gather(-1, {d.indices(cols, *rows, 1)})",
+        f"torch.zeros_like({y}, dtype=WIDE).index_add(0, {d.indices(rows[0], rows[0])}, {y}.to(WIDE))",
+        f"{y}[..., 1:] * {y}[..., :-1]",
+    )
+    return [*results, *[(y, shape)] * d.chance(0.2), d.let(d.pick(*forms))]
+
+
+def linear(d):
+    m, n, k = _sizes(d)
+    x, w, bias = d.operand(m, k), d.weight(n, k, inner=k), d.tensor(n)
+    factors = f"beta={d.pick(0, 1, 0.5)}, alpha={d.pick(1, 2, -0.25)}"
+    forms = f"{x} @ {w}.T", f"F.linear({x}, {w}, {bias})", f"torch.addmm({d.tensor(m, n)}, {x}, {w}.T, {factors})"
+    return _epilogue(d, d.let(d.pick(*forms)), m, n)
+
+
+def batched(d):
+    b, m, n, k = (
+        d.size((2, 3), (2, 40)),
+        d.size((2, 50), (8, 600)),
+        d.size((2, 50), (8, 600)),
+        d.size((2, 50), (8, 600)),
+    )
+    x, w = d.operand(b, m, k), d.weight(b, k, n, inner=k)
+    forms = f"{x} @ {w}", f"{x} @ {w}[0]", f"{x}[0] @ {w}", f"torch.baddbmm({d.tensor(m, n)}, {x}, {w})"
+    return _epilogue(d, d.let(d.pick(*forms, f"torch.einsum('bmk,bkn->bnm', {x}, {w}).mT")), b, m, n)
+
+
+def siblings(d):
+    """Products that share an operand, or a result."""
+    (m, n, k), rank = _sizes(d), d.pick(4, 8, 16, 24)
+    x, up, gate = d.operand(m, k), d.weight(n, k, inner=k), d.weight(n, k, inner=k)
+    forms = (
+        f"F.silu({x} @ {gate}.T) * ({x} @ {up}.T)",
+        f"{x} @ {up}.T + {x} @ {d.weight(k, rank, inner=k)} @ {d.weight(rank, n, inner=rank)}",
+        f"{x} @ {up}.T - {d.operand(m, k)} @ {gate}.T",
+        f"torch.mul(*({x} @ torch.cat([{up}, {gate}]).T).chunk(2, -1))",
+    )
+    return [*_epilogue(d, d.let(d.pick(*forms)), m, n), *[(d.let(f"{x} @ {gate}.T"), (m, n))] * d.chance(0.3)]
+
+
+def two_layers(d):
+    """Odd widths are padded for the library."""
+    m, hidden, k = d.size((2, 60), (256, 6000)), d.size((2, 70), (200, 3000)), d.size((2, 60), (200, 1500))
+    x = d.tensor(m, k)
+    y = d.activated(d.let(f"F.linear({x}, {d.weight(hidden, k, inner=k)}, {d.tensor(hidden)})"))
+    return [(y, (m, hidden)), *_epilogue(d, d.let(f"{y} @ {d.weight(hidden, k, inner=hidden)} + {x}"), m, k)]
+
+
+def one_token(d):
+    """A norm, projections of one row or a few, and a rotation into a cache."""
+    m, half, k = d.pick(1, 1, 1, 2, 16), d.size((2, 40), (64, 2048)), d.size((8, 300), (256, 6000))
+    x = d.let(f"F.rms_norm({d.tensor(m, k)}, [{k}], {d.tensor(k)})") if d.chance(0.6) else d.operand(m, k)
+    q, other = (d.let(f"F.linear({x}, {d.weight(f'2 * {half}', k, inner=k)})") for _ in range(2))
+    cos, sin = d.tensor(f"2 * {half}"), d.tensor(f"2 * {half}")
+    rotated = d.let(f"{q} * {cos} + torch.cat([-{q}[:, {half} :], {q}[:, : {half}]], -1) * {sin}")
+    cache, slots = d.tensor(40, f"2 * {half}", grad=False), d.given(f"torch.randperm(40)[:{m}]")
+    stored = d.let(f"{cache}.index_copy_(0, {slots}, {rotated}.detach()).sum(0)") if d.chance(0.4) else rotated
+    return [stored, *_epilogue(d, other, m, f"2 * {half}")]
+
+
+def packed_weights(d):
+    m, n, k = d.pick(1, 1, 4, 16, 70), d.size((2, 60), (64, 4000)), d.size((64, 256), (256, 4096), multiple=64)
+    scales = d.tensor(n, f"{k} // 32", scale=f"0.2 * {k} ** -0.5", grad=False)
+    way = d.pick("int8", "nibbles", "halves", "words", "table")
+    count, dtype = {"int8": (1, "int8"), "words": (8, "int32")}.get(way, (2, "uint8"))
+    bounds = {"int8": "-8, 8", "uint8": "256", "int32": "-(2**31), 2**31 - 1"}[dtype]
+    packed = d.given(f"torch.randint({bounds}, [{n}, {k} // {count}], dtype=torch.{dtype})")
+    nibbles = f"torch.stack([{packed} & 15, {packed} >> 4], -1).flatten(1)"
+    w = {
+        "int8": f"{packed}.to(WORK)",
+        "nibbles": f"{nibbles}.to(WORK) - 8",
+        "halves": f"torch.cat([{packed} & 15, {packed} >> 4], -1).to(WORK) - 8",
+        "words": f"({packed}[..., None] >> torch.arange(0, 32, 4, device=DEVICE) & 15).flatten(1).to(WORK) - 8",
+        "table": f"{d.tensor(16, scale=4, grad=False, layouts=[None])}[{nibbles}.long()]",
+    }[way]
+    w = d.let(f"({d.let(w)}.unflatten(1, (-1, 32)) * {scales}[..., None]).flatten(1)")
+    return _epilogue(d, d.let(f"F.linear({d.tensor(m, k)}, {w})"), m, n)
+
+
+def fp8(d):
+    """Quantising takes only exact ops, so its bytes are eager's."""
+    d.dtype, d.trains = torch.bfloat16, False
+    (m, n, k), by_rows = _sizes(d, multiple=16), d.chance(0.6) and d.device != "cpu"
+    x, w = d.tensor(m, k, layouts=[None]), d.given(f"randn([{n}, {k}], FP8)")
+    scale = d.let(f"{x}.abs().amax({1 if by_rows else (0, 1)}, keepdim=True).float() / 256")
+    small = d.let(f"({x}.bfloat16() / {scale}).clamp(-448, 448).to(FP8)")
+    other = d.given(f"(torch.rand(1, {n if by_rows else 1}) + 0.5) * {k} ** -0.5")
+    bias = d.tensor(n, layouts=[None]) if d.chance(0.5) else None
+    code = f"torch._scaled_mm({small}, {w}.T, {scale}, {other}, {bias}, out_dtype=WORK)"
+    y = d.let(code, f"({small}.to(WIDE) @ {w}.to(WIDE).T * {scale} * {other} + {bias or 0}).to(WORK)")
+    return [*_epilogue(d, y, m, n), *[d.let(f"{small}.view(torch.uint8)")] * d.chance(0.3)]
+
+
+def int8(d):
+    m, n, k = d.size((17, 100), (17, 8000), least=17), d.size(*COLS, multiple=8), d.size(*INNER, multiple=8)
+    a, b = (d.given(f"torch.randint(-128, 128, {shape}, dtype=torch.int8)") for shape in (d.shape(m, k), d.shape(n, k)))
+    y = d.let(f"torch._int_mm({a}, {b}.T)", f"({a}.double() @ {b}.double().T).int()")
+    return _epilogue(d, d.let(f"({y} * {d.tensor(m, 1, dtype='WIDE', scale=f'2e-4 * {k} ** -0.5')}).to(WORK)"), m, n)
+
+
+def experts(d):
+    d.dtype, d.trains = torch.bfloat16, False
+    count, n, k = d.pick(2, 4, 7), d.size((8, 64), (64, 1500), multiple=8), d.size((8, 64), (64, 1500), multiple=8)
+    m, way = d.size((16, 120), (256, 16000), multiple=8), d.pick("rows", "rows", "inner", "chosen")
+    w = d.weight(count, n, k, inner=k, layouts=[None, "transposed"])
+    if way == "chosen":
+        return _epilogue(d, d.let(f"torch.einsum('tk,tnk->tn', {d.tensor(3, k)}, {w}[{d.indices(count, 3)}])"), 3, n)
+    if way == "inner":
+        a, b, ends = (
+            d.tensor(m, k, layouts=[None]),
+            d.weight(m, n, inner=m, layouts=[None]),
+            d.given(f"group_ends({count}, {m}, 8)"),
+        )
+        return _epilogue(
+            d, d.let(f"torch._grouped_mm({a}.T, {b}, {ends})", f"by_inner_groups({a}.T, {b}, {ends})"), count, k, n
+        )
+    x, turned = d.tensor(m, k, layouts=[None]), d.tensor(k, m, layouts=[None])
+    x, ends = (
+        d.let(d.pick(x, f"{turned}.T.contiguous()", f"{x}[{d.indices(m, m)}]")),
+        d.given(f"group_ends({count}, {m})"),
+    )
+    return _epilogue(d, d.let(f"torch._grouped_mm({x}, {w}.mT, {ends})", f"by_row_groups({x}, {w}.mT, {ends})"), m, n)
+
+
+def head_and_loss(d):
+    """At the large sizes its logits are made a chunk at a time, unless something else needs them."""
+    d.trains, d.dynamic = True, d.dynamic and not d.is_large
+    m, classes, k = (
+        d.size((8, 60), (4096, 5000)),
+        d.size((5, 90), (32768, 36000)),
+        d.size((8, 32), (32, 128), multiple=8),
+    )
+    logits = d.let(f"F.linear({d.tensor(m, k)}, {d.weight(classes, k, inner=k)}, {d.pick(None, d.tensor(classes))})")
+    wide = d.let(d.pick(logits, f"{logits}.to(WIDE)", f"{logits}.to(WIDE)", f"(({logits} / 3).tanh() * 3).to(WIDE)"))
+    target = d.given(f"torch.randint({classes}, [{m}]).masked_fill(torch.rand({m}) < {d.pick(0, 0.3, 0.3, 2)}, -100)")
+    setting = d.pick("", "", "reduction='sum'", "reduction='none'", "label_smoothing=0.1")
+    loss = d.let(f"F.cross_entropy({wide}, {target}, {setting})")
+    factor = d.pick(1, 1 / 1024, f"(1 / ({target} >= 0).sum())")
+    return [d.let(f"({loss}.to(WIDE) * {factor}).reshape(-1)"), *[d.let(f"{logits}[:, :8]")] * d.chance(0.15)]
+
+
+# With their weights.
+MOTIFS = {linear: 12, batched: 4, siblings: 4, two_layers: 3, one_token: 3, packed_weights: 3, fp8: 3, int8: 1}
+MOTIFS |= {experts: 3, head_and_loss: 1}
