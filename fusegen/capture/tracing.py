@@ -15,7 +15,7 @@ from fusegen.capture.boundary.eager_calls import (
     refuses_inputs,
 )
 from fusegen.capture.boundary.global_state import settings_read_by
-from fusegen.capture.boundary.precompiled import Precompiled, entry_store
+from fusegen.capture.boundary.precompiled import Precompiled, entry_store, globals_of
 from fusegen.capture.decompositions.table import OpSupport, decompositions
 from fusegen.capture.saving import choose_saved, with_unrepeatable_saved
 from fusegen.config import Options
@@ -105,7 +105,7 @@ def trace(
     inputs = [*aot_autograd.attributes_of(graph).values(), *example_inputs]
     checks = call_checks(graph, inputs, mutated, name)
     call = checks.around(compiled, in_eager)
-    return Precompiled(call, entries, checks) if is_precompiling() else call
+    return Precompiled(call, entries, checks, globals_of(graph, example_inputs)) if is_precompiling() else call
 
 
 def trace_whole(

@@ -1,15 +1,21 @@
-"""Lets `torch.compiler.save_cache_artifacts` carry our cache entries.
+"""Reaches into the files in which PyTorch carries compiled code.
 
-They travel as AOTAutograd's own. With a type of ours, loading would fail in a process that had not imported fusegen.
+In those of `save_cache_artifacts`, our cache entries travel as AOTAutograd's own. With a type of ours, loading would
+fail in a process that had not imported fusegen. Those of `aot_compile` gain a checksum.
 """
 
 import contextlib
+import functools
+import hashlib
 import os
 import stat
 import sys
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def _autograd_cache() -> Any:
@@ -39,3 +45,30 @@ def received(key: str) -> Iterator[bytes]:
                 content = path.read_bytes()
                 if module.sha256_hash(content) == path.name and _is_our_own(path) and _is_our_own(path.parent):
                     yield content
+
+
+@functools.cache
+def append_checksums(kind: type) -> None:
+    """The file of each function that `aot_compile` made into a `kind` ends with its digest. pickle stops before it."""
+    from torch._dynamo.aot_compile import AOTCompiledFunction
+
+    stock = AOTCompiledFunction.serialize.__func__  # type: ignore[attr-defined]
+
+    def serialize(cls: type, fn: Any, *args: Any, **kwargs: Any) -> Any:
+        result = stock(cls, fn, *args, **kwargs)
+        if isinstance(fn._artifacts.compiled_fn, kind):
+            result.serialized_data += hashlib.sha256(result.serialized_data).digest()
+        return result
+
+    AOTCompiledFunction.serialize = classmethod(serialize)  # type: ignore[method-assign, assignment]
+
+
+def is_loading_a_damaged_file() -> bool:
+    """A backend is handed only its own part. It may be imported too late to patch, so this looks up the stack."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__") == "torch._dynamo.aot_compile" and frame.f_code.co_name == "deserialize":
+            if getattr(frame.f_locals.get("cls"), "__name__", None) != "AOTCompiledFunction":
+                return False  # a module's file, which holds several
+            data = memoryview(frame.f_locals["data"])
+            return hashlib.sha256(data[:-_DIGEST_BYTES]).digest() != data[-_DIGEST_BYTES:]
+    return False

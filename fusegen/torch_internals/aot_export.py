@@ -11,13 +11,21 @@ import torch
 import torch.fx.experimental._config
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.source import LocalSource
+from torch._dynamo.source import LocalSource, is_from_global_source
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from fusegen.torch_internals.aot_autograd import run_aot_autograd
 
 METADATA_CHECK = torch.ops.aten._assert_tensor_metadata.default
+
+
+def global_name(placeholder: fx.Node) -> str | None:
+    """For an input of Dynamo's graph that is reached through a global, the expression that reaches it."""
+    source = getattr(placeholder, "_dynamo_source", None)
+    if source is None or not is_from_global_source(source):
+        return None
+    return re.sub(r"^G\['(\w+)'\]", r"\1", source.name)
 
 
 def bounds_of(values: Any) -> tuple[int, int | None]:

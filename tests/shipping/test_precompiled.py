@@ -1,5 +1,7 @@
 """PyTorch's own ways to carry compiled code to another machine."""
 
+import io
+import struct
 from unittest import mock
 
 import pytest
@@ -29,6 +31,8 @@ def precompiled(fn, *args):
 
 FRESH = """
 import json, sys, torch
+import io
+import struct
 from unittest import mock
 torch.set_num_threads(1)
 torch.compiler.load_cache_artifacts(open("artifacts", "rb").read())
@@ -87,3 +91,56 @@ def test_what_a_precompiled_function_refuses(tmp_path, monkeypatch):
         torch.compiler.load_compiled_function(file)
     with pytest.raises(RuntimeError, match="holds Python objects"):
         precompiled(branch, base).save_compiled_function(str(path))
+
+
+GAIN = torch.ones(8)
+
+
+def gained(x):
+    return x * GAIN * 1.2345
+
+
+def saved(compiled, folder):
+    compiled.save_compiled_function(str(folder / "function"))
+    return (folder / "function").read_bytes()
+
+
+def test_a_global_tensor_is_held_to_what_was_compiled(tmp_path, monkeypatch):
+    monkeypatch.setitem(globals(), "GAIN", torch.randn(8))
+    data = saved(precompiled(gained, x := torch.randn(4, 8)), tmp_path)
+
+    def loaded_with(gain):
+        return torch.compiler.load_compiled_function(io.BytesIO(data), f_globals=globals() | {"GAIN": gain})
+
+    torch.testing.assert_close(loaded_with(gain := torch.randn(8))(x), x * gain * 1.2345)
+    others = {
+        "strides": torch.randn(8, 2)[:, 0],
+        "dtype": gain.double(),
+        "shape": gain[:1],
+        "requires_grad": gain.clone().requires_grad_(),
+        "device": gain.to("meta"),
+        "conjugate, negative": torch._neg_view(gain),
+        "type": 2.0,
+    }
+    for fact, other in others.items():
+        with pytest.raises(RuntimeError, match=f"the global GAIN had the {fact}"):
+            loaded_with(other)(x)
+
+
+def test_a_tensor_in_a_closure_is_held_to_what_was_compiled():
+    gain, x = torch.randn(8), torch.randn(4, 8)
+    compiled = precompiled(lambda x: x * gain, x)
+    torch.testing.assert_close(compiled(x), x * gain)
+    gain.data = torch.randn(8, 2)[:, 0]
+    with pytest.raises(RuntimeError, match="gain"):
+        compiled(x)
+
+
+def test_a_damaged_function_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setitem(globals(), "GAIN", torch.full((8,), 7.125))
+    data = saved(precompiled(gained, torch.randn(4, 8)), tmp_path)
+    for number in (1.2345, 7.125):  # in a kernel, and in a tensor that PyTorch pickles
+        constant = struct.pack("f", number)
+        assert constant in data
+        with pytest.raises(RuntimeError, match="is damaged"):
+            torch.compiler.load_compiled_function(io.BytesIO(data.replace(constant, struct.pack("f", 2))))
