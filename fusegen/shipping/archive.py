@@ -6,9 +6,10 @@ Every later fusegen must read format 1, so its keys are never renamed, and their
 import contextlib
 import json
 import os
+import struct
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,14 +24,17 @@ from fusegen.runtime.files import replacing
 from fusegen.runtime.triton.driver import Binary
 from fusegen.runtime.triton.launch import Settings
 from fusegen.runtime.triton.worker import Card, Variant
+from fusegen.shipping import checksum
 from fusegen.shipping.plain import from_json, to_json
 from fusegen.torch_internals.tensors import storage_id_of
 
 FORMAT, VERSION = "fusegen", 1
 MANIFEST, BUILDS, LIBRARY = "manifest.json", "built/index.json", "built/library.so"
+REPLAY = "built/replay.json"
 CHUNK_BYTES = 2**24
-# What a damaged zip raises. A changed bit can ask for a password, or for an unknown method of compression.
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, OSError, ValueError, TypeError, NotImplementedError)
+# What a damaged zip raises. A changed bit can ask for a later version of the zip format.
+_DAMAGE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, LookupError, OSError, OverflowError, ValueError)
+_DAMAGE += (TypeError, NotImplementedError)  # type: ignore[assignment]
 
 
 class LoadError(RuntimeError):
@@ -38,6 +42,8 @@ class LoadError(RuntimeError):
 
 
 class Saved(NamedTuple):
+    """One program. A file may hold variants of it, for calls that take another path through the module."""
+
     artifact: Artifact
     weights: Mapping[str, Tensor]  # the wrapper's first inputs
     signature: Mapping[str, Any]  # of the call, as `inputs.py` and `structures.py` read it
@@ -81,37 +87,40 @@ def _read_tensors(file: zipfile.ZipFile, described: Mapping[str, Any], read: dic
                 raise EOFError(f"{data} ends early")
             read[data] = memory.to(facts["device"]).untyped_storage()
         tensor = torch.empty(0, dtype=from_json(facts["dtype"]), device=facts["device"])
+        last = facts["offset"] + sum((n - 1) * step for n, step in zip(facts["shape"], facts["strides"], strict=True))
+        if all(facts["shape"]) and (last + 1) * tensor.itemsize > read[data].nbytes():  # `set_` would enlarge it
+            raise EOFError(f"{data} is too short for {name}")
         tensors[name] = tensor.set_(read[data], facts["offset"], facts["shape"], facts["strides"])
     return tensors
 
 
-def _write_builds(file: zipfile.ZipFile, builds: Builds, replay: Replay | None) -> None:
+def _write_builds(file: zipfile.ZipFile, folder: str, builds: Builds, replay: Replay | None) -> None:
     kernels = {}
     for name, built in builds.kernels.items():
         binaries = []
         for number, ((variant, card), binary) in enumerate(sorted(built.binaries.items())):
-            file.writestr(_member(path := f"built/{name}.{number}.cubin"), binary.image)
+            file.writestr(_member(path := f"{folder}built/{name}.{number}.cubin"), binary.image)
             binaries.append([variant, card, binary._asdict() | {"image": path}])
         kernels[name] = [built.parameters, built.settings._asdict(), binaries]
-    file.writestr(_member(LIBRARY), builds.library)
+    file.writestr(_member(folder + LIBRARY), builds.library)
     index = {"kernels": kernels, "instruction_sets": builds.instruction_sets}
-    file.writestr(_member(BUILDS), json.dumps(to_json(index)))
-    file.writestr(_member("built/replay.json"), json.dumps(to_json(replay and replay._asdict())))
+    file.writestr(_member(folder + BUILDS), json.dumps(to_json(index)))
+    file.writestr(_member(folder + REPLAY), json.dumps(to_json(replay and replay._asdict())))
 
 
-def _read_builds(file: zipfile.ZipFile) -> Builds:
-    index, kernels = from_json(json.loads(file.read(BUILDS))), {}
+def _read_builds(file: zipfile.ZipFile, folder: str) -> Builds:
+    index, kernels = from_json(json.loads(file.read(folder + BUILDS))), {}
     for name, (parameters, settings, listed) in index["kernels"].items():
         binaries = {
             (Variant(*variant), Card(*card)): Binary(**binary | {"image": file.read(binary["image"])})
             for variant, card, binary in listed
         }
         kernels[name] = Built(parameters, Settings(**settings), binaries)
-    return Builds(platform_facts(), kernels, file.read(LIBRARY), index["instruction_sets"])
+    return Builds(platform_facts(), kernels, file.read(folder + LIBRARY), index["instruction_sets"])
 
 
-def _read_replay(file: zipfile.ZipFile) -> Replay | None:
-    fields = from_json(json.loads(file.read("built/replay.json")))
+def _read_replay(file: zipfile.ZipFile, folder: str) -> Replay | None:
+    fields = from_json(json.loads(file.read(folder + REPLAY)))
     if fields and fields.keys() != Replay()._asdict().keys():
         return Replay("it was saved by another version of fusegen")
     return Replay(**fields) if fields else None
@@ -128,24 +137,36 @@ def _replacing(path: Path) -> Iterator[Any]:
             os.chmod(file.name, path.stat().st_mode & 0o777)
 
 
-def write(path: Path, saved: Saved) -> None:
-    artifact, written = saved.artifact, dict[int, str]()
+def _write_program(file: zipfile.ZipFile, folder: str, saved: Saved, written: dict[int, str]) -> dict[str, Any]:
+    artifact = saved.artifact
     assert artifact.builds
-    with _replacing(path.resolve()) as stream, zipfile.ZipFile(stream, "w") as file:
-        for name, source in artifact.files.items():
-            file.writestr(_member(name), source)
-        _write_builds(file, artifact.builds, artifact.replay)
-        manifest = {
-            "format": FORMAT,
-            "version": VERSION,
-            "platform": saved.platform,
-            "sources": [*artifact.files],
-            "launches": [[name, str(device), arguments] for name, device, arguments in artifact.expected],
-            "weights": _write_tensors(file, saved.weights, written),
-            "constants": _write_tensors(file, artifact.constants, written),
-            "signature": saved.signature,
-        }
-        file.writestr(_member(MANIFEST), json.dumps(manifest))
+    for name, source in artifact.files.items():
+        file.writestr(_member(folder + name), source)
+    _write_builds(file, folder, artifact.builds, artifact.replay)
+    return {
+        "sources": [*artifact.files],
+        "launches": [[name, str(device), arguments] for name, device, arguments in artifact.expected],
+        "weights": _write_tensors(file, saved.weights, written),
+        "constants": _write_tensors(file, artifact.constants, written),
+        "signature": saved.signature,
+    }
+
+
+def _folder(number: int) -> str:
+    return f"variants/{number}/" if number else ""
+
+
+def write(path: Path, programs: Sequence[Saved]) -> None:
+    written: dict[int, str] = {}
+    with _replacing(path.resolve()) as stream:
+        with zipfile.ZipFile(stream, "w") as file:
+            first, *others = (_write_program(file, _folder(n), saved, written) for n, saved in enumerate(programs))
+            manifest = {"format": FORMAT, "version": VERSION, "platform": programs[0].platform, **first}
+            file.writestr(_member(MANIFEST), json.dumps(manifest | ({"variants": others} if others else {})))
+            file.comment = checksum.BLANK
+        stream.flush()
+        with open(stream.name, "r+b") as finished:
+            checksum.fill_in(finished)
 
 
 def _manifest(file: zipfile.ZipFile, path: Path) -> dict[str, Any]:
@@ -160,28 +181,39 @@ def _manifest(file: zipfile.ZipFile, path: Path) -> dict[str, Any]:
     return manifest
 
 
-def _contents(file: zipfile.ZipFile, manifest: Mapping[str, Any]) -> Saved:
+def _read_programs(file: zipfile.ZipFile, manifest: Mapping[str, Any]) -> Iterator[Saved]:
     storages: dict[str, Any] = {}
-    artifact = Artifact(
-        {name: file.read(name).decode() for name in manifest["sources"]},
-        _read_tensors(file, manifest["constants"], storages),
-        [(name, torch.device(device), tuple(arguments)) for name, device, arguments in manifest["launches"]],
-        _read_replay(file),
-        entry=Entry(has_calls=True),
-        builds=_read_builds(file) if manifest["platform"] == platform_facts() else None,
-    )
-    weights = _read_tensors(file, manifest["weights"], storages)
-    return Saved(artifact, weights, manifest["signature"], manifest["platform"])
+    for number, program in enumerate([manifest, *manifest.get("variants", ())]):
+        folder = _folder(number)
+        artifact = Artifact(
+            {name: file.read(folder + name).decode() for name in program["sources"]},
+            _read_tensors(file, program["constants"], storages),
+            [(name, torch.device(device), tuple(arguments)) for name, device, arguments in program["launches"]],
+            _read_replay(file, folder),
+            entry=Entry(has_calls=True),
+            builds=_read_builds(file, folder) if manifest["platform"] == platform_facts() else None,
+        )
+        weights = _read_tensors(file, program["weights"], storages)
+        yield Saved(artifact, weights, program["signature"], manifest["platform"])
 
 
-def read(path: Path) -> Saved:
-    """The zip's checksums are checked as its members are read."""
+def _check_directory(file: zipfile.ZipFile, size: int) -> None:
+    """zipfile believes it, and checks a member's checksum only on reaching what it takes for the member's end."""
+    for member in file.infolist():
+        is_stored = member.compress_type == zipfile.ZIP_STORED
+        is_known = (is_stored or member.compress_type == zipfile.ZIP_DEFLATED) and not member.flag_bits & 1
+        if not is_known or member.compress_size > size or (is_stored and member.file_size != member.compress_size):
+            raise zipfile.BadZipFile(f"the directory's entry for {member.filename} is wrong")
+
+
+def read(path: Path) -> list[Saved]:
+    """The members' own checksums are checked as they are read."""
     with open(path, "rb") as stream:
         try:
             with zipfile.ZipFile(stream) as file:
-                if any(member.flag_bits & 1 for member in file.infolist()):
-                    raise zipfile.BadZipFile("it asks for a password")
-                return _contents(file, _manifest(file, path))
+                checksum.check(stream, file)
+                _check_directory(file, os.fstat(stream.fileno()).st_size)
+                return [*_read_programs(file, _manifest(file, path))]
         except _DAMAGE as error:
             problem = f"{path} is damaged or cut short, or was not written by fusegen.save"
             raise LoadError(f"{problem} ({type(error).__name__}: {error})") from error

@@ -1,6 +1,7 @@
 """Reads an ExportedProgram: its weights, the signature of a call, and a flat graph that mutates in place."""
 
 import itertools
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,14 +13,84 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from fusegen.capture.attention.simplify import name_of
 from fusegen.shipping import structures
-from fusegen.shipping.inputs import dense_strides
+from fusegen.shipping.inputs import dense_strides, order_of, pattern_of
 from fusegen.shipping.plain import from_json, to_json
+from fusegen.shipping.state import memory_of
 from fusegen.torch_internals.aot_export import METADATA_CHECK, Tracing, assume_guards, bounds_of
 from fusegen.torch_internals.operators import FakeTensor
-from fusegen.torch_internals.trees import parts_of, tree_unflatten
+from fusegen.torch_internals.trees import parts_of, tree_leaves, tree_unflatten
 
+aten = torch.ops.aten
 _WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 DEFAULT_HINT = 64  # for a program that has lost its example's sizes
+
+
+class Exported(NamedTuple):
+    """A program, and what its trace assumed of a call but export does not record."""
+
+    program: ExportedProgram
+    names: Mapping[str, str] | None = None  # the weights to keep, by target, with the user's names for them
+    tests: Sequence[tuple[torch.SymBool, bool]] = ()  # of sizes in Python, with their outcomes
+    unsaved: Sequence[str] = ()  # the Python state that a call changes, and the program does not
+    unread: Sequence[str] = ()  # the tensor attributes that a call replaces without reading them
+    excluded: Sequence[Any] = ()  # symbols that must not be 1
+    identities: tuple[Sequence[int], list[list[int]]] | None = None  # inputs, and the `pattern_of` each call it serves
+    ordered_keywords: Sequence[str] | None = None  # set if dicts, and these keyword arguments, must keep their order
+
+    def assumptions(self) -> list[Any]:
+        """What must hold of the program's symbols."""
+        found = [test.node.expr if outcome else sympy.Not(test.node.expr) for test, outcome in self.tests]
+        found += [sympy.Ne(size.node.expr, 1) for size in _squeezed_sizes(self.program)]
+        found += [sympy.Ne(symbol, 1) for symbol in self.excluded]
+        return [test for test in dict.fromkeys(found) if getattr(test, "free_symbols", None)]
+
+
+def _squeezed_sizes(program: ExportedProgram) -> Iterator[torch.SymInt]:
+    """`squeeze` keeps a dynamic dimension, and records no guard."""
+    graphs = [module.graph for module in program.graph_module.modules() if isinstance(module, fx.GraphModule)]
+    for node in (node for graph in graphs for node in graph.nodes):
+        if str(node.target).startswith("aten.squeeze") and isinstance(source := node.args[0].meta.get("val"), Tensor):
+            dims = tree_leaves([node.args[1:], node.kwargs.get("dim", [])]) or range(source.dim())
+            yield from (source.shape[d] for d in dims if source.dim() and isinstance(source.shape[d], torch.SymInt))
+
+
+def user_inputs(program: ExportedProgram) -> list[fx.Node]:
+    """One for each leaf of the arguments, be it a constant."""
+    pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    return [node for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
+
+
+def _layout(example: Tensor) -> Any:
+    """Equal for tensors of one storage that are the same view of it."""
+    if example.layout is not torch.strided:
+        return object()
+    return str((example.storage_offset(), example.shape, example.stride(), example.dtype, example.device))
+
+
+def as_exported(program: ExportedProgram) -> Exported:
+    """A program of the user's. Where its example had one tensor twice, its graph reads only one of them."""
+    nodes, inputs = program.graph.find_nodes(op="placeholder"), user_inputs(program)
+    examples = tree_leaves(program.example_inputs or ())
+    if len(examples) == len(inputs):
+        state = {**program.state_dict, **program.constants}
+        values = [state.get(spec.target) for spec in program.graph_signature.input_specs]
+        given = dict(zip(nodes, values, strict=True)) | dict(zip(inputs, examples, strict=True))
+    else:
+        given = {node: node.meta.get("val") for node in nodes}
+    twins: dict[Any, list[fx.Node]] = {}
+    for node in nodes:
+        if isinstance(example := given[node], Tensor):
+            twins.setdefault((memory_of(example), _layout(example)), []).append(node)
+    firsts: dict[int, fx.Node] = {}
+    for group in twins.values():
+        if len(group) > 1 and group[-1] in inputs and not all(node.users for node in group):
+            if group[0] not in inputs:
+                raise ValueError(
+                    f"fusegen cannot save a program whose example for {group[-1].name} was its own weight "
+                    f"{group[0].name}. Export it with a copy"
+                )
+            firsts |= {inputs.index(node): group[0] for node in group}
+    return Exported(program, identities=([*firsts], [pattern_of([*firsts.values()])]) if firsts else None)
 
 
 class Flat(NamedTuple):
@@ -35,13 +106,15 @@ def _check_plain(tensor: Any, name: str) -> None:
         raise ValueError(f"fusegen can save only plain, dense tensors on the CPU or a GPU, which {name} is not")
 
 
-def _weights(program: ExportedProgram) -> dict[str, tuple[str, Tensor]]:
+def _weights(exported: Exported) -> dict[str, tuple[str, Tensor]]:
     """By placeholder."""
+    program = exported.program
     state, found = {**program.state_dict, **program.constants}, {}
     for spec in program.graph_signature.input_specs:
         if spec.kind in _WEIGHTS:
-            _check_plain(state[spec.target], spec.target)
-            found[spec.arg.name] = spec.target, state[spec.target].detach().resolve_conj().resolve_neg()
+            if name := spec.target if exported.names is None else exported.names.get(spec.target):
+                _check_plain(state[spec.target], name)
+                found[spec.arg.name] = name, state[spec.target].detach().resolve_conj().resolve_neg()
         elif spec.kind != InputKind.USER_INPUT:
             raise ValueError(f"fusegen cannot save a program with an input of the kind {spec.kind.name}")
     return found
@@ -75,11 +148,7 @@ class _Sizes:
         if not isinstance(example, Tensor):
             return {"size": self.describe(example)}
         _check_plain(example, name)
-        strides = [n if type(n) is int else n.node.hint for n in example.stride()]
-        order = list(range(example.dim()))
-        if all(strides):  # such as channels last. A broadcast example says nothing of the order
-            order.sort(key=lambda dim: -strides[dim])
-        shape = [*map(self.describe, example.shape)]
+        shape, order = [*map(self.describe, example.shape)], order_of(example)
         return {"dtype": to_json(example.dtype), "device": str(example.device), "shape": shape, "order": order}
 
     def _symbolic(self, size: Any) -> Any:
@@ -99,15 +168,34 @@ def _leaves(values: Sequence[Any]) -> Iterator[structures.Tree]:
     return ({"slot": next(slots)} if isinstance(value, fx.Node) else {"value": to_json(value)} for value in values)
 
 
+def _assignments(program: ExportedProgram) -> list[fx.Node]:
+    """The copies that export appends for `self.buffer = value`. They bear the value's metadata, not their own."""
+    found = []
+    for node in reversed([*program.graph.nodes][:-1]):
+        if node.target is not aten.copy_.default or node.users or node.args[0].op != "placeholder":
+            break
+        if node.meta.get("torch_fn") != node.args[1].meta.get("torch_fn") or "copy_" in str(node.meta.get("torch_fn")):
+            break
+        old, new = (argument.meta["val"] for argument in node.args)
+        if (str(old.shape), old.dtype, old.device) != (str(new.shape), new.dtype, new.device):
+            raise ValueError(f"fusegen cannot save a program that gives {node.args[0].name} another shape or dtype")
+        found.append(node)
+    return found
+
+
 def _flat_graph(program: ExportedProgram, weights: Mapping[str, Any]) -> tuple[fx.GraphModule, list[Any], list[Any]]:
     """The graph, and the user's inputs and outputs, each as a node of the program or as a constant."""
     graph, specs = fx.Graph(), program.graph_signature.output_specs
     placeholders = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
-    values = {node: node.meta.get("val") for name, node in placeholders.items() if name not in weights}
+    values = {node: node.meta.get("val") for node in user_inputs(program)}
     inputs = [node if isinstance(value, Tensor | torch.SymInt) else value for node, value in values.items()]
     kept = [*(placeholders[name] for name in weights), *(node for node in inputs if isinstance(node, fx.Node))]
-    copies: dict[Any, Any] = values | {node: graph.placeholder(node.name) for node in kept}
-    for node in program.graph.nodes:
+    names = {key: re.sub(r"\W+", "_", f"{key[0]}_{name}").strip("_") for key, (name, _) in weights.items()}
+    copies: dict[Any, Any] = values | {node: graph.placeholder(names.get(node.name, node.name)) for node in kept}
+    for node in graph.nodes:
+        node.target = node.name  # which is unique, unlike the names of `a.b` and `a_b`
+    assignments, buffers = _assignments(program), dict(copies)
+    for node in (node for node in program.graph.nodes if node not in assignments):
         # Checks of dtypes are made on entry. In the graph they would force their tensors into memory.
         if node.op not in ("placeholder", "output") and node.target is not METADATA_CHECK:
             copies[node] = graph.node_copy(node, copies.__getitem__)
@@ -119,9 +207,15 @@ def _flat_graph(program: ExportedProgram, weights: Mapping[str, Any]) -> tuple[f
             is_constant = isinstance(result, fx.Node) and not isinstance(copies[result], fx.Node)
             outputs.append(copies[result] if is_constant else result)
         elif spec.kind.name.endswith("MUTATION"):  # a decomposed program returns the new contents
-            graph.call_function(torch.ops.aten.copy_.default, (copies[holders[spec.target]], copies[result]))
+            graph.call_function(aten.copy_.default, (copies[holders[spec.target]], copies[result]))
         else:
             raise ValueError(f"fusegen cannot save a program with an output of the kind {spec.kind.name}")
+    if assignments:  # whatever may be a view of an old buffer is copied first
+        for node in dict.fromkeys([*outputs, *(node.args[1] for node in assignments)]):
+            if isinstance(node, fx.Node) and isinstance(node.meta["val"], Tensor) and node not in values:
+                copies[node] = graph.call_function(aten.clone.default, (copies[node],))
+    for node in assignments:
+        graph.call_function(aten.copy_.default, (buffers[node.args[0]], copies[node.args[1]]))
     graph.output(tuple(copies[node] for node in outputs if isinstance(node, fx.Node)))
     return fx.GraphModule(program.graph_module, graph), inputs, outputs
 
@@ -134,10 +228,24 @@ class _Examples(fx.Interpreter):
         return node.meta["example_value"]
 
 
-def flatten(program: ExportedProgram, tracing: Tracing) -> Flat:
-    weights, sizes = _weights(program), _Sizes(program, tracing)
+def _demands(exported: Exported, inputs: Sequence[Any]) -> dict[str, Any]:
+    """The optional keys of the signature."""
+    found: dict[str, Any] = {"ordered_keywords": exported.ordered_keywords} if exported.ordered_keywords else {}
+    if exported.identities:
+        leaves, patterns = exported.identities
+        slots = [sum(isinstance(node, fx.Node) for node in inputs[:leaf]) for leaf in leaves]
+        found["identities"] = {"slots": slots, "patterns": patterns}
+    return found
+
+
+def flatten(exported: Exported, tracing: Tracing) -> Flat:
+    program = exported.program
+    weights, sizes = _weights(exported), _Sizes(program, tracing)
     graph, inputs, outputs = _flat_graph(program, weights)
     specs = [sizes.input(node.meta["val"], node.name) for node in inputs if isinstance(node, fx.Node)]
+    for test in exported.assumptions():
+        if test.free_symbols <= sizes.names.keys():  # the others are of sizes that depend on data
+            tracing.assume(test, sizes.names)
     fake_weights = [tracing.mode.from_tensor(tensor, static_shapes=True) for _, tensor in weights.values()]
     if any("attention" in name_of(node) for node in graph.graph.nodes):
         with tracing.faking(), torch.no_grad():
@@ -148,7 +256,8 @@ def flatten(program: ExportedProgram, tracing: Tracing) -> Flat:
     count = len(by_position[2])
     positional = (call.forward_arg_names or [f"args_{n}" for n in range(count)])[:count]
     names, leaves = [*positional, *by_name[1]], _leaves(inputs)
-    trees = [structures.describe(spec, leaves) for spec in (*by_position[2], *by_name[2])]
+    is_ordered = exported.ordered_keywords is not None
+    trees = [structures.describe(spec, leaves, is_ordered) for spec in (*by_position[2], *by_name[2])]
 
     fakes = [*map(sizes.fake, specs)]
     remaining = iter(fakes)
@@ -161,5 +270,6 @@ def flatten(program: ExportedProgram, tracing: Tracing) -> Flat:
         "inputs": specs,
         "symbols": sizes.ranges,
         "outputs": structures.describe(call.out_spec, _leaves(outputs)),
+        **_demands(exported, inputs),
     }
     return Flat(graph, [*fake_weights, *fakes], dict(weights.values()), signature)

@@ -1,7 +1,7 @@
 """Holds a call's flat inputs to what the wrapper assumes. Nothing else guards a saved model."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,18 @@ def dense_strides(shape: Sequence[Any], order: Sequence[int]) -> list[Any]:
     return strides
 
 
+def order_of(example: Tensor) -> list[int]:
+    """That of its dimensions in memory, such as channels last. A broadcast example says nothing of the order."""
+    strides = [n if type(n) is int else n.node.hint for n in example.stride()]  # type: ignore[attr-defined]
+    return sorted(range(example.dim()), key=lambda dim: -strides[dim] if all(strides) else 0)
+
+
+def pattern_of(identities: Sequence[Hashable]) -> list[int]:
+    """For each, the position of the first that equals it."""
+    firsts: dict[Hashable, int] = {}
+    return [firsts.setdefault(identity, position) for position, identity in enumerate(identities)]
+
+
 def _overlap(first: Tensor, second: Tensor) -> bool:
     if first.device != second.device or not (first.numel() and second.numel()):
         return False
@@ -37,6 +49,7 @@ class Inputs:
         self.kinds = [(from_json(s["dtype"]), torch.device(s["device"])) if "dtype" in s else None for s in self.specs]
         self.conditions = {text: compile(text, "<condition>", "eval") for text in signature["conditions"]}
         self.written = [slot for slot, spec in enumerate(self.specs) if spec.get("is_written")]
+        self.identities = signature.get("identities")
 
     def _bind(self, bound: Bound, size: Any, actual: int, place: str) -> None:
         if type(size) is int:
@@ -84,6 +97,18 @@ class Inputs:
                 legend = ", ".join(f"{s} = {bound[s][0]} from {bound[s][1]}" for s in code.co_names if s in bound)
                 raise ValueError(f"fusegen: the model was saved for sizes with {text}, but {legend}")
 
+    def _check_identities(self, given: Sequence[Any], slots: Sequence[int], patterns: Sequence[list[int]]) -> None:
+        def described(pattern: Sequence[int]) -> str:
+            names = [self.names[slot] for slot in slots]
+            pairs = [f"{names[first]} is {names[n]}" for n, first in enumerate(pattern) if first != n]
+            return " and ".join(pairs) or f"{', '.join(names)} are distinct tensors"
+
+        if (pattern := pattern_of([id(given[slot]) for slot in slots])) not in patterns:
+            raise ValueError(
+                f"fusegen: the model was saved for calls in which {described(patterns[0])}, "
+                f"and may compute something else when {described(pattern)}"
+            )
+
     def _check_overlaps(self, given: Sequence[Any], weights: Mapping[str, Tensor], changing: Sequence[str]) -> None:
         """Kernels take it that no other tensor sees a write."""
         tensors = {self.names[slot]: given[slot] for slot, kind in enumerate(self.kinds) if kind}
@@ -99,6 +124,8 @@ class Inputs:
         for slot, value in enumerate(given):
             self._check(slot, value, bound)
         self._check_conditions(bound)
+        if self.identities:
+            self._check_identities(given, self.identities["slots"], self.identities["patterns"])
         if self.written or changing:
             self._check_overlaps(given, weights, changing)
         if has_tangent(given):

@@ -1,8 +1,9 @@
 """`fusegen.load`: from a saved file to a callable, with no tracing, and with no compiler if its binaries fit."""
 
+import contextlib
 import operator
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,45 +14,75 @@ from fusegen.runtime.triton.building import card_of
 from fusegen.shipping import archive, structures
 from fusegen.shipping.archive import LoadError, Saved
 from fusegen.shipping.inputs import Inputs
+from fusegen.shipping.plain import from_json
+from fusegen.torch_internals.tensors import without_function_modes
+
+
+class _Program:
+    def __init__(self, saved: Saved, call: Callable[[list[Any]], Any], plain_outputs: bool) -> None:
+        signature = saved.signature
+        self.call, self.weights, self.changing = call, dict(saved.weights), signature["written_weights"]
+        self.arguments, self.positional = signature["arguments"], signature["positional"]
+        self.ordered_keywords = signature.get("ordered_keywords", [])
+        self.default_dtype = from_json(signature.get("default_dtype"))
+        names = (pair for name, tree in self.arguments.items() for pair in structures.slot_names(tree, name))
+        self.inputs = Inputs(signature, dict(names))
+        self.outputs = structures.builder(signature["outputs"], plain_outputs)
+
+    def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        named = dict(zip(self.positional, args), **kwargs)
+        if len(named) != len(args) + len(kwargs) or named.keys() != self.arguments.keys():
+            given = ", ".join([f"{len(args)} by position", *kwargs])
+            raise TypeError(f"fusegen: the model was saved with the arguments {', '.join(self.arguments)}; got {given}")
+        if wanted := self.ordered_keywords:
+            structures.check_order([name for name in kwargs if name in wanted], wanted, "its keyword arguments")
+        slots = [None] * len(self.inputs.specs)
+        for name, tree in self.arguments.items():
+            structures.flatten_into(slots, named[name], tree, name)
+        return slots
+
+    def accept(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], list[Any]]:
+        """The flat inputs as they were given, and as the wrapper needs them."""
+        given = self._flatten(args, kwargs)
+        if self.default_dtype and self.default_dtype[0] != torch.get_default_dtype():
+            dtype, ops = self.default_dtype
+            raise ValueError(f"fusegen: {ops[0]} needs the default dtype {dtype}, not {torch.get_default_dtype()}")
+        return given, self.inputs.conformed(given, self.weights, self.changing)
+
+    def run(self, given: Sequence[Any], inputs: Sequence[Any]) -> Sequence[Any]:
+        outputs = self.call([*self.weights.values(), *inputs])
+        for slot in self.inputs.written:
+            if inputs[slot].data_ptr() != given[slot].data_ptr():
+                given[slot].copy_(inputs[slot])
+            torch.autograd.graph.increment_version(given[slot])
+        return outputs
 
 
 class Model:
     """A loaded model. `weights` has its parameters and buffers by name, which may be read and written in place."""
 
-    def __init__(self, saved: Saved, call: Callable[[list[Any]], Any], plain_outputs: bool) -> None:
-        signature = saved.signature
-        self._call, self._weights, self._changing = call, dict(saved.weights), signature["written_weights"]
-        self._arguments, self._positional = signature["arguments"], signature["positional"]
-        names = (pair for name, tree in self._arguments.items() for pair in structures.slot_names(tree, name))
-        self._inputs = Inputs(signature, dict(names))
-        self._outputs = structures.builder(signature["outputs"], plain_outputs)
+    def __init__(self, programs: Sequence[_Program]) -> None:
+        self._programs = programs
 
     @property
     def weights(self) -> Mapping[str, torch.Tensor]:
-        return dict(self._weights)
+        return dict(self._programs[0].weights)
 
-    def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        named = dict(zip(self._positional, args), **kwargs)
-        if len(named) != len(args) + len(kwargs) or named.keys() != self._arguments.keys():
-            given = ", ".join([f"{len(args)} by position", *kwargs])
-            raise TypeError(
-                f"fusegen: the model was saved with the arguments {', '.join(self._arguments)}; got {given}"
-            )
-        slots = [None] * len(self._inputs.specs)
-        for name, tree in self._arguments.items():
-            structures.flatten_into(slots, named[name], tree, name)
-        return slots
+    def _choose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Program, list[Any], list[Any]]:
+        """The first program that accepts the call. If none does, the main one says why."""
+        try:
+            return self._programs[0], *self._programs[0].accept(args, kwargs)
+        except ValueError:
+            for program in self._programs[1:]:
+                with contextlib.suppress(ValueError):
+                    return program, *program.accept(args, kwargs)
+            raise
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        given: list[Any] = self._flatten(args, kwargs)
-        with torch.no_grad():
-            inputs = self._inputs.conformed(given, self._weights, self._changing)
-            outputs = self._call([*self._weights.values(), *inputs])
-            for slot in self._inputs.written:
-                if inputs[slot].data_ptr() != given[slot].data_ptr():
-                    given[slot].copy_(inputs[slot])
-                torch.autograd.graph.increment_version(given[slot])
-        return self._outputs(outputs)
+        with torch.no_grad(), without_function_modes():
+            program, given, inputs = self._choose(args, kwargs)
+            outputs = program.run(given, inputs)
+        return program.outputs(outputs)
 
 
 def _differences(saved: Saved) -> list[str]:
@@ -74,19 +105,23 @@ def _check_ops(saved: Saved, path: Path) -> None:
             raise LoadError(f"{path} calls torch.ops.{name}, which does not exist here. {advice}.") from None
 
 
+def _loaded(saved: Saved, path: Path) -> Callable[[list[Any]], Any]:
+    _check_ops(saved, path)
+    if any(device.startswith("cuda") for device in saved.signature["devices"]):
+        torch.cuda.init()
+    try:
+        return saved.artifact.load(waits=True)
+    except Exception as error:
+        origin = f", which were built for {' and for '.join(found)}" if (found := _differences(saved)) else ""
+        raise LoadError(f"fusegen can neither use nor rebuild the kernels in {path}{origin}: {error}") from error
+
+
 def load(path: str | os.PathLike[str], *, plain_outputs: bool = False) -> Model:
     """Loads what `fusegen.save` wrote. The file is code, so load only one that you trust.
 
     With `plain_outputs`, dicts and tuples stand in for a library's output classes, and the library is not imported.
     """
-    with torch.inference_mode(False):  # so that buffers can be written in any mode
-        saved = archive.read(path := Path(path))
-    _check_ops(saved, path)
-    if any(device.startswith("cuda") for device in saved.signature["devices"]):
-        torch.cuda.init()
-    try:
-        call = saved.artifact.load(waits=True)
-    except Exception as error:
-        origin = f", which were built for {' and for '.join(found)}" if (found := _differences(saved)) else ""
-        raise LoadError(f"fusegen can neither use nor rebuild the kernels in {path}{origin}: {error}") from error
-    return Model(saved, call, plain_outputs)
+    with without_function_modes():
+        with torch.inference_mode(False):  # so that buffers can be written in any mode
+            programs = archive.read(path := Path(path))
+        return Model([_Program(saved, _loaded(saved, path), plain_outputs) for saved in programs])

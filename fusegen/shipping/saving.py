@@ -1,5 +1,6 @@
 """`fusegen.save`: exports a module, compiles it whole, builds its kernels, and writes one file."""
 
+import contextlib
 import inspect
 import os
 import re
@@ -11,27 +12,30 @@ import torch
 from torch.export import ExportedProgram
 
 from fusegen.backend import compile_whole
-from fusegen.config import resolve
+from fusegen.config import Options, resolve
+from fusegen.errors import CompileError
 from fusegen.runtime.artifact import Artifact
 from fusegen.runtime.builds import platform_facts
 from fusegen.shipping import archive
-from fusegen.shipping.exported import Flat, flatten
-from fusegen.torch_internals.aot_export import Tracing
+from fusegen.shipping.exported import Exported, Flat, as_exported, flatten
+from fusegen.shipping.exporting import Example
+from fusegen.shipping.plain import to_json
+from fusegen.shipping.variants import export_variants
+from fusegen.torch_internals.aot_export import PROMOTING_OPS, Tracing
 
 _HEADER = re.compile(r"\A(?:(?:# |//).*\n)+")  # a kernel's, which quotes the user's paths and lines
 
 
-def _exported(model: Any, args: Sequence[Any] | None, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
+def _exported(model: Any, args: Sequence[Any] | None, kwargs: Any, dynamic_shapes: Any) -> list[Exported]:
     if isinstance(model, ExportedProgram):
         if not (args is None and kwargs is None and dynamic_shapes is None):
             raise TypeError("fusegen.save: an ExportedProgram already has its example inputs and dynamic shapes")
-        return model
+        return [as_exported(model)]
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"fusegen.save takes a torch.nn.Module or an ExportedProgram, not a {type(model).__name__}")
     if not isinstance(args, tuple | list) and not (args is None and kwargs):
         raise TypeError("fusegen.save needs a module's example inputs, as a tuple: fusegen.save(module, path, (x,))")
-    with torch.no_grad():
-        return torch.export.export(model, tuple(args or ()), kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+    return export_variants(Example(model, tuple(args or ()), dict(kwargs or {}), dynamic_shapes))
 
 
 def _positional(model: Any, known: list[str]) -> list[str]:
@@ -59,12 +63,26 @@ def _ops_called(artifact: Artifact) -> list[str]:
 def _signature(flat: Flat, artifact: Artifact, mutated: Sequence[int]) -> dict[str, Any]:
     specs = enumerate(flat.signature["inputs"], len(flat.weights))
     devices = {str(tensor.device) for tensor in flat.examples if isinstance(tensor, torch.Tensor)}
+    ops = _ops_called(artifact)
+    promoting = sorted(flat.graph.meta[PROMOTING_OPS].intersection(ops))
+    default_dtype = {"default_dtype": [to_json(torch.get_default_dtype()), promoting]} if promoting else {}
     return flat.signature | {
         "inputs": [spec | {"is_written": position in mutated} for position, spec in specs],
         "written_weights": [name for position, name in enumerate(flat.weights) if position in mutated],
         "devices": sorted(devices | {str(device) for _, device, _ in artifact.expected}),
-        "ops": _ops_called(artifact),
+        "ops": ops,
+        **default_dtype,
     }
+
+
+def _compiled(exported: Exported, model: Any, options: Options) -> archive.Saved:
+    with (tracing := Tracing()).compiling():
+        flat = flatten(exported, tracing)
+        artifact, mutated = compile_whole(flat.graph, flat.examples, options, type(model).__name__)
+        signature = _signature(flat, artifact, mutated) | {"conditions": tracing.conditions()}
+    signature["positional"] = _positional(model, signature["positional"])
+    artifact = artifact._replace(files={name: _HEADER.sub("", source) for name, source in artifact.files.items()})
+    return archive.Saved(artifact, flat.weights, signature, platform_facts())
 
 
 def save(
@@ -85,11 +103,9 @@ def save(
     path, chosen = Path(path), resolve(mode, options)
     if path.is_dir() or not path.resolve().parent.is_dir():  # found now, and not after the compile
         raise OSError(f"fusegen.save needs the path of a file in a folder that exists, not {path}")
-    program, tracing = _exported(model, args, kwargs, dynamic_shapes), Tracing()
-    with tracing.compiling():
-        flat = flatten(program, tracing)
-        artifact, mutated = compile_whole(flat.graph, flat.examples, chosen, type(model).__name__)
-        signature = _signature(flat, artifact, mutated) | {"conditions": tracing.conditions()}
-    signature["positional"] = _positional(model, signature["positional"])
-    artifact = artifact._replace(files={name: _HEADER.sub("", source) for name, source in artifact.files.items()})
-    archive.write(path, archive.Saved(artifact, flat.weights, signature, platform_facts()))
+    first, *others = _exported(model, args, kwargs, dynamic_shapes)
+    programs = [_compiled(first, model, chosen)]
+    for exported in others:
+        with contextlib.suppress(ValueError, CompileError):  # the saved model then refuses this variant's calls
+            programs.append(_compiled(exported, model, chosen))
+    archive.write(path, programs)

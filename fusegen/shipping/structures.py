@@ -1,7 +1,8 @@
 """The nesting of a model's inputs and outputs, as data.
 
 A tree is {"slot": n} for the n-th flat input or output, {"value": v} for a constant, or a container:
-{"class": "module:name", "kind": ..., "context": ..., "items": [trees]}.
+{"class": "module:name", "kind": ..., "context": ..., "items": [trees]}. A dict with "is_ordered" must keep the order of
+its keys.
 """
 
 import collections
@@ -21,14 +22,20 @@ Builder = Callable[[Sequence[Any]], Any]
 _BUILT_IN = {tuple: "tuple", list: "list", dict: "dict"}
 
 
-def describe(spec: Any, leaves: Iterator[Tree]) -> Tree:
+def describe(spec: Any, leaves: Iterator[Tree], is_ordered: bool = False) -> Tree:
     """A TreeSpec as a tree with these leaves."""
     cls, context, children = parts_of(spec)
     if cls is None:
         return next(leaves)
     kind = _BUILT_IN.get(cls) or ("registered" if is_container(cls) else "namedtuple")
-    items = [describe(child, leaves) for child in children]
-    return {"class": _name_of(cls), "kind": kind, "context": to_json(context), "items": items}
+    items = [describe(child, leaves, is_ordered) for child in children]
+    tree = {"class": _name_of(cls), "kind": kind, "context": to_json(context), "items": items}
+    return tree | {"is_ordered": True} if is_ordered and issubclass(cls, dict) else tree
+
+
+def check_order(given: Sequence[Any], wanted: Sequence[Any] | None, name: str) -> None:
+    if wanted and given != wanted:
+        raise ValueError(f"fusegen: the model depends on the order of {name}, which must be {wanted}, not {given}")
 
 
 def _name_of(cls: type) -> str:
@@ -68,6 +75,8 @@ def flatten_into(slots: list[Any], value: Any, tree: Tree, name: str) -> None:
         if items is None or len(items) != count:
             contents = f"the keys {keys}" if (keys := _keys(tree)) else f"{count} items"
             raise TypeError(f"fusegen: {name} must be a {tree['class'].partition(':')[2]} with {contents}")
+        if tree.get("is_ordered") and isinstance(value, dict):
+            check_order([*value], _keys(tree), f"the keys of {name}")
         for number, (item, subtree) in enumerate(zip(items, tree["items"], strict=True)):
             flatten_into(slots, item, subtree, f"item {number} of {name}")
 

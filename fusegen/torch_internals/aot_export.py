@@ -1,10 +1,15 @@
 """Traces an exported program again, with sizes of our own and without Dynamo."""
 
 import contextlib
+import functools
 import math
+import operator
 import re
+import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
@@ -18,6 +23,28 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from fusegen.torch_internals.aot_autograd import run_aot_autograd
 
 METADATA_CHECK = torch.ops.aten._assert_tensor_metadata.default
+PROMOTING_OPS = "fusegen_promoting_ops"  # the key, in a graph's `meta`, of the ops that read the default dtype
+_TRACER = ("torch._", "torch.fx.", "torch.utils._", "torch.export.")
+
+
+@contextlib.contextmanager
+def noting_size_tests(tests: list[Any]) -> Iterator[None]:
+    """Adds each test of a symbolic size that the model's Python code makes, as a SymBool and its outcome.
+
+    Export records no guard for a test that follows from its own assumption that sizes are at least 2.
+    """
+    stock, thread = torch.SymBool.__bool__, threading.get_ident()
+
+    def noted(test: torch.SymBool, kind: type = bool) -> Any:
+        outcome, frame = stock(test), sys._getframe(1)
+        while frame.f_globals.get("__name__") == "torch" and frame.f_back:  # such as SymInt.__bool__
+            frame = frame.f_back
+        if threading.get_ident() == thread and not frame.f_globals.get("__name__", "").startswith(_TRACER):
+            tests.append((test, outcome))
+        return kind(outcome)
+
+    with mock.patch.multiple(torch.SymBool, __bool__=noted, __int__=functools.partialmethod(noted, kind=int)):
+        yield
 
 
 def global_name(placeholder: fx.Node) -> str | None:
@@ -26,6 +53,43 @@ def global_name(placeholder: fx.Node) -> str | None:
     if source is None or not is_from_global_source(source):
         return None
     return re.sub(r"^G\['(\w+)'\]", r"\1", source.name)
+
+
+def written_by(node: fx.Node) -> list[fx.Node]:
+    """The arguments whose elements its op writes in place."""
+    if not isinstance(node.target, torch._ops.OpOverload) or torch.Tag.inplace_view in node.target.tags:
+        return []
+    arguments = node.target._schema.arguments
+    given = dict(zip((argument.name for argument in arguments), node.args)) | node.kwargs
+    written = [given.get(a.name) for a in arguments if a.alias_info and a.alias_info.is_write]
+    return [leaf for leaf in torch.utils._pytree.tree_leaves(written) if isinstance(leaf, fx.Node)]
+
+
+def may_alias_input(node: fx.Node) -> bool:
+    """Whether its result may lie in the memory of its first argument."""
+    if isinstance(node.target, torch._ops.OpOverload):
+        return any(result.alias_info for result in node.target._schema.returns)
+    return node.target is operator.getitem
+
+
+def _is_inexact(value: Any) -> bool:
+    tensors = [leaf for leaf in torch.utils._pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    return any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors)
+
+
+def _pin_default_dtype(graph: fx.Graph) -> set[str]:
+    """Gives factories their traced dtype. Returns the ops that make floats of integers, and cannot be told a dtype."""
+    promoting = set()
+    for node in graph.nodes:
+        if isinstance(node.target, torch._ops.OpOverload) and _is_inexact(result := node.meta.get("val")):
+            arguments = {argument.name: argument for argument in node.target._schema.arguments}
+            if _is_inexact([source.meta.get("val") for source in node.all_input_nodes]):
+                continue
+            if "dtype" not in arguments:
+                promoting.add(str(node.target))
+            elif arguments["dtype"].kwarg_only and node.kwargs.get("dtype") is None:
+                node.update_kwarg("dtype", result.dtype)
+    return promoting
 
 
 def bounds_of(values: Any) -> tuple[int, int | None]:
@@ -67,6 +131,12 @@ class Tracing:
         with torch._guards.tracing(torch._guards.TracingContext(self.mode)), sizes_may_be_one:
             yield
 
+    def assume(self, test: Any, names: Mapping[sympy.Symbol, str]) -> None:
+        """`names` gives our symbol for each of those in the test."""
+        ours = test.xreplace({symbol: self.symbols[name].node.expr for symbol, name in names.items()})
+        if not self.shapes.evaluate_expr(ours):
+            raise ValueError(f"fusegen cannot save a program that was exported on the condition {test}")
+
     def conditions(self) -> list[str]:
         """All that has been assumed of the symbols, as Python."""
         found = self.shapes.produce_guards([*self.symbols.values()], [*map(LocalSource, self.symbols)])
@@ -89,6 +159,16 @@ def assume_guards(program: Any, named: Mapping[str, Any], flat: Sequence[Any]) -
             raise ValueError(f"fusegen cannot save a program that was exported on the condition {guard}")
 
 
+def _sharing(graph: fx.GraphModule, inputs: Sequence[Any]) -> str:
+    """The inputs that lie in one storage, for an error."""
+    groups: dict[int, list[str]] = {}
+    for node, example in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True):
+        if isinstance(example, torch.Tensor):
+            groups.setdefault(example.untyped_storage()._cdata, []).append(node.name)
+    shared = "; ".join(" and ".join(names) for names in groups.values() if len(names) > 1)
+    return shared and f" (as {shared} do)"
+
+
 def compile_inference(
     graph: fx.GraphModule, inputs: Sequence[Any], compiler: Callable[[fx.GraphModule], Any], **settings: Any
 ) -> tuple[Any, list[int]]:
@@ -104,8 +184,10 @@ def compile_inference(
         if not is_plain or places != [[*range(len(inputs))], [*range(len(returned))]]:
             raise ValueError(
                 "fusegen cannot save a program that changes the shape of an input or a buffer, "
-                "writes to one that shares memory with another, or calls an op with ordered effects"
+                f"writes to one that shares memory with another{_sharing(graph, inputs)}, "
+                "or calls an op with ordered effects"
             )
+        graph.meta[PROMOTING_OPS] = _pin_default_dtype(module.graph)
         results.append(compiler(module))
         return lambda _: None, None
 

@@ -21,6 +21,7 @@ storage_use_count = torch._C._storage_Use_Count  # takes a storage's id
 unowned_storage = torch._C._construct_storage_from_data_pointer  # (address, device, bytes)
 
 is_autocast_enabled, without_autocast = torch._C._is_any_autocast_enabled, torch._C._DisableAutocast
+without_function_modes = torch._C.DisableTorchFunction  # such as a default device
 without_autograd_tracking = torch._C._AutoDispatchBelowADInplaceOrView
 backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
 

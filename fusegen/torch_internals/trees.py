@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch.utils import _pytree
-from torch.utils._pytree import tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
-__all__ = ["tree_leaves", "tree_map_only", "tree_unflatten"]
+__all__ = ["tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten"]
 
 
 def is_container(kind: type) -> bool:

@@ -5,6 +5,10 @@ import sys
 import zipfile
 from pathlib import Path
 
+import torch
+
+import fusegen
+
 
 def on_another_machine(script, folder, **variables):
     """Runs the script in `folder`, in a fresh process with empty caches, and returns its last line as JSON."""
@@ -26,3 +30,16 @@ def edited(path, copy, member, edit):
                 content = json.dumps(data)
             new.writestr(name, content)
     return copy
+
+
+def reloaded(model, folder, *args, **settings):
+    fusegen.save(model, folder / "model", *args, **settings)
+    return fusegen.load(folder / "model")
+
+
+def module_of(forward, **attributes):
+    """A module with this `forward`. A `torch.nn.Buffer` among the attributes is registered."""
+    module = type("Model", (torch.nn.Module,), {"forward": forward})()
+    for name, value in attributes.items():
+        setattr(module, name, value)
+    return module

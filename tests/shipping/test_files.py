@@ -1,6 +1,7 @@
 """A saved file on other machines, and files that are not what they should be."""
 
 import errno
+import itertools
 import zipfile
 from pathlib import Path
 from unittest import mock
@@ -85,6 +86,31 @@ def test_damaged_and_foreign_files(path, tmp_path):
             fusegen.load(other)
     with pytest.raises(FileNotFoundError):
         fusegen.load(tmp_path / "absent")
+
+
+def flipped(content, position):
+    return content[:position] + bytes([content[position] ^ 1 << position % 8]) + content[position + 1 :]
+
+
+def test_any_damage_is_found(path, tmp_path):
+    whole, other = path.read_bytes(), tmp_path / "other"
+    first_weight = whole.index(b"data/0") - 30
+    positions = [*range(60), *range(60, first_weight, 97), *range(first_weight, len(whole))]
+    cut = (whole[:-count] for count in range(1, 120))
+    for content in itertools.chain(cut, (flipped(whole, n) for n in positions), [whole + b"0", b"0" + whole]):
+        other.write_bytes(content)
+        with pytest.raises(fusegen.LoadError):
+            fusegen.load(other)
+
+
+def test_damaged_sizes_in_a_file_with_no_checksum(tmp_path):
+    whole, other = Path(__file__).with_name("released").joinpath("1_cpp.fusegen").read_bytes(), tmp_path / "other"
+    sizes = whole.rindex(b"data/0") - 26
+    emptied = whole[: sizes - 4] + bytes(12) + whole[sizes + 8 :]
+    for content in (emptied, *(flipped(whole, sizes + n) for n in range(8))):
+        other.write_bytes(content)
+        with pytest.raises(fusegen.LoadError, match="damaged"):
+            fusegen.load(other)
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path):

@@ -9,7 +9,7 @@ import torch
 from torch.export import Dim
 
 import fusegen
-from tests.shipping.helpers import edited, on_another_machine
+from tests.shipping.helpers import edited, module_of, on_another_machine, reloaded
 
 Pair = collections.namedtuple("Pair", ["total", "view"])
 
@@ -30,11 +30,6 @@ class Function(torch.nn.Module):
 
     def forward(self, x):
         return self.fn(x)
-
-
-def reloaded(model, folder, *args, **settings):
-    fusegen.save(model, folder / "model", *args, **settings)
-    return fusegen.load(folder / "model")
 
 
 FRESH = """
@@ -114,6 +109,13 @@ def test_a_program_from_a_file_keeps_its_conditions(device, tmp_path):
         loaded(x[:8])
     with pytest.raises(ValueError, match="from 4 to 16 in steps of 2, not 13"):
         loaded(x[:, :13])
+
+
+def test_weights_whose_names_differ_only_in_punctuation(tmp_path):
+    model = module_of(lambda self, x: self.a(x) * self.a_bias, a=torch.nn.Linear(2, 2))
+    model.a_bias = torch.nn.Parameter(torch.randn(2))
+    loaded = reloaded(model.requires_grad_(False), tmp_path, (x := torch.randn(2),))
+    torch.testing.assert_close((loaded(x), loaded.weights), (model(x), model.state_dict()))
 
 
 def test_sizes_that_depend_on_data(device, tmp_path):

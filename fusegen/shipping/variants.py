@@ -1,0 +1,201 @@
+"""Finds the calls for which a module's Python code takes another path than for its example, and exports those too.
+
+Tracing sees no `is` between inputs, no order of a dict's keys, and no size of 1. Each is tried in another trace.
+"""
+
+import inspect
+import itertools
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from fusegen.shipping.exported import Exported, user_inputs
+from fusegen.shipping.exporting import Call, Example, check_later_call, export
+from fusegen.shipping.inputs import pattern_of
+from fusegen.shipping.numbering import Identical, Sizes, fingerprint
+from fusegen.torch_internals.aot_export import bounds_of
+from fusegen.torch_internals.trees import tree_leaves
+
+MAX_SIZE_CASES = 8
+FEW_PATTERNS, MAX_PATTERNS = 5, 15  # the ways in which three inputs, and four, can be the same tensor
+
+
+def _attempt(example: Example, call: Call) -> Exported | None:
+    """None if the module fails on such a call. The saved model then refuses it."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the first trace has shown them
+        try:
+            return export(example, call)
+        except Exception:
+            return None
+
+
+def _changed(exported: Exported) -> set[str]:
+    """Without keys, since those of hooks are new in each trace."""
+    return {path.partition("[")[0] for path in exported.unsaved}
+
+
+def _agree(first: Exported, second: Exported | None, identical: Identical, sizes: Sizes | None = None) -> bool:
+    """`sizes` are static in the second alone."""
+    if second is None or _changed(first) != _changed(second):
+        return False
+    return fingerprint(first.program, identical, sizes or {}) == fingerprint(second.program, identical, {})
+
+
+def _tensors(exported: Exported) -> dict[int, Tensor]:
+    values = (node.meta.get("val") for node in user_inputs(exported.program))
+    return {leaf: value for leaf, value in enumerate(values) if isinstance(value, Tensor)}
+
+
+def _ones(exported: Exported) -> Iterator[tuple[list[sympy.Symbol], Sizes]]:
+    """Symbols that may be 1, with the sizes that then are static: each alone, and those that a test needs together."""
+    sizes = {
+        (leaf, dim): size.node
+        for leaf, tensor in _tensors(exported).items()
+        for dim, size in enumerate(tensor.shape)
+        if isinstance(size, torch.SymInt) and len(size.node.expr.free_symbols) == 1
+    }
+    hints = {s: sympy.solve(size.expr - size.hint, s)[0] for size in sizes.values() for s in size.expr.free_symbols}
+    ranges = exported.program.range_constraints
+    symbols = [symbol for symbol in hints if symbol in ranges and bounds_of(ranges[symbol])[0] == 1]
+    choices = [[symbol] for symbol in symbols]
+    for test in exported.assumptions():
+        tested = [symbol for symbol in symbols if symbol in test.free_symbols]
+        if len(tested) > 1 and _fails(test, hints | dict.fromkeys(tested, sympy.S.One)):
+            choices.append(tested)
+    for chosen in choices:
+        ones = dict.fromkeys(chosen, sympy.S.One)
+        yield chosen, {key: int(s.expr.xreplace(ones)) for key, s in sizes.items() if s.expr.free_symbols <= {*ones}}
+
+
+def _by_size(example: Example, first: Exported) -> list[tuple[Call, Exported]]:
+    """The first program, and one for each case of sizes of 1 that it does not serve."""
+    cases, traces = [(Call(), first)], dict[frozenset[Any], Exported | None]()
+    for number, (call, exported) in enumerate(cases):
+        excluded = []
+        for symbols, more in _ones(exported):
+            sizes = {**call.sizes, **more}
+            if (key := frozenset(sizes)) not in traces:
+                traces[key] = _attempt(example, Call(sizes))
+            other, ones = traces[key], dict.fromkeys(symbols, sympy.S.One)
+            is_tested = any(_fails(test, ones) for test in exported.assumptions())
+            if is_tested or not _agree(exported, other, {}, more):
+                excluded += symbols if len(symbols) == 1 else []
+                is_wanted = len(cases) < MAX_SIZE_CASES and all(known.sizes != sizes for known, _ in cases)
+                if other and is_wanted and _can_alternate(example, cases[0], (Call(sizes), other)):
+                    cases.append((Call(sizes), other))
+        cases[number] = call, exported._replace(excluded=excluded)
+    return cases
+
+
+def _fails(test: Any, values: Mapping[sympy.Symbol, Any]) -> bool:
+    try:
+        return test.xreplace(values) == sympy.false
+    except ZeroDivisionError:
+        return False
+
+
+def _may_be_same(first: Tensor, second: Tensor) -> bool:
+    if (first.dtype, first.device, first.dim()) != (second.dtype, second.device, second.dim()):
+        return False
+    return all(type(a) is not int or type(b) is not int or a == b for a, b in zip(first.shape, second.shape))
+
+
+def _groups(exported: Exported) -> list[list[int]]:
+    """The inputs that could be one tensor. Those with the most static sizes come first, and stand for the others."""
+    tensors, groups = _tensors(exported), list[list[int]]()
+    for leaf in sorted(tensors, key=lambda leaf: sum(type(size) is not int for size in tensors[leaf].shape)):
+        homes = [group for group in groups if _may_be_same(tensors[group[0]], tensors[leaf])]
+        if homes:
+            homes[0].append(leaf)
+        else:
+            groups.append([leaf])
+    return [group for group in groups if len(group) > 1]
+
+
+def _partitions(group: Sequence[int]) -> Iterator[dict[int, int]]:
+    """Each way in which these inputs can be the same tensor. The first is that none are."""
+    if not group:
+        yield {}
+        return
+    *others, last = group
+    for identical in _partitions(others):
+        yield identical
+        yield from (identical | {last: leaf} for leaf in others if leaf not in identical)
+
+
+def _identities_to_try(
+    example: Example, call: Call, exported: Exported, groups: Sequence[Sequence[int]], given: Sequence[Any]
+) -> Sequence[Identical]:
+    """Empty if one trace shows that the module does not look. `given` has the leaves of the user's own example."""
+    ways = [[*itertools.islice(_partitions(group), MAX_PATTERNS + 1)] for group in groups]
+    count, together = math.prod(map(len, ways)), {leaf: group[0] for group in groups for leaf in group[1:]}
+    if count > FEW_PATTERNS and _agree(exported, _attempt(example, call._replace(identical=together)), together):
+        return []
+    if count <= MAX_PATTERNS:
+        return [{k: v for part in parts for k, v in part.items()} for parts in itertools.product(*ways)][1:]
+    firsts = {leaf: next(n for n in group if given[n] is given[leaf]) for group in groups for leaf in group}
+    return [{leaf: first for leaf, first in firsts.items() if leaf != first} or together]
+
+
+def _by_identity(example: Example, call: Call, exported: Exported, given: Sequence[Any]) -> list[tuple[Call, Exported]]:
+    """This program and its variants, each with the patterns of identical inputs that it serves."""
+    groups = _groups(exported)
+    leaves, ways = sorted(itertools.chain(*groups)), _identities_to_try(example, call, exported, groups, given)
+    patterns, found = [pattern_of(leaves)], []
+    for identical in ways:
+        pattern = pattern_of([identical.get(leaf, leaf) for leaf in leaves])
+        other = _attempt(example, other_call := call._replace(identical=identical))
+        if _agree(exported, other, identical):
+            patterns.append(pattern)
+        elif other and _can_alternate(example, (call, exported), (other_call, other)):
+            found.append((other_call, other._replace(identities=(leaves, [pattern]), excluded=exported.excluded)))
+    return [(call, exported._replace(identities=(leaves, patterns)) if ways else exported), *found]
+
+
+def _can_alternate(example: Example, first: tuple[Call, Exported], second: tuple[Call, Exported]) -> bool:
+    """Whether neither program reads state that the other does not save."""
+    (call, exported), (other_call, other) = first, second
+    try:
+        if unsaved := [*exported.unsaved, *other.unsaved]:
+            check_later_call(example, other_call, [call, other_call], unsaved)
+            check_later_call(example, call, [other_call], unsaved)
+    except ValueError:
+        return False
+    return {*exported.unread} == {*other.unread}
+
+
+def _spare_keywords(example: Example) -> list[str]:
+    """Those that `forward` takes as **kwargs."""
+    return [name for name in example.kwargs if name not in inspect.signature(example.model.forward).parameters]
+
+
+def _most_keys(tree: Any) -> int:
+    dicts = [item for item in tree_leaves(tree, is_leaf=lambda item: isinstance(item, dict)) if isinstance(item, dict)]
+    return max((max(len(item), _most_keys([*item.values()])) for item in dicts), default=0)
+
+
+def _with_order(example: Example, call: Call, exported: Exported) -> Exported:
+    """Reversal changes which of any two keys comes first, and rotation moves every key."""
+    keywords = _spare_keywords(example)
+    most = max(len(keywords), _most_keys([example.args, [*example.kwargs.values()]]))
+    for reorder in [lambda keys: keys[::-1], lambda keys: keys[1:] + keys[:1]][: max(most - 1, 0)]:
+        if not _agree(exported, _attempt(example, call._replace(reorder=reorder)), call.identical):
+            return exported._replace(ordered_keywords=keywords)
+    return exported
+
+
+def export_variants(example: Example) -> list[Exported]:
+    """The first is for calls like the example, with distinct tensors. No two accept the same call."""
+    given, example = tree_leaves((example.args, example.kwargs)), example.unshared()
+    first = export(example, Call())
+    if first.unsaved:
+        check_later_call(example, Call(), [Call()], first.unsaved)
+    cases = _by_size(example, first)
+    variants = [variant for call, exported in cases for variant in _by_identity(example, call, exported, given)]
+    return [_with_order(example, call, exported) for call, exported in variants]
