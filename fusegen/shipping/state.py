@@ -23,7 +23,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusegen.torch_internals.tensors import storage_id_of
+from fusegen.torch_internals.tensors import attributes_set_on, storage_id_of
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _VALUES = (type(None), numbers.Number, str, bytes, range, slice, torch.device, np.generic, types.BuiltinFunctionType)
@@ -234,6 +234,8 @@ class Snapshot:
             self.objects[path] = thing
             if issubclass(type(thing), (Tensor, *_VALUES, *SYMBOLIC)):
                 self.summaries[path] = _summary(thing, ())
+                if is_tensor(thing) and seen.setdefault(id(thing), path) == path:
+                    self._add(path, Place(None, attributes_set_on(thing), ".{}"))
             elif seen.setdefault(id(thing), path) != path and type(thing) is not tuple:
                 self.summaries[path] = seen[id(thing)]
             else:

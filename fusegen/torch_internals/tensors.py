@@ -34,6 +34,12 @@ def storage_id_of(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def attributes_set_on(tensor: Tensor) -> dict[str, object]:
+    """Those that a user has given it, and not the ones that make it fake."""
+    own = ("fake_mode", "fake_device", "constant", "real_tensor", "pytype", "dispatch_keys")
+    return {name: value for name, value in vars(tensor).items() if name[0] != "_" and name not in own}
+
+
 def set_lazy_bits(tensor: Tensor, conj: bool, neg: bool) -> None:
     """Marks a tensor as the conjugate or the negative of its memory."""
     torch._C._set_conj(tensor, conj)

@@ -186,6 +186,11 @@ def counts_in_its_class(self, x):
     return x * self.calls
 
 
+def counts_on_a_tensor(self, x):
+    self.last.calls = getattr(self.last, "calls", 0) + 1
+    return x * self.last.calls
+
+
 def counts_globally(self, x):
     global CALLS
     CALLS += 1
@@ -282,6 +287,8 @@ REFUSED = [
     ("self.inner.calls", lambda: module_of(counts_inside, inner=types.SimpleNamespace(calls=0))),
     ("self.0.calls", lambda: nn.Sequential(module_of(counts, calls=0))),
     ("calls", lambda: module_of(counts_in_its_class)),
+    ("self.last.calls", lambda: module_of(counts_on_a_tensor, last=torch.ones(4))),
+    ("self.last.calls", lambda: module_of(counts_on_a_tensor, last=nn.Parameter(torch.ones(4)))),
     ("CALLS", lambda: module_of(counts_globally)),
     ("SEEN", lambda: module_of(lambda self, x: remember(x) + x)),
     ("self.seen", lambda: module_of(appends, seen=[])),
