@@ -132,7 +132,8 @@ def divide_by_broadcast(a, b):
 
 @triton.jit
 def sigmoid(x):
-    return quick_reciprocal(1.0 + quick_exp2(x * -1.4426950408889634))
+    """The denominator is scaled down, so that a result which is subnormal, or nearly, is not flushed to zero."""
+    return quick_reciprocal(0.25 + quick_exp2(tl.fma(x, -1.4426950408889634, -2.0))) * 0.25
 
 
 @triton.jit

@@ -1,9 +1,12 @@
 """The Triton target's shorter instruction sequences keep to the numerical contract."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.gpu_code import plan
 from tests.lowering.checks import assert_generated
 
 SPECIAL = [0.0, 1e-45, 1e-39, 1.2e-38, 2.0**-60, 2.0**-40, 1.0, 1 - 2.0**-24, 2.0**100, 3.4e38, torch.inf, torch.nan]
@@ -30,6 +33,37 @@ def test_division_by_a_broadcast_value_has_eagers_bits(exponents, turned, device
 def test_softmax_keeps_subnormal_results(device):
     x = torch.tensor([[0.0, -90.0, -100.0, -torch.inf]], device=device)
     torch.testing.assert_close(assert_generated(lambda x: x.softmax(-1), x).result, x.softmax(-1), rtol=0.05, atol=0)
+
+
+def test_sigmoid_keeps_subnormal_results(device):
+    x = torch.tensor([-88.5, -88.0, -87.0, 0.0, 20.0, torch.inf, -torch.inf], device=device)
+    torch.testing.assert_close(assert_generated(torch.sigmoid, x).result, x.sigmoid(), rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("length", [16, 64, 300])
+def test_arithmetic_on_small_positions(length, device):
+    """LLVM does it in pairs of 16-bit numbers."""
+
+    def fn(x):
+        return (x * (torch.arange(x.numel(), device=device) * 5 % 9 - 4).view(x.shape)).sum()
+
+    x = torch.randint(-4, 5, (2, length, 2, 8), device=device).float().transpose(1, 2)
+    assert_generated(fn, x, exact=True, options={"target": "auto"})
+    torch._dynamo.reset()
+    assert not any("16x2" in binary.asm["ptx"] for binary in plan(fn, x).binaries().values())
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("shape", [(1, 2064), (33, 2064), (5, 130), (300, 64), (2, 8192)], ids=str)
+def test_quantising_rows_at_any_number_of_elements_for_a_thread(shape, dtype, device):
+    def fn(x):
+        return (x / (x.abs().amax(1, keepdim=True).float() / 256)).to(dtype).view(torch.uint8)
+
+    x = torch.randn(shape, device=device).bfloat16()
+    assert_generated(fn, x, exact=True, options={"target": "sm_90"})
+    torch._dynamo.reset()
+    for binary in plan(fn, x).binaries().values():  # Triton's own conversion writes to a register of LLVM's
+        assert not re.search(r"e\dm\dx2\.f32\s+%", binary.asm["ptx"])
 
 
 def test_gelu_is_as_accurate_as_eagers(device):

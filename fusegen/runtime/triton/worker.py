@@ -18,10 +18,8 @@ from typing import Any, NamedTuple
 
 IDLE_SECONDS = 120
 HOPPER_REGISTERS, HOPPER_SHARED_BYTES, RESERVED_SHARED_BYTES = 2**16, 228 * 2**10, 2**10
-SQUEEZE, HARMLESS_SPILL_BYTES = (
-    1.25,
-    16,
-)  # how far over a limit on registers a kernel may be, and still be tried under it
+SQUEEZE = 1.1  # how many times a limit on registers a kernel may take, and still be tried under that limit
+HARMLESS_SPILL_BYTES = 16
 # Triton's front end calls `ast.parse`, which in Python 3.11 raises SystemError when two threads are inside it.
 _FRONT_END = threading.Lock()
 
@@ -72,6 +70,22 @@ def triton_inputs(function: Any, variant: Variant, card: Card) -> tuple[Any, Any
     return source, GPUTarget(*card), options
 
 
+def _without_packed_halves(ptx: str) -> str:
+    """LLVM narrows small integers, and pairs them in one register. ptxas 12.8 and 12.9 get those instructions wrong."""
+
+    def one_at_a_time(found: re.Match[str]) -> str:
+        op, result, left, right = found.groups()
+        steps = (
+            ".reg .b32 pair; .reg .b16 half<4>;",
+            f"mov.b32 pair, {left}; mov.b32 {{half0, half1}}, pair;",
+            f"mov.b32 pair, {right}; mov.b32 {{half2, half3}}, pair;",
+            f"{op} half0, half0, half2; {op} half1, half1, half3; mov.b32 {result}, {{half0, half1}};",
+        )
+        return f"{{ {' '.join(steps)} }}"
+
+    return re.sub(r"\b((?:add|min|max)\.[su]16)x2\s+(\S+), (\S+), ([^\s;]+);", one_at_a_time, ptx)
+
+
 def usage_of(cubin: bytes) -> tuple[int, int]:
     """Each thread's registers, and the bytes that it spills."""
     import triton
@@ -118,6 +132,7 @@ def run_stages(function: Any, variant: Variant, card: Card) -> Compiled:
     compiled = Compiled({}, {"target": target, "hash": "", **options.__dict__})
     for name, stage in stages.items():
         module = stage(module, compiled.metadata)
+        module = _without_packed_halves(module) if name == "ptx" else module
         if isinstance(module, str | bytes):
             compiled.asm[name] = module
     if "wgmma" in compiled.asm.get("ptx", ""):
