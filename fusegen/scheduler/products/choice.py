@@ -1,5 +1,6 @@
 """Decides for each product between its library call and a generated kernel, which can take in the loops around it."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from fractions import Fraction
@@ -145,8 +146,12 @@ class _Chooser:
             if (tiled := fastest(forms[loop], self.hints, self._gpu(loop)) if loop.dots else loop) is None:
                 return None
             new[tiled] = rank
-        verdict, *others = (self._timed(offer._replace(new=new), hints) for hints in (self.hints, *self.other_sizes))
-        return next((other for other in others if other.after - other.before > verdict.gain > 0), verdict)
+        verdict = self._timed(offer._replace(new=new), self.hints)
+        for hints in self.other_sizes if verdict.gain > 0 else ():
+            with contextlib.suppress(ZeroDivisionError):  # guards rule those sizes out, as where one divides another
+                if (other := self._timed(verdict.offer, hints)).after - other.before > verdict.gain:
+                    return other
+        return verdict
 
     def _settle(self, offers: Iterable[_Offer | None]) -> None:
         """Takes the best offer if it pays, and notes why."""
