@@ -2,7 +2,7 @@
 
 The blocks that its mask empties are skipped. Those that it leaves whole get a loop of their own, with no masks.
 A masked-out NaN would still spoil a sum, as a weight of zero times NaN. So a program that ends with NaN walks its
-blocks again, and this time leaves each masked-out term out.
+blocks again. This time it leaves each masked-out term out, and takes a formula's rare branches too.
 """
 
 import contextlib
@@ -31,39 +31,60 @@ class AttentionBody:
     def __init__(self, part: Part, emit: Emitter) -> None:
         self.part, self.nest, self.emit, self.lines = part, part.nest, emit, emit.lines
         (self.walked,), self.cols = part.nest.walks[0].combined_axes, score_cols(part.nest)
+        self.formulas = formulas_of(part.nest)
         self.first_col = Code("0")  # of the current block of scores
         self.sums: dict[Expr | str, Code] = {}  # by walk, and a softmax's by "peak" and "total"
-        self.starts: dict[Code, str] = {}  # what each sum starts from
 
     def write(self, program: Code) -> None:
-        nest, emit, scope = self.nest, self.emit, Scope(shape={"row": "1", "col": "1"})
+        scope = Scope(shape={"row": "1", "col": "1"})
         row_tile, col_tile = self._find_tile(program, scope)
-        scope = self._along(scope, nest.rows, "row", self.part.row_block, self._scaled(row_tile, self.part.row_block))
+        first_row = self.emit.assign("first_row", self._scaled(row_tile, self.part.row_block))
         if self.cols == self.walked:
-            width = padded(nest.cols.extent)
-            results = scope if nest.cols.extent == 1 else self._along(scope, nest.cols, "col", width)
+            self._write_rows(scope, first_row)
         else:
-            self.first_col = emit.assign("first_col", self._scaled(col_tile, self.part.col_block))
-            scope = results = self._along(scope, nest.cols, "col", self.part.col_block, self.first_col)
-        self._hoist(scope)
-        self._start_sums(results)
-        if self.cols == self.walked:
-            self._walk_along_rows(scope)
-        else:
-            with self._loop(emit.size(self.walked.extent).text, "item", self.part.stages) as item:
-                inside = scope.child()
-                inside.known[self.walked.id] = item
-                self._step(inside, {})
-        for each in nest.walks:
-            total = self.sums.get(each) or self.sums[each.op]
-            results.known[each] = (
-                Code(f'tl.where({total.text} == float("-inf"), 0.0, {total.text})', _ROW)
-                if each.op == "peak"
-                else total
-            )
-        for store in nest.stores:
-            emit.store(store, results)
+            self._write_tile(scope, first_row, col_tile)
         self.lines.drop_unused(r"tl\.arange")  # each scope binds its coordinates, whether it needs them or not
+
+    def _write_tile(self, scope: Scope, first_row: Code, col_tile: Code) -> None:
+        """One tile of scores, summed over the batch."""
+        scope = self._along(scope, self.nest.rows, "row", self.part.row_block, first_row)
+        self.first_col = self.emit.assign("first_col", self._scaled(col_tile, self.part.col_block))
+        scope = self._along(scope, self.nest.cols, "col", self.part.col_block, self.first_col)
+        self._hoist(scope)
+        self._start_sums(scope)
+        with self._loop(self.emit.size(self.walked.extent).text, "item", self.part.stages) as item:
+            inside = scope.child()
+            inside.known[self.walked.id] = item
+            self._step(inside, {})
+        self._store(scope, self.sums)
+
+    def _write_rows(self, scope: Scope, first_row: Code) -> None:
+        nest, (rows, results) = self.nest, self._start_rows(scope, first_row, self.part.row_block)
+        limits, sums = self._walk_along_rows(rows), self.sums
+        if all(kept_by(each) is TRUE and self.formulas[each.args[0]] is each.args[0] for each in nest.walks):
+            return self._store(results, sums)
+        checked = [sums[each] for each in nest.walks if each in sums] or [sums["total"]]
+        with self.lines.block(f"if fg.has_nan({' + '.join(total.text for total in checked)}):"):
+            self.lines.add("# It may have come from beneath the mask, or from huge scores.")
+            self._walk_again(scope, first_row, limits)
+        with self.lines.block("else:"):
+            return self._store(results, sums)
+
+    def _start_rows(self, scope: Scope, first_row: Code, block: int) -> tuple[Scope, Scope]:
+        """The scopes of a block of rows, and of its results."""
+        rows, width = self._along(scope, self.nest.rows, "row", block, first_row), self.nest.cols.extent
+        results = rows if width == 1 else self._along(rows, self.nest.cols, "col", padded(width))
+        self._hoist(rows)
+        self._start_sums(results)
+        return rows, results
+
+    def _store(self, results: Scope, sums: Mapping[Expr | str, Code]) -> None:
+        for each in self.nest.walks:
+            total = sums.get(each) or sums[each.op]
+            finite = Code(f'tl.where({total.text} == float("-inf"), 0.0, {total.text})', _ROW)
+            results.known[each] = finite if each.op == "peak" else total
+        for store in self.nest.stores:
+            self.emit.store(store, results)
 
     # Coordinates
 
@@ -131,7 +152,7 @@ class AttentionBody:
             if self.walked not in (left := self._sides(dot)[0]).axes:
                 (inner,) = dot.combined_axes
                 self._operand(left, inner, dot.data, scope, scope)
-        varying = [n for n in walk(formulas_of(self.nest), set(self.nest.dots)) if self.walked in n.axes]
+        varying = [n for n in walk(self.formulas.values(), set(self.nest.dots)) if self.walked in n.axes]
         fixed = (source for n in varying for source in n.inputs if self.walked not in source.axes)
         self.emit.hoist(
             [source for source in dict.fromkeys(fixed) if not any(n.op == "dot" for n in walk([source]))], scope
@@ -154,10 +175,11 @@ class AttentionBody:
         """A softmax needs its peak and its total even where nothing stores them."""
 
         def start(key: Expr | str, wish: str, dims: Dims, value: float = 0) -> None:
-            first = spelling.constant(value, torch.float32, results.block(dims))
-            self.sums[key] = self.emit.assign(wish, Code(first, dims))
-            self.starts[self.sums[key]] = first
+            self.sums[key] = self.emit.assign(
+                wish, Code(spelling.constant(value, torch.float32, results.block(dims)), dims)
+            )
 
+        self.sums = {}
         for each in self.nest.walks:
             if each.op in ("attend", "mix"):
                 start(each, "mixed", _TILE)
@@ -177,7 +199,8 @@ class AttentionBody:
                 else self.emit.as_tensor(Code(name), self.emit.index_type)
             )
 
-    def _walk_along_rows(self, scope: Scope) -> None:
+    def _walk_along_rows(self, scope: Scope) -> str:
+        """Returns the limits of the positions that it visits."""
         emit, block, stages = self.emit, self.part.col_block, self.part.stages
         length, ranges = emit.size(self.walked.extent), ranges_of(self.nest)
         if ranges:
@@ -192,37 +215,38 @@ class AttentionBody:
             stop_whole = f"{length.within(PRODUCT)} // {block} * {block}" if whole is None else str(whole)
         if stop_whole != "0":
             with self._loop(f"{first_whole}, {stop_whole}, {block}", "first_col", stages) as start:
-                self._step(self._columns(scope, start, block, is_inside=True), self._unmasked() if ranges else {})
+                self._step(
+                    self._columns(scope, start, block, is_inside=True), self._unmasked() if ranges else self.formulas
+                )
         if ranges:
             gap = emit.assign("gap", Code(f"{stop_whole} - {first_whole}")).text
             with self._loop(f"{first}, {stop} - {gap}, {block}", "edge", stages) as edge:
                 start = emit.assign("first_col", Code(f"{edge.text} + tl.where({edge.text} < {first_whole}, 0, {gap})"))
-                self._step(self._columns(scope, start, block), {})
+                self._step(self._columns(scope, start, block), self.formulas)
         elif not divides(block, self.walked.extent):
             is_sure = type(self.walked.extent) is int
             with contextlib.nullcontext() if is_sure else self.lines.block(f"if {stop_whole} < {stop}:"):
-                self._step(self._columns(scope, Code(stop_whole, binds=PRODUCT), block), {})
-        if any(kept_by(each) is not TRUE for each in self.nest.walks):
-            self._walk_again(scope, f"{first}, {stop}")
+                self._step(self._columns(scope, Code(stop_whole, binds=PRODUCT), block), self.formulas)
+        return f"{first}, {stop}"
 
     def _unmasked(self) -> dict[Expr, Expr]:
         """Each formula as it reads where all the conditions hold."""
-        formulas, conditions = formulas_of(self.nest), conditions_of(self.nest.walks)
+        conditions = conditions_of(self.nest.walks)
         held = {c.args[0] if c.op == "not" else c: FALSE if c.op == "not" else TRUE for c in conditions}
-        return dict(zip(formulas, rewrite(formulas, known=held), strict=True))
+        return dict(zip(self.formulas, rewrite([*self.formulas.values()], known=held), strict=True))
 
-    def _walk_again(self, scope: Scope, limits: str) -> None:
-        """In the smallest blocks and with no pipeline, so that it needs no more registers than the first walk."""
-        checked = [self.sums[each] for each in self.nest.walks if each in self.sums] or [self.sums["total"]]
-        self.lines.add("# A NaN may have come from beneath the mask.")
-        with self.lines.block(f"if fg.has_nan({' + '.join(total.text for total in checked)}):"):
-            self.lines.add(*(f"{total.text} = {start}" for total, start in self.starts.items()))
+    def _walk_again(self, scope: Scope, first_row: Code, limits: str) -> None:
+        """In the smallest tiles and with no pipeline. With larger ones, ptxas gives the whole kernel more registers."""
+        masked = {
+            each.args[0]: where(kept_by(each), each.args[0], -math.inf if each.op in SOFTMAX_WALKS else 0)
+            for each in self.nest.walks
+        }
+        stop_row = f"tl.minimum({first_row.text} + {self.part.row_block}, {self.emit.size(self.nest.rows.extent).text})"
+        with self._loop(f"{first_row.text}, {stop_row}, {SMALLEST}", "first_row", stages=1) as start_row:
+            rows, results = self._start_rows(scope, start_row, SMALLEST)
             with self._loop(f"{limits}, {SMALLEST}", "first_col", stages=1) as start:
-                masked = {
-                    each.args[0]: where(kept_by(each), each.args[0], -math.inf if each.op in SOFTMAX_WALKS else 0)
-                    for each in self.nest.walks
-                }
-                self._step(self._columns(scope, start, SMALLEST), masked, is_careful=True)
+                self._step(self._columns(rows, start, SMALLEST), masked, is_careful=True)
+            self._store(results, self.sums)
 
     def _columns(self, scope: Scope, first: Code, block: int, is_inside: bool = False) -> Scope:
         self.first_col = first

@@ -7,6 +7,7 @@ from fusegen.ir.expr import SOFTMAX_WALKS, WALKS, Expr, walk
 from fusegen.ir.index import Axis, volume
 from fusegen.ir.ops import special_cost_of
 from fusegen.ir.sizes import Hints, next_power_of_2
+from fusegen.lowering.ops.reducing.masks import usual_form
 from fusegen.scheduler.attention.ranges import grain_of
 from fusegen.scheduler.cost.counts import instructions
 from fusegen.scheduler.cost.model import RESERVED_SHARED_BYTES, combined, least_microseconds, register_limit
@@ -59,9 +60,10 @@ def score_cols(nest: Nest) -> Axis:
     return nest.cols if first.op == "sweep" and nest.cols.extent != 1 else next(iter(first.combined_axes))
 
 
-def formulas_of(nest: Nest) -> list[Expr]:
-    """What is worked out for each score."""
-    return list(dict.fromkeys(arg for w in nest.walks for arg in (w.args[:3:2] if w.op == "attend" else w.args[:1])))
+def formulas_of(nest: Nest) -> dict[Expr, Expr]:
+    """What is worked out for each score, and what that usually comes to."""
+    formulas = (arg for w in nest.walks for arg in (w.args[:3:2] if w.op == "attend" else w.args[:1]))
+    return {formula: usual_form(formula) for formula in formulas}
 
 
 def ranges_of(nest: Nest) -> tuple[Expr, ...]:
@@ -71,7 +73,7 @@ def ranges_of(nest: Nest) -> tuple[Expr, ...]:
 
 def walk_profile(nest: Nest, hints: Hints) -> WalkProfile:
     cols, (walked,) = score_cols(nest), nest.walks[0].combined_axes
-    spanning = (n for n in walk(formulas_of(nest), set(nest.dots)) if n.axes >= {nest.rows, cols})
+    spanning = (n for n in walk(formulas_of(nest).values(), set(nest.dots)) if n.axes >= {nest.rows, cols})
     nodes = [n for n in spanning if grain_of(n, cols) < SMALLEST]  # the others are worked out once for a block
     mixes = [w for w in nest.walks if w.op in ("mix", "attend")]
     is_online = any(w.op in SOFTMAX_WALKS for w in nest.walks)

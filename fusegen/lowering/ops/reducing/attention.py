@@ -38,6 +38,7 @@ from fusegen.lowering.values import Value, combine_values
 MAX_DEPTH = 48  # of the ops that are taken in, one beneath the other
 MAX_INSTRUCTIONS = 32  # of a mask or a bias that is computed for each score and not loaded
 MAX_DOTS = 3
+LARGEST_MERGED_PEAK = 2.0**9  # in base 2. Rounding it then moves a weight by no more than 2^-16
 TILE = 64  # about the side of a tile of scores
 PROGRAMS = 1024  # a sum over the batch is divided to give about so many
 
@@ -178,11 +179,18 @@ def scores(builder: Builder, left: Value, right: Value) -> Buffer:
 @lowers(own.weights)
 def weights(builder: Builder, logits: Value, peak: Value, scale: float, exponent: Value) -> Buffer:
     """A walk takes it in even where the logits were stored, and so sees which of them are masked out."""
+    rate, logits = scale * LOG2_E, logits.widen()
+    power = combine_values(lambda logit, top, rest: apply("fma", logit - top, rate, rest), logits, peak, exponent)
+    if scale != 1:  # no bias has moved the logits, so they are rarely so large that they need their own subtraction
 
-    def weight(logit: Expr, largest: Expr, shift: Expr) -> Expr:
-        return apply("quick_exp2", apply("fma", logit - largest, scale * LOG2_E, shift))
+        def merged(top: Expr, rest: Expr) -> Expr:
+            return where(abs(top * rate) < LARGEST_MERGED_PEAK, rest - top * rate, math.nan)
 
-    builder.scored.add(result := builder.define(combine_values(weight, logits.widen(), peak, exponent), builder.out))
+        def either(logit: Expr, shift: Expr, exact: Expr) -> Expr:
+            return where(apply("rarely", shift.ne(shift)), exact, apply("fma", logit, rate, shift))
+
+        power = combine_values(either, logits, builder.named(combine_values(merged, peak, exponent), "shift"), power)
+    builder.scored.add(result := builder.define(power.map(lambda x: apply("quick_exp2", x)), builder.out))
     return result
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from fusegen.ir.expr import SOFTMAX_WALKS, TRUE, Expr, walk
+from fusegen.ir.expr import FALSE, SOFTMAX_WALKS, TRUE, Expr, rewrite, walk
 
 # Unless all of them hold, a value is zero, or -inf. None says that it always is.
 Conditions = tuple[Expr, ...] | None
@@ -89,7 +89,7 @@ def conditions_of(walks: Sequence[Expr]) -> tuple[Expr, ...]:
 
 
 def _all(conditions: Conditions) -> Expr:
-    return ~TRUE if conditions is None else functools.reduce(operator.and_, conditions, TRUE)
+    return FALSE if conditions is None else functools.reduce(operator.and_, conditions, TRUE)
 
 
 def is_unmasked(logit: Expr) -> Expr:
@@ -102,3 +102,8 @@ def kept_by(each: Expr) -> Expr:
     if each.op == "mix" and not conditions and not _has(formula, "dot"):
         return formula.widen().ne(0)
     return _all(conditions)
+
+
+def usual_form(formula: Expr) -> Expr:
+    """Without its branches for what rarely holds. Where that does hold, this form must give NaN."""
+    return rewrite([formula], lambda node: FALSE if node.op == "rarely" else None)[0]
