@@ -76,8 +76,8 @@ def outer_region(x, w):
     return region(x.sin(), w) * 2
 
 
-def weighted_sums(x):
-    return (x * (torch.arange(x.numel(), device=x.device) * 5 % 9 - 4).view(x.shape)).sum(-1)
+def weighted(x):
+    return x * (torch.arange(x.numel(), device=x.device) * 5 % 9 - 4).view(x.shape)
 
 
 def without_gradient(x, dtype):
@@ -109,9 +109,9 @@ def _listed(counts, indices, block, i, j):
 
 
 def allowed_by(blocks, q, k):
-    b, h, i, j = grid(q, k)
     if blocks is None:
-        return j >= 0
+        return None
+    b, h, i, j = grid(q, k)
     partial = _listed(blocks.kv_num_blocks, blocks.kv_indices, blocks.BLOCK_SIZE, i, j)
     full = _listed(blocks.full_kv_num_blocks, blocks.full_kv_indices, blocks.BLOCK_SIZE, i, j)
     return full | partial & blocks.mask_mod(b, h, i, j)
@@ -121,7 +121,7 @@ def dense_attention(q, k, v, allowed, score_mod=None, scale=None):
     """The result, the log-sum-exp and the largest score. Keys that no row of their head sees may hold anything."""
     wide = torch.promote_types(q.dtype, torch.float32)
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    allowed = allowed.expand(*q.shape[:3], k.shape[2])
+    allowed = (q.new_ones((), dtype=torch.bool) if allowed is None else allowed).expand(*q.shape[:3], k.shape[2])
     k, v = (torch.where(allowed.any(-2)[..., None], x, 0) for x in (k, v))
     scores = q.to(wide) @ k.to(wide).mT * (scale or q.shape[-1] ** -0.5)
     scores = score_mod(scores, *grid(q, k)) if score_mod else scores

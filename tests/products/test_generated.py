@@ -248,3 +248,16 @@ def test_one_groups_nan_stays_in_it(device):
     x[10:30] = grad[10:30] = math.nan
     result = fusegen.explain(lambda x, g, e: torch._grouped_mm(x.t(), g, e), options=FORCED)(x, grad, ends).result
     assert result.isnan().flatten(1).any(1).tolist() == [False, True, False]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [272, 33, 1])
+def test_fp8_with_a_scale_for_each_row(rows):
+    w, w_scale = randn("cuda", 1040, 2064).to(torch.float8_e4m3fn), torch.rand(1, 1040, device="cuda") / 45 + 0.01
+
+    def fn(x, bias):
+        scale = x.abs().amax(1, keepdim=True).float() / 256
+        return F.gelu(torch._scaled_mm((x / scale).to(w.dtype), w.T, scale, w_scale, bias, out_dtype=BF16))
+
+    args = randn("cuda", rows, 2064), randn("cuda", 1040)
+    torch.testing.assert_close(torch.compile(fn, backend="fusegen")(*args), fn(*args), atol=0.05, rtol=0.02)

@@ -2,11 +2,12 @@
 
 import torch
 
-HEAD_LAYOUTS = (None, None, "heads_inside", "heads_inside", "padded", "transposed", "offset")
+ALIGNED_LAYOUTS = (None, None, "heads_inside", "heads_inside", "padded")
 
 
 class _Heads:
-    def __init__(self, d, is_square=False):
+    def __init__(self, d, is_square=False, is_wild=True):
+        self.layouts = ALIGNED_LAYOUTS + ("transposed", "offset") * is_wild
         self.d, self.batch, self.groups, kv_heads = d, d.pick(1, 2), d.pick(1, 1, 2, 4 * d.is_large or 1), d.pick(1, 2)
         self.heads, self.cols = kv_heads * self.groups, d.size((16, 70), (16, 1500), least=16)
         self.is_decoding = not is_square and d.chance(0.25)
@@ -17,15 +18,15 @@ class _Heads:
         widths = (16, 24, 32, 64, 64, 80, 128, 128, 256) if d.is_large else (16, 16, 24)
         self.width = d.pick(*widths)
         self.value_width = self.width if d.chance(0.8) else d.pick(*widths)
-        self.q = d.tensor(self.batch, self.heads, self.rows, self.width, layouts=HEAD_LAYOUTS)
+        self.q = d.tensor(self.batch, self.heads, self.rows, self.width, layouts=self.layouts)
         self.k, self.v = (self._keys(kv_heads, width) for width in (self.width, self.value_width))
         self.shape = self.batch, self.heads, self.rows, self.value_width
 
     def _keys(self, heads, width):
         shape = [self.batch, heads, self.cols, width]
         if self.d.chance(0.9):
-            return self.d.tensor(*shape, layouts=HEAD_LAYOUTS)
-        broadcast = self.d.pick(0, 1, 2)
+            return self.d.tensor(*shape, layouts=self.layouts)
+        broadcast = self.d.pick(0, 1, 1 if self.d.trains else 2)  # with equal keys, a gradient is only rounding error
         own = self.d.tensor(*(1 if n == broadcast else size for n, size in enumerate(shape)))
         return self.d.let(f"{own}.expand({self.d.shape(*shape)})")
 
@@ -57,7 +58,9 @@ class _Heads:
 
     def bias(self):
         shape = (self.batch, self.heads, self.rows, self.cols)
-        return self.d.tensor(*(size if self.d.chance(0.6) else 1 for size in shape[:-1]), self.cols)
+        return self.d.tensor(
+            *(size if self.d.chance(0.6) else 1 for size in shape[:-1]), self.cols, layouts=self.layouts
+        )
 
     def with_unwritten_keys(self):
         """The keys and values with NaN wherever the mask, which comes last, is false."""
@@ -67,25 +70,25 @@ class _Heads:
 
 
 def scaled_dot_product(d):
-    a, way = _Heads(d), d.pick("mask", "mask", "added", "bias", "both", "provable", "none", "unwritten")
-    scale = d.pick(None, None, 0.2, -0.1)
-    if way == "unwritten" and d.dtype is not torch.float32:  # then it is generated; the library would give NaN
-        k, v, is_real = a.with_unwritten_keys()
-        mask = d.let(f"{is_real} & {a.mask()}")
-        code = f"F.scaled_dot_product_attention({a.q}, {k}, {v}, {mask}, scale={scale}, enable_gqa=True)"
-        return [(d.let(code, f"dense_attention({a.q}, {k}, {v}, {mask}, None, {scale})[0]"), a.shape)]
-    added = f"torch.where({a.mask()}, {{}}, -math.inf).to(WORK)"
+    """The library's kernels fault or give NaN on unaligned tensors, negative scales and unwritten keys. So those go
+    only to attention that is generated, and then a plain form of it is the reference."""
+    way = d.pick("mask", "mask", "mask", "added", "bias", "both", "provable", "none")
+    is_wild = way not in ("provable", "none") and d.dtype is not torch.float32 and d.chance(0.6)
+    a, scale = _Heads(d, is_wild=is_wild), d.pick(None, None, 0.2, -0.1 if is_wild else 0.1)
+    allowed, bias = (
+        a.mask() if way in ("mask", "added", "both") else None,
+        a.bias() if way in ("bias", "both") else None,
+    )
+    if is_wild and allowed and d.chance(0.4):
+        a.k, a.v, is_real = a.with_unwritten_keys()
+        allowed = d.let(f"{is_real} & {allowed}")
     causal = f"torch.ones({a.rows}, {a.cols}, dtype=torch.bool, device=DEVICE).tril({d.pick(0, 0, 1)})"
-    masks = {
-        "added": added.format(0),
-        "bias": a.bias(),
-        "both": added.format(a.bias()),
-        "provable": causal,
-        "none": None,
-    }
-    (k, v), mask = (a.k, a.v) if d.chance(0.3) else a.repeated(), masks[way] if way in masks else a.mask()
-    settings = f"scale={scale}, enable_gqa={k == a.k and a.groups > 1}"
-    return [(d.let(f"F.scaled_dot_product_attention({a.q}, {k}, {v}, {mask}, {settings})"), a.shape)]
+    added = f"torch.where({allowed}, {bias or 0}, -math.inf).to(WORK)"
+    mask = {"mask": allowed, "added": added, "bias": bias, "both": added, "provable": causal, "none": None}[way]
+    k, v = (a.k, a.v) if d.chance(0.3) else a.repeated()
+    code = f"F.scaled_dot_product_attention({a.q}, {k}, {v}, {mask}, scale={scale}, enable_gqa={k == a.k})"
+    plain = f"dense_attention({a.q}, {k}, {v}, {allowed}, lambda s, *_: s + {bias or 0}, {scale})[0]"
+    return [(d.let(code, plain if is_wild else None), a.shape)]
 
 
 def _near_miss(d, scores, mask, v):

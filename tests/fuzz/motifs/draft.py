@@ -5,6 +5,7 @@ import torch
 from tests.fuzz.program import Line, Program, Size
 
 LAYOUTS = (None,) * 6 + ("transposed", "transposed", "padded", "gapped", "offset")
+PLACEMENTS = ("plain",) * 4 + ("cat", "cat", "padded", "turned", "weighted") + ("input",) * 3
 ACTIVATIONS = ("F.gelu({})", "F.silu({})", "{}.tanh()", "{}.sigmoid()", "{}.relu()", "({} * 0.5 + 1)", "{}.sin()")
 
 
@@ -13,6 +14,7 @@ class Draft:
         self.rng, self.device, self.is_large = rng, device, is_large
         self.sizes, self.inputs, self.lines, self.options = [], [], [], {}
         self.dtype = self.pick(*[torch.bfloat16] * 4, torch.float16, torch.float32)
+        self.placements = PLACEMENTS
         self.trains, self.dynamic = self.chance(0.4), self.chance(0.2)
         if device == "cpu":
             self.options["target"] = "sm_90"
@@ -96,7 +98,7 @@ class Draft:
 
     def placed(self, value, shape=None):
         """What is returned for a result. With its `shape`, it may be written into part of an input."""
-        way = self.pick(*["plain"] * 4, "cat", "cat", "padded", "turned", "weighted", *["input"] * 3 * bool(shape))
+        way = self.pick(*(way for way in self.placements if shape or way != "input"))
         if way == "input":
             *leading, cols = shape
             start, whole = self.pick(0, 8, 5), self.tensor(*leading, f"{cols} // 16 * 16 + 32", grad=False)
@@ -104,7 +106,7 @@ class Draft:
         forms = {
             "padded": f"F.pad({value}, ({self.pick(0, 8, 3)}, -{value}.shape[-1] % 8 + 8), value=2)",
             "turned": f"{value}.movedim(-1, 0).contiguous()",
-            "weighted": f"weighted_sums({value}.to(WIDE))",
+            "weighted": f"weighted({value}.to(WIDE)).sum({self.pick(-1, -1, '')}).reshape(-1)",
         }
         return self._beside(value) if way == "cat" else self.let(forms[way]) if way in forms else value
 

@@ -43,6 +43,22 @@ def linear(d):
     return _epilogue(d, d.let(d.pick(*forms)), m, n)
 
 
+def many_tiles(d):
+    """So many, with so little else to do, that the copy engine loads and stores them."""
+    d.dtype, d.trains, d.dynamic = torch.bfloat16, False, d.dynamic and d.chance(0.5)
+    d.placements = ("plain", "cat", "cat", "cat", "padded", "input")
+    m, k = d.size((16, 150), (10000, 30000), multiple=8), d.size((16, 96), (700, 1500), multiple=8)
+    n, tidy = d.size((16, 90), (500, 2100), multiple=d.pick(1, 2, 8)), (None, None, None, "transposed", "padded")
+    if d.chance(0.3):
+        n = d.size((16, 90), (500, 2100), multiple=8)
+        x = d.let(d.pick(d.tensor(m, k, layouts=[None]), f"{d.tensor(k, m, layouts=[None])}.T.contiguous()"))
+        w, ends = d.weight(4, n, k, inner=k, layouts=[None]), d.given(f"group_ends(4, {m})")
+        y = d.let(f"torch._grouped_mm({x}, {w}.mT, {ends})", f"by_row_groups({x}, {w}.mT, {ends})")
+    else:
+        y = d.let(f"{d.tensor(m, k, layouts=(*tidy, 'offset'))} @ {d.weight(n, k, inner=k, layouts=tidy)}.T")
+    return [(d.let(d.pick(f"{y}.relu()", f"{y} * 0.5", f"({y} + {d.tensor(n)}).relu()")), (m, n))]
+
+
 def batched(d):
     b, m, n, k = (
         d.size((2, 3), (2, 40)),
@@ -130,8 +146,11 @@ def int8(d):
 
 def experts(d):
     d.dtype, d.trains = torch.bfloat16, False
-    count, n, k = d.pick(2, 4, 7), d.size((8, 64), (64, 1500), multiple=8), d.size((8, 64), (64, 1500), multiple=8)
-    m, way = d.size((16, 120), (256, 16000), multiple=8), d.pick("rows", "rows", "inner", "chosen")
+    count, n, k = d.pick(2, 4, 7), *(d.size((8, 64), (256, 1500), multiple=8) for _ in range(2))
+    m, way = (
+        d.size((16, 120), d.pick((256, 4000), (8000, 20000)), multiple=8),
+        d.pick("rows", "rows", "inner", "chosen"),
+    )
     w = d.weight(count, n, k, inner=k, layouts=[None, "transposed"])
     if way == "chosen":
         return _epilogue(d, d.let(f"torch.einsum('tk,tnk->tn', {d.tensor(3, k)}, {w}[{d.indices(count, 3)}])"), 3, n)
@@ -170,5 +189,5 @@ def head_and_loss(d):
 
 
 # With their weights.
-MOTIFS = {linear: 12, batched: 4, siblings: 4, two_layers: 3, one_token: 3, packed_weights: 3, fp8: 3, int8: 1}
-MOTIFS |= {experts: 3, head_and_loss: 1}
+MOTIFS = {linear: 10, many_tiles: 6, batched: 4, siblings: 4, two_layers: 3, one_token: 3, packed_weights: 3}
+MOTIFS |= {fp8: 3, int8: 1, experts: 3, head_and_loss: 1}
