@@ -35,15 +35,16 @@ def fresh_dynamo():
     """No test sees another's compiled code, random state or settings.
 
     On torch 2.11, threads that call a function compiled with `dynamic=True` can leave that set for the whole process.
-    The Trainer of transformers leaves TF32 on.
+    The Trainer of transformers leaves TF32 on, and Dynamo then copies that setting to the one for products.
     """
     torch._dynamo.reset()
     torch.manual_seed(0)
-    precision = torch.backends.fp32_precision
+    precisions = {owner: owner.fp32_precision for owner in (torch.backends, torch.backends.cuda.matmul)}
     with torch._dynamo.config.patch(assume_static_by_default=True):
         yield
-    if torch.backends.fp32_precision != precision:
-        torch.backends.fp32_precision = precision
+    for owner, precision in precisions.items():
+        if owner.fp32_precision != precision:
+            owner.fp32_precision = precision
 
 
 @pytest.fixture

@@ -47,7 +47,7 @@ def test_arithmetic_on_small_positions(length, device):
     def fn(x):
         return (x * (torch.arange(x.numel(), device=device) * 5 % 9 - 4).view(x.shape)).sum()
 
-    x = torch.randint(-4, 5, (2, length, 2, 8), device=device).float().transpose(1, 2)
+    x = torch.randint(-4, 5, (2, 2, length, 8), device=device).float()
     assert_generated(fn, x, exact=True, options={"target": "auto"})
     torch._dynamo.reset()
     assert not any("16x2" in binary.asm["ptx"] for binary in plan(fn, x).binaries().values())

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 import fusegen
 from fusegen import scheduler, tuning
 from fusegen.capture import GRAPH_PASSES
+from fusegen.config import Options
 from fusegen.runtime.cpp import toolchain
 from fusegen.torch_internals import tensors
 from tests.debug.helpers import arguments, compiled, line_of, only, plant, run_everything, run_script, two_kernels
@@ -189,7 +190,8 @@ def test_every_pass_is_timed_and_its_changes_are_shown(device, tmp_path):
     report = fusegen.explain(two_kernels, options={"debug_dir": tmp_path})(*arguments(device))
     folder = only(tmp_path.glob("*/"))
     listed = re.findall(r"(.+?)  +(.+)", (folder / "passes.txt").read_text())
-    on_graphs = [run.__name__ for run, roles, *_ in GRAPH_PASSES if {"dynamo", "inference"} & set(roles)]
+    by_default = (each for each in GRAPH_PASSES if not each.option or getattr(Options, each.option))
+    on_graphs = [each.run.__name__ for each in by_default if {"dynamo", "inference"} & set(each.roles)]
     on_schedules = [run.__name__ for run in (*scheduler.PASSES, *tuning.PASSES)]
     assert [name for name, _ in listed] == [*on_graphs, "the lowering", *on_schedules, "code generation"]
     assert list(report.pass_seconds) == list(dict(listed)) and min(report.pass_seconds.values()) > 0

@@ -18,7 +18,7 @@ from fusegen.ir.expr import FALSE, INNER, SOFTMAX_WALKS, TRUE, WALKS, Expr, rewr
 from fusegen.ir.index import Axis, index_of, volume
 from fusegen.ir.sizes import ceil_quotient, divides
 from fusegen.lowering.ops.reducing.masks import conditions_of, kept_by
-from fusegen.scheduler.attention.ranges import divisions_of
+from fusegen.scheduler.attention.ranges import divisions_of, grain_of
 from fusegen.scheduler.cost.attention import SMALLEST, formulas_of, padded, ranges_of, score_cols
 from fusegen.scheduler.plans import BATCH, Part
 
@@ -32,6 +32,9 @@ class AttentionBody:
         self.part, self.nest, self.emit, self.lines = part, part.nest, emit, emit.lines
         (self.walked,), self.cols = part.nest.walks[0].combined_axes, score_cols(part.nest)
         self.formulas = formulas_of(part.nest)
+        # One number for each block, such as its kind. Triton would pass it through shared memory, between barriers.
+        varying = (load for load in part.nest.loads if self.walked in load.axes and load.dtype.itemsize <= 4)
+        emit.looked_up |= {load for load in varying if grain_of(load, self.walked) % part.col_block == 0}
         self.first_col = Code("0")  # of the current block of scores
         self.sums: dict[Expr | str, Code] = {}  # by walk, and a softmax's by "peak" and "total"
 

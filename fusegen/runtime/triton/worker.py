@@ -71,7 +71,8 @@ def triton_inputs(function: Any, variant: Variant, card: Card) -> tuple[Any, Any
 
 
 def _without_packed_halves(ptx: str) -> str:
-    """LLVM narrows small integers, and pairs them in one register. ptxas 12.8 and 12.9 get those instructions wrong."""
+    """LLVM narrows small integers, and pairs them in one register. If two such instructions share a constant, ptxas
+    12.8 and 12.9 give one of them zero instead."""
 
     def one_at_a_time(found: re.Match[str]) -> str:
         op, result, left, right = found.groups()

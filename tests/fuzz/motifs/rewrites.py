@@ -45,7 +45,7 @@ def cumprod(d):
     m, n = d.size((2, 20), (8, 3000)), d.size((2, 200), (8, 3000))
     is_kept = d.given(f"torch.rand({m}, {n}) >= {d.pick(0, 0.01)}")
     x = d.let(f"(1 + {d.tensor(m, n)}.to(WIDE) / 64) * {is_kept}")
-    return [d.let(d.pick(f"{x}.cumprod(-1)", f"torch.cumprod({x}, dim=0)", f"{x}.cumprod(1, dtype=torch.float64)"))]
+    return [d.let(d.pick(f"{x}.cumprod(-1)", f"torch.cumprod({x}, dim=0)", f"{x}.cumprod(1, dtype=WIDE).flip(1)"))]
 
 
 def complex_rotation(d):
