@@ -13,6 +13,7 @@ from fusegen.capture.boundary.eager_calls import (
     refuse_streams,
     refuses_collectives,
     refuses_inputs,
+    refuses_promotion,
 )
 from fusegen.capture.boundary.global_state import settings_read_by
 from fusegen.capture.boundary.precompiled import Precompiled, entry_store, globals_of
@@ -65,7 +66,7 @@ def trace(
 ) -> Callable[..., Any]:
     name = frame_name()
     refuse_streams(graph, name)
-    if refuses_inputs(example_inputs, name) or refuses_collectives(graph, name):
+    if refuses_inputs(example_inputs, name) or refuses_collectives(graph, name) or refuses_promotion(graph, name):
         return graph.forward
     guard_every_tensor(graph)
     guard_settings(settings_read_by(graph))

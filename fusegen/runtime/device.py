@@ -310,6 +310,13 @@ def to_float8_e5m2(x):
 
 
 @triton.jit
+def from_float8(x):
+    """As a float32, with the sign of a NaN."""
+    sign = (x.to(tl.uint8, bitcast=True).to(tl.int32) >> 7) << 31
+    return (x.to(tl.float32).to(tl.int32, bitcast=True) | sign).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def random_bits(seed, draw, counter):
     """Four neighbouring counters share one Philox call. The compiler notices, and makes that call once a thread."""
     group = counter // 4

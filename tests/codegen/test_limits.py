@@ -97,6 +97,12 @@ def test_fp8_keeps_the_sign_of_nan_and_of_overflow(dtype, device):
     assert_generated(lambda x: x.to(dtype).view(torch.uint8), x, exact=True)
 
 
+@pytest.mark.parametrize("dtype", FP8)
+def test_a_cast_from_fp8_keeps_every_sign(dtype, device):
+    x = torch.arange(256, device=device).to(torch.uint8).view(dtype)
+    assert torch.equal(torch.compile(lambda: x.float(), backend="fusegen")().signbit(), x.float().signbit())
+
+
 def test_a_long_chain_of_reshapes_compiles_in_linear_time(device):
     def seconds(steps):
         def fn(x):

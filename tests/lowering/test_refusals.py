@@ -1,12 +1,14 @@
 """What eager refuses, compiled code refuses."""
 
 import math
+import operator
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+import fusegen
 from tests.gpu_code import plan
 from tests.lowering.checks import assert_generated
 
@@ -132,3 +134,23 @@ def test_a_check_joins_its_neighbours_kernel(device):
     assert_generated(fn, x, target, kernels=1)
     (binary,) = plan(fn, x.cpu(), target.cpu()).binaries().values()
     assert "assertfail" in binary.asm["ptx"]
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda x: x.mul_(1.5),
+        lambda x: x.div_(2),
+        lambda x: operator.itruediv(x, x),
+        lambda x: torch._foreach_mul_([x], 0.5),
+    ],
+    ids=["mul_", "div_", "/=", "foreach"],
+)
+def test_integers_take_no_fractions_in_place(update, device):
+    with pytest.warns(match="in eager"), pytest.raises(RuntimeError, match="can't be cast"):
+        torch.compile(update, backend="fusegen")(torch.arange(1, 4, device=device))
+
+
+def test_integers_are_still_updated_in_place_by_a_kernel(device):
+    report = fusegen.explain(lambda x: x.mul_(3).div_(2, rounding_mode="floor"))(torch.arange(4, device=device))
+    assert report.kernels and report.result.tolist() == [0, 1, 3, 4]

@@ -1,6 +1,7 @@
 """Runs in eager, with a warning, the calls for which compiled code would not give eager's answer."""
 
 import functools
+import re
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -12,8 +13,10 @@ from fusegen.capture.boundary.aliasing import Aliasing
 from fusegen.capture.boundary.global_state import modules_in, nodes_in, stream_use
 from fusegen.torch_internals.collectives import writes_in_flight
 from fusegen.torch_internals.dynamo import SkipFrame
-from fusegen.torch_internals.operators import overload_of
+from fusegen.torch_internals.operators import overload_of, tree_leaves
 from fusegen.torch_internals.tensors import has_tangent, is_zero_tensor
+
+_ARITHMETIC_IN_PLACE = re.compile(r"i(mul|truediv)|(_foreach_)?(add|sub|mul|multiply|div|divide|true_divide|pow)_")
 
 
 def _warn(subject: str, reason: str) -> None:
@@ -40,6 +43,32 @@ def refuses_collectives(graph: fx.GraphModule, name: str) -> bool:
     if op := next((node.target for node in nodes_in(graph) if writes_in_flight(overload_of(node.target))), None):
         _warn(name, f"{op} works in place while it is in flight")
     return op is not None
+
+
+def _is_fractional(arg: Any) -> bool:
+    example = arg.meta.get("example_value") if isinstance(arg, fx.Node) else arg
+    if isinstance(example, torch.Tensor):
+        return example.is_floating_point() or example.is_complex()
+    return isinstance(example, float | torch.SymFloat)
+
+
+def _writes_fractions_into_integers(node: fx.Node) -> bool:
+    name = getattr(node.target, "__name__", node.target) if node.op.startswith("call") else ""
+    if not node.args or not _ARITHMETIC_IN_PLACE.fullmatch(name):
+        return False
+    targets, operands = tree_leaves(node.args[0]), tree_leaves(node.args[1:])
+    is_true_division = "div" in name and node.kwargs.get("rounding_mode") is None
+    is_tensor = all(isinstance(getattr(x, "meta", {}).get("example_value"), torch.Tensor) for x in targets)
+    return (
+        is_tensor and not any(map(_is_fractional, targets)) and (is_true_division or any(map(_is_fractional, operands)))
+    )
+
+
+def refuses_promotion(graph: fx.GraphModule, name: str) -> bool:
+    """Eager raises there, and tracing would truncate."""
+    if is_refused := any(map(_writes_fractions_into_integers, nodes_in(graph))):
+        _warn(name, "it updates a tensor of integers in place with a floating-point result")
+    return is_refused
 
 
 def as_written(module: fx.GraphModule) -> Callable[..., Any]:

@@ -69,6 +69,11 @@ def _is_rounded_alone(node: Expr) -> bool:
     return not (value.op in ("add", "sub", "mul") and all(widened))
 
 
+def _shows_the_sign_of_nan(node: Expr) -> bool:
+    """On a GPU, arithmetic and a rounding to a half type give one NaN for all."""
+    return node.op in ("store", "bitcast", "copysign", "where") or (node.op == "cast" and node.dtype is torch.float64)
+
+
 @dataclass(frozen=True)
 class Scope:
     """A lexical scope of the kernel, with the coordinates, masks and values that are bound in it."""
@@ -117,6 +122,7 @@ class Emitter:
         # The selects that their loads can do themselves, by giving 0 where they are masked.
         self.paddings = {node: found[0] for node in nodes if (found := padded_load(node)) and found[0].mask is found[1]}
         self.zero_filled = set(self.paddings.values())
+        self.sign_matters = {arg for node in nodes if _shows_the_sign_of_nan(node) for arg in node.args}
         self.checks_bounds = False
         self.zipped: dict[Expr, Sequence[Expr]] = {}  # loads that are made as one, and then taken apart
         self.looked_up: set[Expr] = set()
@@ -340,6 +346,8 @@ class Emitter:
         source = node.args[0]
         if node.dtype in FP8:
             return function(f"fg.to_{short_name(node.dtype)}", scope.known[source])
+        if source.dtype in FP8 and node in self.sign_matters:
+            return function("fg.from_float8", scope.known[source])
         if _is_rounded_alone(source):
             return function("fg.round_to_bfloat16", scope.known[source.args[0]])
         if source.op == "index":
