@@ -19,7 +19,7 @@ LAYERS = """
     repro explain switch doctor cli
 """.split()
 # These patch Triton, or name its private modules.
-OTHERS_PRIVATE_NAMES = {Path("runtime/triton/interpreter.py"), Path("runtime/device.py")}
+OTHERS_PRIVATE_NAMES = {Path("runtime/triton/interpreter.py")}
 
 
 def imports(tree):

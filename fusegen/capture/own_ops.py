@@ -1,7 +1,8 @@
 """Custom ops of our own, into which norms, log-softmax and random draws are decomposed.
 
 They keep graphs small, and let the partitioner save the statistics or the seed and recompute the rest.
-Each has a definition in PyTorch, which serves for tracing and wherever a graph runs uncompiled.
+Each has a definition in PyTorch, which serves for tracing and wherever a graph runs uncompiled. Stored dumps
+and saved programs call them, so a schema may only gain arguments that have defaults.
 """
 
 import math

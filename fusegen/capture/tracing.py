@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from torch import fx
 
+from fusegen.capture.attention.matching import follow_block_lists
 from fusegen.capture.boundary.cache_key import graph_store
 from fusegen.capture.boundary.eager_calls import (
     as_written,
@@ -66,11 +67,11 @@ def trace(
 ) -> Callable[..., Any]:
     name = frame_name()
     refuse_streams(graph, name)
+    in_eager = as_written(graph, follow_block_lists)
     if refuses_inputs(example_inputs, name) or refuses_collectives(graph, name) or refuses_promotion(graph, name):
-        return graph.forward
+        return in_eager
     guard_every_tensor(graph)
     guard_settings(settings_read_by(graph))
-    in_eager = as_written(graph)
     compiler.improve(graph, "dynamo", name)
     known, placeholders = optimizer_names(), graph.graph.find_nodes(op="placeholder")
     input_names = [known.get(id(example)) or _user_name(node) for node, example in zip(placeholders, example_inputs)]

@@ -34,6 +34,11 @@ def storage_id_of(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def is_overwritten(example: object) -> bool:
+    """True for a tensor whose memory has been written in place, through any view of it."""
+    return isinstance(example, Tensor) and not example.is_inference() and example._version > 0
+
+
 def attributes_set_on(tensor: Tensor) -> dict[str, object]:
     """Those that a user has given it, and not the ones that make it fake."""
     own = ("fake_mode", "fake_device", "constant", "real_tensor", "pytype", "dispatch_keys")

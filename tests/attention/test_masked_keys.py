@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch.autograd.forward_ad as forward_ad
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
@@ -48,6 +49,12 @@ SPELLINGS = {
     "given_bias": lambda q, k, v, mask, bias: F.scaled_dot_product_attention(q, k, v, bias),
     "logarithm": lambda q, k, v, mask, bias: (q @ k.mT / 4 + mask.float().log()).softmax(-1) @ v,
     "filled": lambda q, k, v, mask, bias: (q @ k.mT / 4).masked_fill(~mask, -math.inf).softmax(-1) @ v,
+    "least_of_two": lambda q, k, v, mask, bias: F.scaled_dot_product_attention(q, k, v, bias.minimum(bias.exp())),
+    "subtracted": lambda q, k, v, mask, bias: (q @ k.mT / 4 - bias.abs()).softmax(-1) @ v,
+    "scaled_sum": lambda q, k, v, mask, bias: torch.add(bias, q @ k.mT, alpha=0.25).softmax(-1) @ v,
+    "temperature": lambda q, k, v, mask, bias: ((q @ k.mT + bias) / (bias.amax() + 4)).softmax(-1) @ v,
+    "filled_from_a_tensor": lambda q, k, v, mask, bias: torch.where(mask, q @ k.mT / 4, bias.amin()).softmax(-1) @ v,
+    "xor": lambda q, k, v, mask, bias: F.scaled_dot_product_attention(q, k, v, (mask.int() ^ 1) == 0),
 }
 
 
@@ -91,11 +98,33 @@ def test_flex_with_a_score_function_over_unwritten_keys(options, device):
 
 
 @TARGETS
+def test_a_mask_in_the_score_function(options, device):
+    def masked_softcap(score, b, h, i, j):
+        return torch.where(is_real[j], softcap(score), -math.inf)
+
+    (q, k, v), is_real = heads(device, grad=True), grid(device)[1] % 5 != 2
+    args = q, spoilt(k, is_real, math.nan), spoilt(v, is_real, math.nan)
+    got = torch.compile(flex_attention, backend="fusegen", options=options)(*args, masked_softcap)
+    want = dense(q, k, v, is_real, softcap)
+    torch.testing.assert_close(with_gradients(got, args), with_gradients(want, (q, k, v)), **TOLERANCE)
+
+
+@TARGETS
+def test_a_score_function_that_has_no_value_at_zero(options, device):
+    (q, k, v), (i, j), power = heads(device), grid(device), torch.ones(2, device=device, requires_grad=True)
+    blocks = create_block_mask(lambda b, h, i, j: j <= i, None, None, N, N, device)
+    compiled = torch.compile(flex_attention, backend="fusegen", options=options)
+    got = compiled(q, k, v, lambda score, b, h, i, j: power[h] * (score * score).log(), blocks)
+    want = dense(q, k, v, j <= i, lambda scores: power[:, None, None] * (scores * scores).log())
+    torch.testing.assert_close(with_gradients(got, [power]), with_gradients(want, [power]), atol=1e-3, rtol=1e-3)
+
+
+@TARGETS
 @pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf])
 def test_a_value_reaches_just_the_rows_that_see_it(poison, options, device):
     (q, k, v), (i, j) = heads(device), grid(device)
     want = dense(q, k, v, j <= i)
-    v[:, :, 20, 3] = want[:, :, 20:, 3] = poison
+    v[:, :, 20, 3] = want[:, :, 20:, 3] = v[:, :, 30, 7] = want[:, :, 30:, 7] = poison
     blocks = create_block_mask(lambda b, h, i, j: j <= i, None, None, N, N, device)
     got = torch.compile(flex_attention, backend="fusegen", options=options)(q, k, v, block_mask=blocks)
     torch.testing.assert_close(got, want, equal_nan=True, **TOLERANCE)
@@ -159,6 +188,21 @@ def test_each_head_has_its_own_lists_and_they_may_change(dynamic, device):
         args = heads(device, 16 * count, 16 * count)
         allowed = mask.to_dense().bool().repeat_interleave(16, -1).repeat_interleave(16, -2)
         torch.testing.assert_close(compiled(*args, block_mask=mask), dense(*args, allowed), **TOLERANCE)
+
+
+def test_lists_count_in_a_call_that_runs_in_eager(device):
+    rows, args, gain = [[0], [1], [2]], heads(device), torch.ones(16, device=device)
+    mask = BlockMask.from_kv_blocks(*listed(device, rows), BLOCK_SIZE=16)
+    want = dense(*args, spread(device, rows, (16, 16), N))
+    compiled = torch.compile(lambda gain: flex_attention(*args, block_mask=mask) * gain, backend="fusegen")
+    compiled(gain)
+    with forward_ad.dual_level(), pytest.warns(UserWarning, match="in eager"):
+        torch.testing.assert_close([*forward_ad.unpack_dual(compiled(forward_ad.make_dual(gain, gain)))], [want] * 2)
+
+    def beside_tangents(gain):
+        return flex_attention(*args, block_mask=mask) * torch.func.jvp(torch.clone, (gain,), (gain,))[1]
+
+    torch.testing.assert_close(torch.compile(beside_tangents, backend="fusegen")(gain), want)
 
 
 def test_lists_are_searched_a_block_at_a_time(device):

@@ -72,6 +72,46 @@ def test_a_lookalike_keeps_its_meaning(fn, device):
     torch.testing.assert_close(results_and_gradients(compiled, args), results_and_gradients(fn, args), **TOLERANCE)
 
 
+def value_overwritten(q, k, v):
+    value = v * 2
+    return weights_of(q.detach(), k.detach()) @ value + value.add_(q * k)
+
+
+def query_overwritten(q, k, v):
+    query = q * 2
+    return weights_of(query, k.detach()) @ v + query.mul_(3) + k
+
+
+OVERWRITES = {
+    "result": lambda q, k, v: (weights_of(q, k) @ v).add_(q),
+    "narrower_result": lambda q, k, v: F.scaled_dot_product_attention(q[0], k[0], v[0, ..., :8]).relu_(),
+    "value": value_overwritten,
+    "query": query_overwritten,
+}
+
+
+@pytest.mark.parametrize("fn", OVERWRITES.values(), ids=OVERWRITES)
+def test_what_eagers_gradient_does_not_need_may_be_overwritten(fn):
+    args = heads("cpu")
+    report = fusegen.explain(fn, options=FORCED)(*args)
+    assert "attention" in strategies(report)
+    got = report.result, torch.autograd.grad(report.result.sin().sum(), args)
+    torch.testing.assert_close(got, results_and_gradients(fn, args), **TOLERANCE)
+
+
+@pytest.mark.parametrize(("factor", "size", "grad_size"), [(1e-3, 1.0, 3e4), (1e3, 0.03, 3e-7)])
+def test_a_constant_in_the_score_function_stays_inside_float16s_rounding(factor, size, grad_size, device):
+    def fn(q, k, v):
+        return flex_attention(q, k, v, lambda score, *_: score * factor)
+
+    q, k, v = heads(device, dtype=torch.float16, grad=False)
+    args, grad = [(q * size).requires_grad_(), k * size, v * 30 * size], (v.clamp(-1, 1).float() * grad_size).half()
+    (got,) = torch.autograd.grad(torch.compile(fn, backend="fusegen", options=FORCED)(*args), args[0], grad)
+    q, k, v = (arg.detach().double().requires_grad_() for arg in args)
+    (want,) = torch.autograd.grad(weights_of(q * factor, k) @ v, q, grad.double())
+    assert (got - want).norm() < 0.03 * want.norm()
+
+
 def test_weights_that_are_rounded_on_the_way_are_not_merged(device):
     report = fusegen.explain(lambda q, k, v: weights_of(q, k).bfloat16().float() @ v, options=FORCED)
     assert "attention" not in strategies(report(*heads(device, grad=False)))

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -14,10 +15,19 @@ pytestmark = pytest.mark.quick
 DUMPS = Path(__file__).parent / "released"
 
 
-@pytest.mark.parametrize("name", ["1_cpp", "1_interpreter", pytest.param("1_cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "name", ["1_cpp", "1_interpreter", "1_interpreter_attention", pytest.param("1_cuda", marks=pytest.mark.gpu)]
+)
 def test_the_wrapper_and_each_kernel_agree_with_eager(name, tmp_path, capsys):
     assert run_everything(shutil.copytree(DUMPS / name, tmp_path / name)) == {0}
     assert "Agrees with eager" in capsys.readouterr().out
+
+
+def test_our_own_ops_take_the_calls_that_stored_code_makes():
+    import_module("fusegen.backend")
+    for released in map(torch._C.parse_schema, (DUMPS / "1_ops.txt").read_text().splitlines()):
+        today = getattr(torch.ops.fusegen, released.name.removeprefix("fusegen::")).default._schema
+        assert today.is_backward_compatible_with(released), today
 
 
 def model(x, weight, states):

@@ -78,6 +78,18 @@ def _within_lists(allowed: Tensor, lists: Sequence[Tensor | None], block: Sequen
     return (kinds != _UNLISTED) & (allowed if lists[2] is None else (kinds == _FULL) | allowed)
 
 
+def _modified(score_mod: tuple[Any, Any], logits: Tensor, allowed: Tensor, is_generated: bool) -> Tensor:
+    """A masked-out NaN is kept from the function, whose gradient would be NaN too."""
+
+    def of(scores: Tensor) -> Tensor:
+        return _everywhere(score_mod[0], logits, [scores], score_mod[1]).to(logits.dtype)
+
+    if is_generated or not torch.is_grad_enabled():  # a kernel leaves out masked scores, whatever their gradient is
+        return of(torch.where(allowed, logits, 0))
+    is_open = allowed & (of(logits.detach()) != -math.inf)
+    return torch.where(is_open, of(torch.where(is_open | logits.isfinite(), logits, 1)), -math.inf)
+
+
 @functools.cache
 def _flash_gives_natural_logarithms() -> bool:
     """Later releases of torch take the statistics of that backend as they are, and convert all others from base 2."""
@@ -109,8 +121,9 @@ def flex(
     with torch.autocast(query.device.type, enabled=False):
         logits, scale = scaled_scores(source.scores(query, key), scale, is_changed)
         allowed = _within_lists(_everywhere(mask_mod[0], logits, [], mask_mod[1]), *blocks)
-        if is_changed:  # on a masked-out NaN, the function's gradient would be NaN too
-            logits = _everywhere(score_mod[0], logits, [torch.where(allowed, logits, 0)], score_mod[1]).to(logits.dtype)
-        result, peak, log_total = source.attend(torch.where(allowed, logits, -math.inf), None, value, order, 0.0, scale)
+        if is_changed:
+            logits = _modified(score_mod, logits, allowed, is_generated)
+        logits = torch.where(allowed, logits, -math.inf)
+        result, peak, log_total = source.attend(logits, None, value, order, 0.0, True, scale)
     largest = (peak * scale).masked_fill(log_total == -math.inf, -math.inf)
     return result, (largest + log_total).squeeze(-1) / unit, largest.squeeze(-1) / unit

@@ -16,6 +16,7 @@ from fusegen.capture.boundary.global_state import makes_dual_tensors, modules_in
 from fusegen.capture.nodes import hint
 from fusegen.capture.own_ops import own
 from fusegen.torch_internals.operators import FakeTensor
+from fusegen.torch_internals.tensors import is_overwritten
 
 HALVES = (torch.bfloat16, torch.float16)
 WIDEST_HEAD = 256
@@ -67,6 +68,23 @@ def _become(node: fx.Node, target: Any, *args: Any) -> None:
     node.op, node.target, node.args, node.kwargs = "call_function", target, args, {}
 
 
+def _apart_from_writes(call: fx.Node) -> None:
+    """Our gradient reads operands and results that eager's may not need, and that the program may so overwrite.
+    Autograd then saves copies, which cost nothing once writes have been made functional."""
+
+    def copy_of(node: fx.Node) -> fx.Node:
+        copy = node.graph.call_function(torch.clone, (node,))
+        copy.meta = dict(node.meta)
+        return copy
+
+    with call.graph.inserting_before(call):
+        call.args = fx.map_arg(call.args, lambda arg: copy_of(arg) if is_overwritten(example_of(arg)) else arg)
+    if is_overwritten(example_of(call)):
+        with call.graph.inserting_after(call):
+            copy = copy_of(call)
+        call.replace_all_uses_with(copy, lambda user: user is not copy)
+
+
 def _replace_flex(call: fx.Node, support: AttentionSupport) -> None:
     *tensors, score_mod, block_mask, scale, kernel_options, score_captures, mask_captures = call.args
     if all(map(is_plain_tensor, tensors)):
@@ -97,6 +115,8 @@ def _replace_scaled_dot_product(call: fx.Node, support: AttentionSupport) -> Non
     if is_alike and _is_generated(examples, result, mask is not None, support):
         settings = mask, float(dropout), bool(is_causal), scale, result.dtype, order_of(result)
         _become(call, own.scaled_dot_product.default, *tensors, *settings)
+        if result.requires_grad:
+            _apart_from_writes(call)
 
 
 def _shape(node: Any) -> list[Any] | None:
@@ -199,12 +219,23 @@ def _replace_written_out(second: fx.Node, support: AttentionSupport) -> None:
         # A copy, because the logits may be overwritten before the second product.
         _become(softmax, torch.ops.aten._to_copy.default, softmax.args[0])
         softmax.kwargs = {"dtype": example_of(softmax).dtype}
+        for product in (first, second) if example_of(second).requires_grad else ():
+            _apart_from_writes(product)
+
+
+def follow_block_lists(graph: fx.Graph) -> None:
+    """Eager's flex_attention reads no lists. This puts the same in plain PyTorch in its place."""
+    for node in [node for node in graph.nodes if name_of(node) == "flex_attention"]:
+        _replace_flex(node, AttentionSupport(lambda _: Readiness.NEVER, may_draw=False))
 
 
 def generate_attention(graph: fx.Graph, support: AttentionSupport) -> None:
-    for module in () if makes_dual_tensors(graph.owning_module) else modules_in(graph.owning_module):
+    has_tangents = makes_dual_tensors(graph.owning_module)
+    for module in modules_in(graph.owning_module):
         targets = [node.target for node in module.graph.nodes]
-        for node in list(module.graph.nodes):
+        if has_tangents:
+            follow_block_lists(module.graph)
+        for node in () if has_tangents else list(module.graph.nodes):
             if name_of(node) == "flex_attention":
                 _replace_flex(node, support)
             elif is_attention(node):

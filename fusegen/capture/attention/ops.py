@@ -41,10 +41,10 @@ def scores(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _product_of_kept(weights: Tensor, is_kept: Tensor, values: Tensor) -> Tensor:
-    """weights @ values, where a NaN or an infinity among the values reaches only the rows that keep one."""
+    """weights @ values, where a NaN or an infinity among the values reaches only the rows that keep it."""
     is_finite = values.isfinite()
-    is_spoilt = (is_kept & ~is_finite.all(-1).unsqueeze(-2)).any(-1, keepdim=True)
-    specials = torch.where(is_finite, 0, values).sum(-2, keepdim=True)
+    is_spoilt = is_kept.to(values.dtype) @ (~is_finite).to(values.dtype) != 0
+    specials = torch.where(is_finite | ~is_kept.any(-2).unsqueeze(-1), 0, values).sum(-2, keepdim=True)
     return weights.to(values.dtype) @ torch.where(is_finite, values, 0) + torch.where(is_spoilt, specials, 0)
 
 
@@ -53,9 +53,9 @@ def mix(weights: Tensor, values: Tensor, order: Sequence[int]) -> Tensor:
     return _mixed(weights, values, order).copy_(_product_of_kept(weights, weights != 0, values))
 
 
-def weights(logits: Tensor, peak: Tensor, scale: float, exponent: Tensor) -> Tensor:
+def weights(logits: Tensor, peak: Tensor | None, exponent: Tensor, scale: float = 1.0) -> Tensor:
     """exp((logits - peak) * scale) * 2 ** exponent"""
-    return ((logits - peak) * (scale * LOG2_E) + exponent).exp2().contiguous()
+    return ((logits if peak is None else logits - peak) * (scale * LOG2_E) + exponent).exp2().contiguous()
 
 
 def unless_masked(logits: Tensor, grad: Tensor) -> Tensor:
@@ -64,7 +64,13 @@ def unless_masked(logits: Tensor, grad: Tensor) -> Tensor:
 
 
 def attend(
-    logits: Tensor, factors: Tensor | None, values: Tensor, order: Sequence[int], empty: float, scale: float
+    logits: Tensor,
+    factors: Tensor | None,
+    values: Tensor,
+    order: Sequence[int],
+    empty: float,
+    is_offset: bool,  # not read, but stored dumps pass it
+    scale: float = 1.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """(softmax(logits * scale) * factors) @ values, each row's largest logit, and the logarithm of its sum of
     exp((logit - largest) * scale). The scale is positive, and comes after the subtraction so that this is exact.
@@ -92,15 +98,15 @@ def _fake_attend(logits: Tensor, _: Any, values: Tensor, order: Sequence[int], *
     return _mixed(logits, values, order), *statistics
 
 
-def _like_logits(logits: Tensor, *others: Any) -> Tensor:
-    return others[-1].new_empty(logits.shape)
+def _fake_weights(logits: Tensor, peak: Any, exponent: Tensor, *_: Any) -> Tensor:
+    return exponent.new_empty(logits.shape)
 
 
 define("(Tensor left, Tensor right) -> Tensor", _fake_scores)(scores)
 define("(Tensor weights, Tensor values, int[] order) -> Tensor", _mixed)(mix)
-define("(Tensor logits, Tensor peak, float scale, Tensor exponent) -> Tensor", _like_logits)(weights)
-define("(Tensor logits, Tensor grad) -> Tensor", _like_logits)(unless_masked)
-_ATTEND = "(Tensor logits, Tensor? factors, Tensor values, int[] order, float empty, float scale)"
+define("(Tensor logits, Tensor? peak, Tensor exponent, float scale=1.0) -> Tensor", _fake_weights)(weights)
+define("(Tensor logits, Tensor grad) -> Tensor", lambda logits, grad: grad.new_empty(logits.shape))(unless_masked)
+_ATTEND = "(Tensor logits, Tensor? factors, Tensor values, int[] order, float empty, bool is_offset, float scale=1.0)"
 define(f"{_ATTEND} -> (Tensor, Tensor, Tensor)", _fake_attend)(attend)
 KERNELS = frozenset((own.scores.default, own.mix.default, own.attend.default))  # their operands must be in memory
 
@@ -134,7 +140,7 @@ def _save_softmax(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...])
 def _attend_gradient(ops: Ops, ctx: Any, grad: Tensor | None, _: Any, log_total_grad: Tensor | None) -> tuple[Any, ...]:
     logits, factors, values, result, peak, log_total = ctx.saved_tensors
     exponent = log_total.masked_fill(log_total == -math.inf, 0) * -LOG2_E
-    shares, surplus, values_grad = ops.weights(logits, peak, ctx.scale, exponent), log_total_grad, None
+    shares, surplus, values_grad = ops.weights(logits, peak, exponent, ctx.scale), log_total_grad, None
     if grad is not None:
         mean = (_wide(grad) * result).sum(-1, keepdim=True)  # of the weights' gradients, under those weights
         kept, weights_grad = shares, ops.scores(grad, values)
@@ -143,9 +149,9 @@ def _attend_gradient(ops: Ops, ctx: Any, grad: Tensor | None, _: Any, log_total_
         surplus = weights_grad - (mean if log_total_grad is None else mean - log_total_grad)
         values_grad = ops.mix(kept.mT, grad, order_of(values))
     if surplus is None:
-        return (None,) * 6
+        return (None,) * 7
     logits_grad = ops.unless_masked(logits, shares * surplus) * ctx.scale
-    return logits_grad.to(logits.dtype), None, values_grad, None, None, None
+    return logits_grad.to(logits.dtype), None, values_grad, None, None, None, None
 
 
 def _differentiable(definition: Callable[..., Any], save: Callable[..., None], gradient: Callable[..., Any]) -> Any:

@@ -55,7 +55,7 @@ def score_product(query: Tensor, turned_key: Tensor, dtype: torch.dtype) -> Tens
 def softmax_product(logits: Tensor, value: Tensor, dropout: float, dtype: torch.dtype) -> Tensor:
     """Its softmax, its dropout and its second product."""
     value = value.to(dtype).expand(*logits.shape[:-2], value.shape[-2], int(value.shape[-1]))
-    return own.attend(logits, _dropout_factors(logits, dropout), value, [*range(logits.dim())], math.nan, 1.0)[0]
+    return own.attend(logits, _dropout_factors(logits, dropout), value, [*range(logits.dim())], math.nan, True)[0]
 
 
 @composite(
@@ -85,4 +85,4 @@ def scaled_dot_product(
         logits = torch.where(mask, logits, -math.inf)
     elif mask is not None:
         logits = logits + (mask.to(dtype) if torch.is_autocast_enabled(query.device.type) else mask)
-    return own.attend(logits, _dropout_factors(logits, dropout), value, order, 0.0, scale)[0]
+    return own.attend(logits, _dropout_factors(logits, dropout), value, order, 0.0, True, scale)[0]

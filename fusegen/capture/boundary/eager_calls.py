@@ -71,14 +71,18 @@ def refuses_promotion(graph: fx.GraphModule, name: str) -> bool:
     return is_refused
 
 
-def as_written(module: fx.GraphModule) -> Callable[..., Any]:
-    """Runs the graph as it is now, whatever passes do to it later. Few are ever called, so its code is made then."""
+def as_written(module: fx.GraphModule, correct: Callable[[fx.Graph], None]) -> Callable[..., Any]:
+    """Runs the graph as it is now, whatever passes do to it later. Few are ever called, so its code is made then.
+
+    `correct` replaces the ops whose eager form is not the right answer.
+    """
     graphs = {each: fx.Graph() for each in modules_in(module)}
     for original, copy in graphs.items():
         copy.output(copy.graph_copy(original.graph, {}))
 
     @functools.cache
     def rebuilt(original: fx.GraphModule) -> fx.GraphModule:
+        correct(graphs[original])
         copy = fx.GraphModule(original, graphs[original])
         for name, child in list(copy.named_children()):
             setattr(copy, name, rebuilt(child) if child in graphs else child)

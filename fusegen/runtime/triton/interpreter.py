@@ -5,6 +5,7 @@ Setting TRITON_INTERPRET would stop Triton from compiling, so the patches last o
 
 import contextlib
 import functools
+import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -29,7 +30,12 @@ _MATH_NAMES = """
 """.split()
 _MATH = {**{name: getattr(torch, name) for name in _MATH_NAMES}, "rint": torch.round}
 _MATH["fmod"] = lambda a, b: torch.from_numpy(np.asarray(np.fmod(a.numpy(), b.numpy())))  # torch's can overflow
-_PORTABLE = {name: function.otherwise for name, function in vars(device).items() if hasattr(function, "otherwise")}
+_PORTABLE = [
+    (module, name, function.otherwise)
+    for module in (device, *filter(inspect.ismodule, vars(device).values()))
+    for name, function in vars(module).items()
+    if hasattr(function, "otherwise")
+]
 _builder = interpreter.interpreter_builder
 _plain_cast = interpreter.InterpreterBuilder.cast_impl
 _plain_binary = interpreter.InterpreterBuilder.binary_op
@@ -166,7 +172,7 @@ def _patched() -> Iterator[None]:
         (interpreter, "_patch_lang_tensor", _tensor_patches),
         (interpreter.ReduceOps, "generic_reduce", _reduce),
         (interpreter.ScanOps, "generic_scan", _scan),
-        *((device, name, function) for name, function in _PORTABLE.items()),
+        *_PORTABLE,
         *((libdevice, name, _math(function)) for name, function in _MATH.items()),
     ]
     with TRITON_LOCK.exclusive(), np.errstate(all="ignore"), contextlib.ExitStack() as stack:

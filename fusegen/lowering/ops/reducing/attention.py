@@ -177,10 +177,12 @@ def scores(builder: Builder, left: Value, right: Value) -> Buffer:
 
 
 @lowers(own.weights)
-def weights(builder: Builder, logits: Value, peak: Value, scale: float, exponent: Value) -> Buffer:
+def weights(builder: Builder, logits: Value, peak: Value, exponent: Value, scale: float = 1.0) -> Buffer:
     """A walk takes it in even where the logits were stored, and so sees which of them are masked out."""
     rate, logits = scale * LOG2_E, logits.widen()
-    power = combine_values(lambda logit, top, rest: apply("fma", logit - top, rate, rest), logits, peak, exponent)
+    # Not a plain subtraction, in which a peak of +inf would be taken for a mask.
+    below_peak = combine_values(lambda logit, top: apply("fma", top, -1.0, logit), logits, peak)
+    power = combine_values(lambda logit, rest: apply("fma", logit, rate, rest), below_peak, exponent)
     if scale != 1:  # no bias has moved the logits, so they are rarely so large that they need their own subtraction
 
         def merged(top: Expr, rest: Expr) -> Expr:
@@ -217,7 +219,10 @@ def _factored(weight: Expr) -> tuple[Expr, Expr]:
 @lowers(own.mix)
 def mix(builder: Builder, shares: Value, values: Value, order: Any) -> Buffer:
     (weight,), value, walked = _walked(builder, [shares], values)
-    (weight, factor), result = _factored(weight), builder.result_buffer(builder.out)
+    (rest, factor), result = _factored(weight), builder.result_buffer(builder.out)
+    # The weights are rounded to the values' dtype, and float16 has little range to spare.
+    is_movable = value.dtype is not torch.float16 or (factor.op == "const" and 1 / 16 <= abs(factor.data) <= 1)
+    weight, factor = (rest, factor) if is_movable else (weight, const(1, torch.float32))
     args, precision = (weight.to(value.dtype), value), _precision(builder, value.dtype)
     _emit(builder, {result: node("mix", torch.float32, args, (index_of(walked),), precision) * factor})
     return result
@@ -225,7 +230,14 @@ def mix(builder: Builder, shares: Value, values: Value, order: Any) -> Buffer:
 
 @lowers(own.attend)
 def attend(
-    builder: Builder, logits: Value, factors: Value | None, values: Value, order: Any, empty: float, scale: float
+    builder: Builder,
+    logits: Value,
+    factors: Value | None,
+    values: Value,
+    order: Any,
+    empty: float,
+    is_offset: bool,
+    scale: float = 1.0,
 ) -> list[Buffer]:
     (logit, factor), value, walked = _walked(builder, [logits, factors or Value((), const(1, torch.float32))], values)
     along, logit, rate = (index_of(walked),), logit.widen(), const(scale, torch.float32)

@@ -6,7 +6,7 @@ A score that is masked out counts as nothing, even if it is NaN or infinite bene
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -38,31 +38,57 @@ def conjuncts(condition: Expr) -> tuple[Expr, ...]:
 
 
 def _masks_in(condition: Expr) -> tuple[Expr, ...]:
-    """Its conjuncts, but for tests of the scores themselves, and for dropout's draws and hashes."""
-    parts = (part for part in conjuncts(condition) if not _has(part, "dot", "random"))
-    return tuple(part for part in parts if not any(n.op == "xor" and n.dtype is torch.int32 for n in walk([part])))
+    """Its conjuncts, but for tests of the scores themselves and of random draws."""
+    return tuple(part for part in conjuncts(condition) if not _has(part, "dot", "random"))
 
 
-def _selected(select: Expr, of: Callable[[Expr, bool], Conditions], reads_biases: bool) -> Conditions:
-    test, yes, no = select.args
-    return _both(_either(_masks_in(test), of(yes, reads_biases)), _either(_masks_in(~test), of(no, reads_biases)))
+def _without_hashes(conditions: tuple[Expr, ...]) -> tuple[Expr, ...]:
+    """A weight that dropout has set to zero is not masked out."""
+    return tuple(part for part in conditions if not any(n.op == "xor" and n.dtype is torch.int32 for n in walk([part])))
+
+
+def _all(conditions: Conditions) -> Expr:
+    return FALSE if conditions is None else functools.reduce(operator.and_, conditions, TRUE)
+
+
+def _may_be_infinite(value: Expr) -> bool:
+    """True for a bias that holds data, a logarithm or an infinite constant."""
+    is_given = _has(value, "load", "log") or any(n.op == "const" and abs(n.data) == math.inf for n in walk([value]))
+    return is_given and not _has(value, "dot")
+
+
+def _scaled(conditions: Conditions, factor: Expr) -> Conditions:
+    """-inf stays so under a factor that is positive and finite."""
+    if not conditions or _has(factor, "dot"):
+        return ()
+    return (_all(conditions) | ~((factor.widen() > 0) & (factor.widen() < math.inf)),)
 
 
 @functools.lru_cache(maxsize=4096)
 def _above_minus_infinity(value: Expr, reads_biases: bool) -> Conditions:
-    """With `reads_biases`, a -inf that is loaded, or is the logarithm of a mask, counts as a mask too."""
-    op, args = value.op, value.args
+    """With `reads_biases`, a -inf that is loaded or computed counts as a mask too."""
+    op, args, above = value.op, value.args, functools.partial(_above_minus_infinity, reads_biases=reads_biases)
+    is_scaled = op in ("mul", "div", "fma") and args[1].op == "const"
     if op == "const":
         return None if value.data == -math.inf else ()
     if op == "where":
-        return _selected(value, _above_minus_infinity, reads_biases)
-    if op == "add":
-        return _either(*(_above_minus_infinity(arg, reads_biases) for arg in args))
-    if op in ("load", "log") and reads_biases and not _has(value, "dot"):
+        yes, no = _either(_masks_in(args[0]), above(args[1])), _either(_masks_in(~args[0]), above(args[2]))
+        is_partial = reads_biases and yes and no and above(args[1]) != above(args[2])
+        return _either(_both(yes, no), (_all(yes) | _all(no),) if is_partial else ())
+    if op in ("add", "minimum"):
+        return _either(*map(above, args))
+    if op == "sub":
+        is_bias = reads_biases and _may_be_infinite(args[1])
+        return _either(above(args[0]), (args[1].widen().ne(math.inf),) if is_bias else ())
+    if op == "fma":
+        return _either(above(args[0]) if is_scaled and args[1].data > 0 else (), above(args[2]))
+    if (is_scaled and args[1].data > 0) or (op == "cast" and args[0].dtype.is_floating_point):
+        return above(args[0])
+    if reads_biases and _may_be_infinite(value):
         return (value.widen().ne(-math.inf),)
-    is_scaled = op in ("mul", "div", "fma") and args[1].op == "const" and args[1].data > 0
-    is_widened = op == "cast" and args[0].dtype.is_floating_point
-    return _above_minus_infinity(args[0], reads_biases) if op == "sub" or is_scaled or is_widened else ()
+    if reads_biases and op in ("mul", "div") and not is_scaled:
+        return _either(_scaled(above(args[0]), args[1]), _scaled(above(args[1]), args[0]) if op == "mul" else ())
+    return ()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -71,7 +97,8 @@ def _nonzero(value: Expr, reads_biases: bool) -> Conditions:
     if op == "const":
         return None if value.data == 0 else ()
     if op == "where":
-        return _selected(value, _nonzero, reads_biases)
+        yes, no = (_without_hashes(_masks_in(test)) for test in (args[0], ~args[0]))
+        return _both(_either(yes, _nonzero(args[1], reads_biases)), _either(no, _nonzero(args[2], reads_biases)))
     if op in ("mul", "add", "sub"):
         return (_either if op == "mul" else _both)(*(_nonzero(arg, reads_biases) for arg in args))
     if op == "quick_exp2":
@@ -86,10 +113,6 @@ def _conditions(each: Expr, reads_biases: bool) -> Conditions:
 def conditions_of(walks: Sequence[Expr]) -> tuple[Expr, ...]:
     """Those that all of a loop's walks share, by which blocks are skipped. A bias is not searched for that."""
     return functools.reduce(_both, (_conditions(each, reads_biases=False) for each in walks)) or ()
-
-
-def _all(conditions: Conditions) -> Expr:
-    return FALSE if conditions is None else functools.reduce(operator.and_, conditions, TRUE)
 
 
 def is_unmasked(logit: Expr) -> Expr:
