@@ -6,7 +6,6 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 LARGEST_COMPARED_STORAGE = 2**20
-ALLOWED_FALLBACKS = ("sort", "topk")
 
 
 @dataclass
@@ -63,7 +62,7 @@ def assert_matches_eager(fn, make_args, *, exact=False, backend="fusegen", **com
         assert_same(observe(compiled, make_args(*step)), observe(fn, make_args(*step)), exact=exact)
 
 
-def assert_no_fallbacks(fn, args, *, allowed=ALLOWED_FALLBACKS, **compile_kwargs):
+def assert_no_fallbacks(fn, args, *, allowed=(), **compile_kwargs):
     """Assert that fusegen leaves no op of `fn` to ATen, but those whose names contain one of `allowed`."""
     import fusegen
 

@@ -34,9 +34,9 @@ class Printed(NamedTuple):
     grid: tuple[Size, ...]
     suffix: str = ".py"
     comment_marker: str = "#"
-    canonical: str = (
-        ""  # the code with its local names numbered. Kernels are merged if this, or else the code, is equal.
-    )
+    # The code with its local names numbered. Kernels are merged if this, or else the code, is equal.
+    canonical: str = ""
+    columns: tuple[Any, ...] = ()  # the numbers that it finds in its table
 
 
 def example_arguments(launch: Launch, printed: Printed, hints: Hints) -> tuple[int, ...]:

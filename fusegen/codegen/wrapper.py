@@ -297,8 +297,8 @@ class _Wrapper:
                 self.lines.add_call(f"{name}.launch(", [stream, self._sizes(printed.grid), *arguments], ")")
                 return
             members = launch.table.members
-            rows = [self._sizes((member.programs, *member.numbers)) for member in members]
-            reals = tuple(n for n, symbol in enumerate(launch.table.numbers) if not symbol.is_integer)
+            rows = [self._sizes((member.programs, *launch.table.row_of(member, printed.columns))) for member in members]
+            reals = tuple(n for n, number in enumerate(printed.columns) if not number.is_integer)
             table = self._global(
                 launch, f"{name}_table", f"runtime.Table({name}{f', floats={reals}' if reals else ''})"
             )

@@ -254,6 +254,17 @@ class Table:
     numbers: tuple[sympy.Symbol, ...]
     members: tuple[Member, ...]
 
+    def columns_among(self, things: Iterable[object]) -> tuple[sympy.Expr, ...]:
+        """Those of a body's parameters that are numbers which differ between members."""
+        return tuple(n for n in things if isinstance(n, sympy.Expr) and not n.free_symbols.isdisjoint(self.numbers))
+
+    def row_of(self, member: Member, columns: Iterable[sympy.Expr]) -> list[Size]:
+        own = dict(zip(self.numbers, member.numbers, strict=True))
+        return [
+            own[n] if n in own else canon(n.xreplace({symbol: sympy.sympify(value) for symbol, value in own.items()}))
+            for n in columns
+        ]
+
 
 @dataclass(frozen=True)
 class Launch:

@@ -135,3 +135,16 @@ def test_the_backward_pass_sees_the_cache_as_it_was_read(device):
         return torch.ones(WIDTH, device=device, requires_grad=True), cache, new.round(), at
 
     assert_matches_eager(fn, make)
+
+
+def overlapping_members(x, y):
+    torch._foreach_add_([x, x], 1)
+    torch._foreach_mul_([y[:3], y[2:]], [2, 3])
+    torch._foreach_add_([x, y], [y, x], alpha=2)
+    return x * y
+
+
+def test_members_of_a_list_that_overlap_are_updated_in_order():
+    got, want = ([torch.arange(5.0), torch.ones(5)] for _ in range(2))
+    result = torch.compile(overlapping_members, backend="fusegen")(*got)
+    torch.testing.assert_close([result, *got], [overlapping_members(*want), *want])

@@ -44,9 +44,10 @@ def _results(fn, args, trains):
         outputs = fn(*args)
     seen = {f"output {n}": output for n, output in enumerate(outputs)}
     seen |= {f"input {n}": arg for n, arg in enumerate(args) if isinstance(arg, torch.Tensor)}
+    grads = [torch.zeros_like(leaf) for leaf in leaves.values()]
     if live := [output for output in outputs if trains and output.requires_grad]:
         grads = torch.autograd.grad(live, [*leaves.values()], [*map(_cotangent, live)], materialize_grads=True)
-        seen |= {f"gradient of input {n}": grad for n, grad in zip(leaves, grads)}
+    seen |= {f"gradient of input {n}": grad for n, grad in zip(leaves, grads)}
     return {key: tensor.detach() for key, tensor in seen.items()}
 
 

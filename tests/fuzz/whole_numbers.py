@@ -27,7 +27,8 @@ def _expression(rng, values, product_weight, multiplies_integers):
     positions = f"({b}.flatten()[:{rng.choice((1, 5, 40))}].long() % {a}.shape[{d}])"
     places = f"({a}.long().abs() % {a}.shape[{d}])"
     keep = rng.random() < 0.5
-    matrix = f"{a}.new_ones({a}.shape[-1], {rng.choice(SIZES)}).tril({k}).cumsum(0).remainder(3).sub(1)"
+    ones = f"{a}.new_ones({a}.shape[-1], {rng.choice(SIZES)}, dtype=torch.int64)"
+    matrix = f"{ones}.tril({k}).cumsum(0).remainder(3).sub(1).to({a}.dtype)"
     kinds = {
         "pointwise": [
             *(f"{a} {op} {b}" for op in "++-*"),

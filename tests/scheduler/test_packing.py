@@ -110,3 +110,21 @@ def test_reductions_that_also_store_their_rows_are_not_packed_side_by_side():
     planned = plan(update, *ragged("cpu"), foreach_tables=False)
     packed = [part.nest for launch in planned.launches if len(launch.parts) > 1 for part in launch.parts]
     assert not any(nest.combines and nest.cols in store.axes for nest in packed for store in nest.stores)
+
+
+def test_a_number_that_follows_from_several_of_a_members_own(device):
+    """The edges of a peeled row depend on where each member's slice starts in both its source and its target."""
+
+    def fn(x, weight, rest):
+        y = torch.nn.functional.conv2d(x, weight, padding=1).relu()
+        rest = rest.cos()
+        parts = [rest[: -y.shape[-1] % 16 + 16], *[rest[8:16]] * 8]
+        return torch.cat([y, *(part.expand(*y.shape[:-1], -1) for part in parts)], -1)
+
+    def make_args():
+        torch.manual_seed(0)
+        shapes = (1, 8, 37, 19), (64, 8, 3, 3)
+        images = [torch.randint(-2, 3, shape, device=device).float() for shape in shapes]
+        return *(x.contiguous(memory_format=torch.channels_last) for x in images), torch.randn(64, device=device)
+
+    assert_matches_eager(fn, make_args, dynamic=True, options={"target": "sm_90"})

@@ -31,6 +31,7 @@ from fusegen.capture.passes.rewrites import (
     check_one_hot,
     drop_unread_statistics,
     mask_relu_from_norm,
+    order_overlapping_members,
     route_by_offsets,
     share_seeds,
 )
@@ -54,6 +55,8 @@ GRAPH_PASSES = (
     GraphPass(replace_cumprod, ("dynamo",)),
     # Before AOTAutograd, which takes the op apart.
     GraphPass(check_one_hot, ("dynamo",)),
+    # Before AOTAutograd, which makes the op functional.
+    GraphPass(order_overlapping_members, ("dynamo",)),
     # Before AOTAutograd, which keeps the first trace that it makes of each region.
     GraphPass(inline_inner_regions, ("dynamo",)),
     # Needs Dynamo's graph, which still shows that the user's call was in place.

@@ -1,13 +1,18 @@
 """Small rewrites of Dynamo's graph, of the joint forward and backward graph, or of an inference graph."""
 
 import operator
+import re
+from collections import Counter
+from typing import Any
 
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from fusegen.capture.attention.calls import example_of, name_of
 from fusegen.capture.own_ops import DRAWS, own
-from fusegen.torch_internals.operators import FakeTensor
+from fusegen.torch_internals.operators import FakeTensor, tree_leaves
+from fusegen.torch_internals.tensors import storage_id_of
 
 aten = torch.ops.aten
 
@@ -34,6 +39,42 @@ def check_one_hot(graph: fx.Graph) -> None:
                 checked = graph.call_function(own.if_in_range.default, (labels, labels, last))
             last.meta, checked.meta = (node.meta | {"example_value": value} for value in (size - 1, example))
             node.replace_input_with(labels, checked)
+            graph.owning_module.recompile()
+
+
+def _memory_of(arg: object) -> set[int]:
+    examples = (leaf.meta.get("example_value") for leaf in tree_leaves(arg) if isinstance(leaf, fx.Node))
+    return {storage_id_of(x) for x in examples if type(x) is FakeTensor and x.layout is torch.strided}
+
+
+def _member(call: fx.Node, n: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments of a foreach op for just that member."""
+
+    def share(arg: Any) -> Any:
+        return [arg[n]] if isinstance(arg, list | tuple) else arg
+
+    return tuple(map(share, call.args)), {name: share(arg) for name, arg in call.kwargs.items()}
+
+
+def order_overlapping_members(graph: fx.Graph) -> None:
+    """An in-place foreach op is traced as if all its members ran at once. Eager runs them in order, which shows if
+    one writes what another uses. Each member then gets a call of its own."""
+    for node in list(graph.nodes):
+        if (
+            not re.fullmatch(r"_foreach_\w+_", name_of(node))
+            or not node.args
+            or not isinstance(node.args[0], list | tuple)
+        ):
+            continue
+        targets = node.args[0]
+        members = [_member(node, n) for n in range(len(targets))]
+        users = Counter(memory for member in members for memory in _memory_of(member))
+        has_vector = any(getattr(example_of(arg), "ndim", 0) for arg in node.args)  # of scalars, on the host
+        if not has_vector and any(users[memory] > 1 for memory in _memory_of(targets)):
+            with graph.inserting_before(node):
+                for member in members:
+                    graph.call_function(node.target, *member).meta = node.meta | {"example_value": None}
+            node.target, node.args, node.kwargs = list, (targets,), {}
             graph.owning_module.recompile()
 
 

@@ -82,6 +82,7 @@ class _Entry:
         self.launch, self.functions, self.lines = launch, functions, Lines(1)
         self.parameters = _Parameters([buffer for part in launch.parts for buffer in part.nest.writes])
         self.starts = [] if launch.table else list(itertools.accumulate((p.programs for p in launch.parts), initial=0))
+        self.columns = launch.table.columns_among(functions[0].parameters.ordered()) if launch.table else ()
 
     def _argument(self, thing: Any) -> str:
         return f"args.{self.parameters(thing)}"
@@ -115,7 +116,7 @@ class _Entry:
         assert table
         first = len(table.buffers)
         columns = {b: f"({parameters.type_of(b)})member[{n}]" for n, b in enumerate(table.buffers)}
-        for n, symbol in enumerate(table.numbers, first + 1):
+        for n, symbol in enumerate(self.columns, first + 1):
             columns[symbol] = f"member[{n}]" if symbol.is_integer else f"fg::as_double(member[{n}])"
         self.lines.add(f"const Index* member = args.table + args.owners[program] * {len(columns) + 1};")
         arguments = [columns.get(thing) or self._argument(thing) for thing in parameters.ordered()]
@@ -136,4 +137,4 @@ def print_kernel(launch: Launch) -> Printed:
         "", f"FG_ENTRY Fault launch_{NAME}(const Arguments& args) {{", *entry.lines.lines, "}", "", "}  // namespace"
     )
     grid = tuple(map(canon, entry.starts[-1:]))
-    return Printed(str(out), tuple(entry.parameters.ordered()), grid, ".cpp", "//")
+    return Printed(str(out), tuple(entry.parameters.ordered()), grid, ".cpp", "//", columns=entry.columns)

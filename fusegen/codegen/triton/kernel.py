@@ -104,6 +104,7 @@ class _Function(NamedTuple):
     parameters: _Parameters
     checks_bounds: bool
     described: Collection[Buffer] = ()  # the inputs that it makes tensor descriptors of
+    columns: tuple[Size, ...] = ()  # the numbers that it loads from a table
 
 
 def _index_type(launch: Launch, parameters: _Parameters, lines: Lines) -> str:
@@ -192,22 +193,22 @@ def _from_table(launch: Launch, out: Lines) -> _Function:
     parameters.names.fresh("update_member")
     index_type = _index_type(launch, parameters, lines)
     aligned = "ALIGNED"
-    width = len(table.buffers) + 1 + len(table.numbers)
+    numbers = table.columns_among(body.parameters.ordered())
+    width = len(table.buffers) + 1 + len(numbers)
     lines.add(f"member = table + tl.load(owners + tl.program_id(0)) * {width}")
     columns: dict[Any, str] = {}
     for number, buffer in enumerate(table.buffers):
         columns[buffer] = name = parameters.names.fresh(body.parameters.passed.get(buffer, "unused"))
         lines.add(f"{name} = fg.load_pointer(member + {number}, {type_name(buffer.dtype)}, {aligned} & {1 << number})")
     lines.add(f"program = {_program_id(0, index_type)} - tl.load(member + {len(table.buffers)}).to({index_type})")
-    for number, symbol in enumerate(table.numbers, len(table.buffers) + 1):
-        if symbol in body.parameters.passed:
-            columns[symbol] = name = parameters.names.fresh(body.parameters.passed[symbol])
-            conversion = index_type if symbol.is_integer else "tl.float64, bitcast=True"
-            lines.add(f"{name} = tl.load(member + {number}).to({conversion})")
+    for number, symbol in enumerate(numbers, len(table.buffers) + 1):
+        columns[symbol] = name = parameters.names.fresh(body.parameters.passed[symbol])
+        conversion = index_type if symbol.is_integer else "tl.float64, bitcast=True"
+        lines.add(f"{name} = tl.load(member + {number}).to({conversion})")
     lines.add_call(
         "update_member(", ["program", *(columns.get(t) or parameters(t) for t in body.parameters.ordered())], ")"
     )
-    return _Function(lines.lines, parameters, body.checks_bounds)
+    return _Function(lines.lines, parameters, body.checks_bounds, columns=numbers)
 
 
 def _canonical(code: str) -> str:
@@ -253,4 +254,6 @@ def print_kernel(launch: Launch) -> Printed:
     code = str(out)
     imports = [line for name, line in _IMPORTS.items() if re.search(rf"(?<!\w){name}[.(]", code)]
     arguments = tuple(thing[-1] if isinstance(thing, _Constant | Draw) else thing for thing in things)
-    return Printed("\n".join([*imports, "", "", code]), arguments, grid, canonical=_canonical(code))
+    return Printed(
+        "\n".join([*imports, "", "", code]), arguments, grid, canonical=_canonical(code), columns=main.columns
+    )

@@ -27,7 +27,7 @@ class _Heads:
         if self.d.chance(0.9):
             return self.d.tensor(*shape, layouts=self.layouts)
         broadcast = self.d.pick(0, 1, 1 if self.d.trains else 2)  # with equal keys, a gradient is only rounding error
-        own = self.d.tensor(*(1 if n == broadcast else size for n, size in enumerate(shape)))
+        own = self.d.tensor(*(1 if n == broadcast else size for n, size in enumerate(shape)), layouts=self.layouts)
         return self.d.let(f"{own}.expand({self.d.shape(*shape)})")
 
     def repeated(self):

@@ -15,6 +15,7 @@ class Draft:
         self.sizes, self.inputs, self.lines, self.options = [], [], [], {}
         self.dtype = self.pick(*[torch.bfloat16] * 4, torch.float16, torch.float32)
         self.placements = PLACEMENTS
+        self.earlier = ""  # a value that the result depends on, which a cat takes as the result's neighbour
         self.trains, self.dynamic = self.chance(0.4), self.chance(0.2)
         if device == "cpu":
             self.options["target"] = "sm_90"
@@ -87,13 +88,14 @@ class Draft:
         return self.activated(x) if way == "computed" else x
 
     def _beside(self, value):
-        """In a cat of so many parts that each is stored into its slice. An earlier kernel writes the neighbours."""
+        """In a cat of so many parts that each is stored into its slice."""
         start = self.pick(0, 0, 8, 3)
         self.lines.insert(0, Line(early := f"early{len(self.lines)}", f"{self.tensor(64, grad=False)}.cos()"))
         parts = [
             f"{early}[{a}:{b}].to({value}.dtype).expand(*{value}.shape[:-1], -1)" for a, b in ((0, start), (8, 16))
         ]
         rest = f"{early}[: -({value}.shape[-1] + {start}) % 16 + 16].to({value}.dtype).expand(*{value}.shape[:-1], -1)"
+        rest = f"{self.earlier}, {rest}" if self.earlier else rest
         return self.let(f"torch.cat([{parts[0]}, {value}, {rest}, *[{parts[1]}] * {self.pick(1, 8, 8)}], -1)")
 
     def placed(self, value, shape=None):

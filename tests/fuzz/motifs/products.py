@@ -48,14 +48,17 @@ def many_tiles(d):
     d.dtype, d.trains, d.dynamic = torch.bfloat16, False, d.dynamic and d.chance(0.5)
     d.placements = ("plain", "cat", "cat", "cat", "padded", "input")
     m, k = d.size((16, 150), (10000, 30000), multiple=8), d.size((16, 96), (700, 1500), multiple=8)
-    n, tidy = d.size((16, 90), (500, 2100), multiple=d.pick(1, 2, 8)), (None, None, None, "transposed", "padded")
+    n, tidy = d.size((16, 90), (500, 2100), multiple=d.pick(1, 2, 2, 8)), (None, None, None, "transposed", "padded")
     if d.chance(0.3):
         n = d.size((16, 90), (500, 2100), multiple=8)
         x = d.let(d.pick(d.tensor(m, k, layouts=[None]), f"{d.tensor(k, m, layouts=[None])}.T.contiguous()"))
         w, ends = d.weight(4, n, k, inner=k, layouts=[None]), d.given(f"group_ends(4, {m})")
         y = d.let(f"torch._grouped_mm({x}, {w}.mT, {ends})", f"by_row_groups({x}, {w}.mT, {ends})")
     else:
-        y = d.let(f"{d.tensor(m, k, layouts=(*tidy, 'offset'))} @ {d.weight(n, k, inner=k, layouts=tidy)}.T")
+        x = d.tensor(m, k, layouts=(*tidy, "offset"))
+        if d.chance(0.7):
+            x = d.earlier = d.let(f"{x}.sin()")
+        y = d.let(f"{x} @ {d.weight(n, k, inner=k, layouts=tidy)}.T")
     return [(d.let(d.pick(f"{y}.relu()", f"{y} * 0.5", f"({y} + {d.tensor(n)}).relu()")), (m, n))]
 
 
