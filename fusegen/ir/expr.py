@@ -4,7 +4,7 @@
 |-------------------|-------------------|--------------------|----------------|
 | const             |                   |                    | the value      |
 | scalar            |                   |                    | what the host works out at each call |
-| var               |                   | axes it varies on  | a name that a printer has bound |
+| var               |                   | axes it varies on  | its name |
 | index, negative   |                   | one                |                |
 | read              | mask?             | one a dimension    | the buffer     |
 | load              | mask?             | the offset         | the buffer     |
@@ -51,7 +51,7 @@ from fusegen.ir.sizes import Size
 INNER, SEGMENT, WALKED = 1000, 1001, 1002  # the ids of the axes that dots, segments and walks bind
 WALKS = {"mix": 2, "attend": 4, "peak": 2, "total": 2, "sweep": 1}  # with the number of operands before the ranges
 SOFTMAX_WALKS = ("attend", "peak", "total")
-_BINDING = frozenset(("reduce", "dot", "segment", *WALKS))
+_BINDING = frozenset(("reduce", "dot", "segment", "fold", "matmul", "relabel", *WALKS))
 _NO_AXES: frozenset[Axis] = frozenset()
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
 

@@ -1,6 +1,7 @@
 """The IR as text."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 
 from fusegen.ir.buffers import Buffer
 from fusegen.ir.dtypes import short_name
@@ -18,23 +19,31 @@ def _format_axes(axes: Iterable[Axis]) -> str:
     return ", ".join(f"{index_of(axis)} < {axis.extent}" for axis in axes)
 
 
-def format_stores(stores: Iterable[Expr]) -> list[str]:
-    names: dict[Expr, str] = {}
-    lines: list[str] = []
-    for node in walk(stores):
-        args = [names[arg] for arg in node.args]
-        indices = [format_index(index, names.__getitem__) for index in node.indices]
-        if node.op == "const":
-            names[node] = repr(node.data)
-        elif node.op == "store":
-            operator = f"{node.data[1]}=" if node.data[1] else "="
-            lines.append(f"{node.buffer}[{indices[0]}] {operator} {' if '.join(args)}")
-        else:
-            names[node] = f"v{len(lines)}"
-            head = node.op if node.data is None else f"{node.op} {node.data}"
-            text = head + (f"[{', '.join(indices)}]" if indices else "") + (f"({', '.join(args)})" if args else "")
-            lines.append(f"{names[node]}: {short_name(node.dtype)} = {text}")
-    return lines
+class ValueNames:
+    """Numbers values as their lines are printed."""
+
+    def __init__(self, known: Mapping[Expr, str] | None = None, numbers: Iterator[int] | None = None) -> None:
+        self.known, self.numbers = dict(known or {}), numbers or itertools.count()
+
+    def __getitem__(self, value: Expr) -> str:
+        return self.known[value]
+
+    def child(self) -> "ValueNames":
+        return ValueNames(self.known, self.numbers)
+
+    def lines(self, roots: Iterable[Expr]) -> Iterator[str]:
+        for node in walk(roots, self.known):
+            args = [self[arg] for arg in node.args]
+            indices = [format_index(index, self.__getitem__) for index in node.indices]
+            if node.op in ("const", "var"):
+                self.known[node] = str(node.data)
+            elif node.op == "store":
+                yield f"{node.buffer}[{indices[0]}] {node.data[1] or ''}= {' if '.join(args)}"
+            else:
+                self.known[node] = f"v{next(self.numbers)}"
+                head = node.op if node.data is None else f"{node.op} {node.data}"
+                text = head + (f"[{', '.join(indices)}]" if indices else "") + (f"({', '.join(args)})" if args else "")
+                yield f"{self[node]}: {short_name(node.dtype)} = {text}"
 
 
 def format_operation(operation: Operation) -> list[str]:
@@ -44,7 +53,7 @@ def format_operation(operation: Operation) -> list[str]:
         return [f"{operation.kind} {operation.name}({', '.join(map(str, operation.reads))})", *declarations]
     assert isinstance(operation, Loop)
     inner = f" combining {_format_axes(operation.inner)}" if operation.inner else ""
-    body = [f"  {line}" for line in format_stores(operation.stores)]
+    body = [f"  {line}" for line in ValueNames().lines(operation.stores)]
     return [f"loop {_format_axes(operation.outer)}{inner}:  # {ops}", *declarations, *body]
 
 

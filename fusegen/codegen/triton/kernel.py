@@ -10,14 +10,15 @@ import torch
 
 from fusegen.codegen.kernels import NAME, InMemory, Printed
 from fusegen.codegen.text import Lines, Names
-from fusegen.codegen.triton.attention import AttentionBody
 from fusegen.codegen.triton.body import Body
 from fusegen.codegen.triton.products import ProductBody
 from fusegen.codegen.triton.spelling import signature_name, type_name
+from fusegen.codegen.triton.tiles import TilePrinter
 from fusegen.codegen.triton.values import Code, Draw, Emitter
 from fusegen.ir.buffers import Buffer, View
 from fusegen.ir.sizes import Size, canon, if_at_most, is_size, symbols_in
-from fusegen.scheduler.plans import Launch, Nest, Part, Walked
+from fusegen.scheduler.attention.kernels import kernel_of
+from fusegen.scheduler.plans import Launch, Nest, Part
 from fusegen.scheduler.weights.packing import unpacking_loads
 
 _RESERVED = """
@@ -132,12 +133,13 @@ def _body(part: Part, launch: Launch, is_kernel: bool) -> _Function:
     index_type = _index_type(launch, parameters, lines)
     settings = {"ROWS": part.row_block, "COLS": part.col_block, "STAGES": part.stages}
     blocks = [str(n) if type(n) is int else parameters(_Constant(name, n)) for name, n in settings.items()]
-    emit = Emitter(lines, parameters.names, parameters, nest.nodes, nest.device, index_type)
+    kernel = kernel_of(part) if nest.walks else None
+    emit = Emitter(lines, parameters.names, parameters, (kernel or nest).nodes, nest.device, index_type)
     _find_unpacking_loads(nest, emit)
     program = Code(_program_id(0, index_type) if is_kernel else "program")
     y = Code(_program_id(1, index_type)) if launch.shares_y else None
-    if isinstance(part.kind, Walked):
-        AttentionBody(part, emit).write(program)
+    if kernel:
+        TilePrinter(kernel, emit).write(program)
         return _Function(lines.lines, parameters, emit.checks_bounds)
     body = (ProductBody if part.multiply else Body)(part, emit, blocks, launch)
     body.write(program, y)

@@ -247,9 +247,7 @@ class ProductBody(Body):
         dtype = dot.args[0].dtype
         if dtype in FP8:  # tensor cores keep only 14 bits of such sums, so each step's is moved to float32
             return [f"max_num_imprecise_acc={self.steps[dot]}"] * (dot.data == "exact")
-        if dtype is torch.float32:
-            return [f'input_precision="{"tf32" if dot.data == "tf32" else "ieee"}"']
-        return ["out_dtype=tl.int32"] * (dot.dtype is torch.int32)
+        return spelling.dot_settings(dtype, dot.data)
 
     def _is_per_lane(self, whole: Expr) -> bool:
         """A tile's row lies in four lanes, so it is cheap to reduce, and registers are scarce."""

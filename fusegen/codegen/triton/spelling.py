@@ -50,8 +50,6 @@ FUNCTIONS = {
 }
 # On float64 Triton's plain divide and square root are exact already, and the others do not exist.
 DOUBLE_FUNCTIONS = {"sqrt": "tl.sqrt", "quick_exp": "libdevice.exp"}
-# These give a bare literal the type of their other operand.
-TAKE_LITERALS = {"where"}
 
 REDUCTIONS = {"sum": "tl.sum", "prod": "fg.prod", "max": "fg.max", "min": "fg.min"}
 SCANS = {
@@ -71,6 +69,13 @@ def type_name(dtype: torch.dtype) -> str:
 def signature_name(dtype: torch.dtype) -> str:
     kind = "fp" if dtype.is_floating_point else "i" if dtype.is_signed else "u"
     return _SIGNATURES.get(dtype) or f"{kind}{8 * dtype.itemsize}"
+
+
+def dot_settings(dtype: torch.dtype, precision: str) -> list[str]:
+    """For operands of this type."""
+    if dtype is torch.float32:
+        return [f'input_precision="{"tf32" if precision == "tf32" else "ieee"}"']
+    return [] if dtype.is_floating_point else ["out_dtype=tl.int32"]
 
 
 def _digits(value: Number, dtype: torch.dtype) -> str:

@@ -126,6 +126,7 @@ class Emitter:
         self.checks_bounds = False
         self.zipped: dict[Expr, Sequence[Expr]] = {}  # loads that are made as one, and then taken apart
         self.looked_up: set[Expr] = set()
+        self.labels: dict[Expr, str] = {}  # the names that the kernel wishes for values
         self.fast_dim = 1  # of a tile: the one along which a warp's lanes should lie
         self._printers: dict[str, Callable[[Expr, Scope], Code]] = {
             "const": lambda node, _: Code(spelling.constant(node.data, node.dtype)),
@@ -161,7 +162,7 @@ class Emitter:
             code = self._printers.get(node.op, self._apply)(node, scope)
             is_shared = max(local[node], self.uses[node]) > 1 and node.op != "const"
             is_long = len(code.text) > MAX_INLINE and node.op != "const" and not _is_rounded_alone(node)
-            scope.known[node] = self.assign(self._label(node), code) if is_shared or is_long else code
+            scope.known[node] = self.assign(self.label(node), code) if is_shared or is_long else code
         return [scope.known[root] for root in roots]
 
     def value(self, root: Expr, scope: Scope) -> Code:
@@ -171,10 +172,11 @@ class Emitter:
         """Computes loop-invariant values here, ahead of the loop."""
         for root in roots:
             if root.op != "const":
-                scope.known[root] = self.assign(self._label(root), self.value(root, scope))
+                scope.known[root] = self.assign(self.label(root), self.value(root, scope))
 
-    @staticmethod
-    def _label(node: Expr) -> str:
+    def label(self, node: Expr) -> str:
+        if node in self.labels:
+            return self.labels[node]
         source = node
         while source.op == "cast":
             source = source.args[0]

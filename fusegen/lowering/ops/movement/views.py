@@ -8,7 +8,7 @@ import torch
 from fusegen.ir.buffers import axes_of
 from fusegen.ir.expr import bitcast, load
 from fusegen.ir.index import ZERO, Index, dot, index_of, unflatten
-from fusegen.ir.sizes import Size, canon, clamp, contiguous_strides, if_at_most, is_nonnegative, larger, smaller
+from fusegen.ir.sizes import Size, canon, contiguous_strides, if_at_most, is_nonnegative, larger
 from fusegen.lowering.builder import Builder
 from fusegen.lowering.registry import Unsupported, aten, lowers, prims
 from fusegen.lowering.values import Value, replaced
@@ -52,15 +52,6 @@ def slice_start(start: Size | None, extent: Size) -> Size:
     start = wrapped(start, extent)
     # A start past the end belongs to an empty slice, which reads nothing.
     return start if is_nonnegative(start) else larger(start, 0)
-
-
-def slice_stop(stop: Size | None, extent: Size) -> Size:
-    if stop is None or (type(stop) is int and stop >= 2**62):
-        return extent
-    stop = wrapped(stop, extent)
-    if is_nonnegative(stop):
-        return stop if is_nonnegative(extent - stop) else smaller(stop, extent)
-    return clamp(stop, 0, extent)
 
 
 @lowers(aten.alias, aten.detach, aten.lift_fresh, prims.view_of, view=True)

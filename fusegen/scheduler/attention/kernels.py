@@ -1,0 +1,256 @@
+"""Builds the kernel IR of attention. A program takes one block of rows, and one block of scores at a time.
+
+The blocks that its mask empties are skipped. Those that it leaves whole get a loop of their own, with no masks.
+A masked-out NaN would still spoil a sum, as a weight of zero times NaN. So a program that ends with NaN goes over its
+blocks again. This time it leaves each masked-out term out, and takes a formula's rare branches too.
+"""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Mapping
+
+import torch
+
+from fusegen.ir.expr import (
+    FALSE,
+    SOFTMAX_WALKS,
+    TRUE,
+    WALKS,
+    Expr,
+    apply,
+    const,
+    rewrite,
+    substitute,
+    var,
+    walk,
+    where,
+)
+from fusegen.ir.index import Axis, index_of, volume
+from fusegen.ir.kernel.statements import PROGRAM, UNBOUNDED, Carry, For, If, Kernel, Let, Statement, Tile, Unpack
+from fusegen.ir.kernel.values import fill, fold, inside, matmul, position, spread, tile
+from fusegen.ir.kernel.verify import verify_kernel
+from fusegen.ir.sizes import divides
+from fusegen.lowering.ops.reducing.masks import conditions_of, kept_by
+from fusegen.scheduler.attention.ranges import grain_of
+from fusegen.scheduler.cost.attention import SMALLEST, formulas_of, padded, ranges_of, score_cols
+from fusegen.scheduler.plans import ROW, Part
+
+BAND_BYTES = 16 * 2**20  # of the operands of those heads whose programs run together, which the cache should hold
+FEATURES = 2000  # added to a head's width, the id of its axis
+COL_START, ROW_START = Axis(-5, UNBOUNDED), Axis(-6, UNBOUNDED)  # the loops' counters
+
+Sums = dict[Expr | str, Expr]  # by walk, and a softmax's by "peak" and "total"
+
+
+def _quotient(count: Expr, divisor: Expr | int) -> Expr:
+    divisor = position(divisor) if isinstance(divisor, int) else divisor
+    return (
+        position(count.data // divisor.data) if count.op == divisor.op == "const" else apply("int_div", count, divisor)
+    )
+
+
+def _scalars(*names: str) -> tuple[Expr, ...]:
+    return tuple(var(name, torch.int32) for name in names)
+
+
+class _Builder:
+    def __init__(self, part: Part) -> None:
+        self.part, self.nest, self.formulas = part, part.nest, formulas_of(part.nest)
+        nest, self.numbers = part.nest, itertools.count()
+        (self.walked,), self.cols = nest.walks[0].combined_axes, score_cols(nest)
+        self.rows = nest.rows if nest.rows.extent != 1 else Axis(ROW, 2)  # an index would drop an axis of one position
+        self.features = {nest.cols.extent: nest.cols} if nest.cols.extent != 1 and nest.cols != self.cols else {}
+        self.operands = {dot: self._operands(dot) for dot in nest.dots}
+        self.scores = {
+            dot: matmul(*sides, self.features[volume(dot.combined_axes)], precision=dot.data)
+            for dot, sides in self.operands.items()
+        }
+
+    def kernel(self) -> Kernel:
+        features = [tile("feature", axis, padded(width)) for width, axis in self.features.items()]
+        body = self._sum_over_batch() if self.cols != self.walked else self._along_rows()
+        # One number for each block, such as its kind. Triton would pass it through shared memory, between barriers.
+        varying = (load for load in self.nest.loads if self.walked in load.axes and load.dtype.itemsize <= 4)
+        uniform = frozenset(load for load in varying if grain_of(load, self.walked) % self.part.col_block == 0)
+        return Kernel((self.rows, self.cols, *self.features.values()), (*features, *body), uniform)
+
+    # Tiles
+
+    def _find_rows(self, program: Expr) -> tuple[list[Statement], Expr]:
+        """Under a causal mask the last queries and the first keys have the most to do, so those start first."""
+        nest, block, (batch, row_tile) = self.nest, self.part.row_block, _scalars("batch", "row_tile")
+        row_bytes = sum(volume(dot.combined_axes) * dot.args[0].dtype.itemsize for dot in nest.dots) * 2 or 1
+        band = _quotient(position(BAND_BYTES // row_bytes), position(self.cols.extent))
+        band = position(max(band.data, 1)) if band.op == "const" else apply("maximum", band, 1)
+        count = _quotient(position(nest.rows.extent + block - 1), block)
+        place = Unpack((batch, row_tile), "place_in_bands", (program, position(nest.batch.extent), count, band))
+        has_queries = nest.walks[0].op in SOFTMAX_WALKS or len(nest.walks) == 1
+        first = (count - 1 - row_tile if has_queries else row_tile) * block
+        return [place, Tile("batch", nest.batch, batch), Let(first, "first_row")], first
+
+    def _hold_rows(self, first: Expr, block: int) -> Tile:
+        return tile("row", self.nest.rows, block, first)._replace(axis=self.rows)
+
+    def _operands(self, dot: Expr) -> tuple[Expr, Expr]:
+        """A block of the rows' queries, keys, values or gradients, and one of the columns'."""
+        (inner,), sides = dot.combined_axes, dot.args if self.cols in dot.args[1].axes else dot.args[::-1]
+        feature = self.features.setdefault(inner.extent, Axis(FEATURES + inner.extent, inner.extent))
+        left, right = (substitute(side, {inner: index_of(feature)}) for side in sides)
+        return fill(left, 0, (self.rows, feature)), fill(right, 0, (self.cols, feature))
+
+    def _invariants(self) -> list[Statement]:
+        lefts = [score.args[0] for score in self.scores.values() if self.walked not in score.args[0].axes]
+        varying = [n for n in walk(self.formulas.values(), set(self.nest.dots)) if self.walked in n.axes]
+        fixed = (source for n in varying for source in n.inputs if self.walked not in source.axes)
+        plain = (source for source in fixed if source.op != "const" and all(n.op != "dot" for n in walk([source])))
+        return [Let(value) for value in dict.fromkeys((*lefts, *plain))]
+
+    # One step
+
+    def _empty_sums(self) -> Sums:
+        """A softmax needs its peak and its total even where nothing stores them."""
+        starts: dict[Expr | str, float] = {each: 0.0 for each in self.nest.walks if each.op not in ("peak", "total")}
+        starts |= {"peak": -math.inf, "total": 0.0} if self.nest.walks[0].op in SOFTMAX_WALKS else {}
+        return {key: const(start, torch.float32) for key, start in starts.items()}
+
+    def _variable(self, key: Expr | str) -> Expr:
+        name = key if isinstance(key, str) else "sweep" if key.op == "sweep" else "mixed"
+        axes = [self.rows] if isinstance(key, str) else [self.rows, self.nest.cols]
+        return var(f"{name}.{next(self.numbers)}", torch.float32, axes)
+
+    def _softmax_step(self, logit: Expr, sums: Sums) -> tuple[list[Statement], Expr, Sums]:
+        """This block's weights, and the sums rescaled to the new peak.
+
+        The scale is not fused into the subtraction: the peak's own exponent must be zero, however large the logits are.
+        """
+        like = self.nest.walks[0]
+        rate = like.args[WALKS[like.op] - 1].data / math.log(2)
+        logits = fill(spread(logit, (self.rows, self.cols)), -math.inf, [self.cols])
+        peak = apply("maximum", sums["peak"], fold("max", logits, self.cols))
+        shift = where(peak.eq(-math.inf), 0, peak)
+        weights, rescale = (apply("quick_exp2", (value - shift) * rate) for value in (logits, sums["peak"]))
+        total = apply("fma", sums["total"], rescale, fold("sum", weights, self.cols))
+        named = {"logits": logits, "new_peak": peak, "shift": shift, "weights": weights, "rescale": rescale}
+        placed: list[Statement] = [Let(value, name) for name, value in (named | {"new_total": total}).items()]
+        return placed, weights, {key: sum * rescale for key, sum in sums.items()} | {"peak": peak, "total": total}
+
+    def _mixed(self, each: Expr, weights: Expr, total: Expr, is_careful: bool) -> Expr:
+        values = fill(each.args[1], 0, (self.cols, self.nest.cols))
+        if is_careful:
+            kept = fill(spread(where(kept_by(each), weights, math.nan), [self.rows]), math.nan, [self.cols])
+            total = matmul(kept, values, self.cols, total, "infinite")
+            values = where(abs(values.widen()) < math.inf, values, const(0, values.dtype))
+        return matmul(weights, values, self.cols, total, each.data)
+
+    def _step(self, formulas: Mapping[Expr, Expr], sums: Sums, is_careful: bool) -> tuple[list[Statement], Sums]:
+        """`formulas` has each as it reads in this block."""
+        scores, first = (self.rows, self.cols), self.nest.walks[0]
+        formula = dict(zip(formulas, rewrite([*formulas.values()], known=self.scores), strict=True))
+        body: list[Statement] = [Let(score, "scores") for score in self.scores.values()]
+        if first.op in SOFTMAX_WALKS:
+            placed, shares, sums = self._softmax_step(formula[first.args[0]], sums)
+            body += placed
+        sums = dict(sums)
+        for each in (each for each in self.nest.walks if each in sums):
+            if each.op == "attend":
+                weights = (shares * formula[each.args[2]]).to(each.args[1].dtype)
+            else:
+                weights = fill(spread(formula[each.args[0]], scores), 0, [self.cols])
+            if each.op == "sweep":
+                sums[each] += fold("sum", weights, self.cols) if self.cols == self.walked else weights
+            else:
+                body.append(Let(weights, "weights"))
+                sums[each] = self._mixed(each, weights, sums[each], is_careful)
+        return body, sums
+
+    # Loops
+
+    def _loop(self, head: For, formulas: Mapping[Expr, Expr], sums: Sums, is_careful: bool = False) -> tuple[For, Sums]:
+        """The loop with a step added to its body, and the sums after it."""
+        before, after = ({key: self._variable(key) for key in sums} for _ in range(2))
+        body, nexts = self._step(formulas, before, is_careful)
+        carries = tuple(Carry(before[key], sums[key], nexts[key], after[key]) for key in sums)
+        return head._replace(body=(*head.body, *body), carries=carries), after
+
+    def _over_columns(self, start: Expr, stop: Expr, block: int, stages: int, is_inside: bool = False) -> For:
+        cols = tile("col", self.cols, block, position(COL_START))
+        return For(
+            "first_col", COL_START, start, stop, block, (cols._replace(stop=None) if is_inside else cols,), (), stages
+        )
+
+    def _stores(self, sums: Sums) -> tuple[Statement, ...]:
+        totals = {each: sums.get(each) or sums[each.op] for each in self.nest.walks}
+        finite = {each: where(peak.eq(-math.inf), 0, peak) for each, peak in totals.items() if each.op == "peak"}
+        return rewrite(self.nest.stores, known=totals | finite)
+
+    def _sum_over_batch(self) -> list[Statement]:
+        """For one tile of scores."""
+        block, program = self.part.col_block, position(PROGRAM)
+        count = _quotient(position(self.cols.extent + block - 1), block)
+        head, first_row = self._find_rows(_quotient(program, count))
+        cols = tile("col", self.cols, block, apply("int_rem", program, count) * block)
+        items = For("item", self.walked, position(0), position(self.walked.extent), 1, (), (), self.part.stages)
+        loop, sums = self._loop(items, self.formulas, self._empty_sums())
+        rows = self._hold_rows(first_row, self.part.row_block)
+        return [*head, rows, cols, *self._invariants(), loop, *self._stores(sums)]
+
+    def _unmasked(self) -> dict[Expr, Expr]:
+        """Each formula as it reads where all the conditions hold."""
+        conditions = conditions_of(self.nest.walks)
+        held = {c.args[0] if c.op == "not" else c: FALSE if c.op == "not" else TRUE for c in conditions}
+        return dict(zip(self.formulas, rewrite([*self.formulas.values()], known=held), strict=True))
+
+    def _within_ranges(self) -> tuple[list[Statement], Sums, tuple[Expr, Expr]]:
+        """The whole blocks, and then those on either side of them. Also where the first starts and the last stops."""
+        block, stages = self.part.col_block, self.part.stages
+        first, first_whole, stop_whole, stop = limits = _scalars("first", "first_whole", "stop_whole", "stop")
+        args = *(spread(value, [self.rows]) for value in ranges_of(self.nest)), inside(self.rows), position(block)
+        whole = self._over_columns(first_whole, stop_whole, block, stages, is_inside=True)
+        whole, sums = self._loop(whole, self._unmasked(), self._empty_sums())
+        gap, edge = stop_whole - first_whole, position(COL_START)
+        cols = tile("col", self.cols, block, edge + where(edge < first_whole, 0, gap))
+        edges, sums = self._loop(
+            For("edge", COL_START, first, stop - gap, block, (cols,), (), stages), self.formulas, sums
+        )
+        return [Unpack(limits, "block_ranges", args), whole, Let(gap, "gap"), edges], sums, (first, stop)
+
+    def _everywhere(self) -> tuple[list[Statement], Sums, tuple[Expr, Expr]]:
+        """The whole blocks, and then what is left."""
+        block, length, sums = self.part.col_block, position(self.cols.extent), self._empty_sums()
+        stop_whole = length if divides(block, self.cols.extent) else _quotient(length, block) * block
+        loops: list[Statement] = []
+        for start, stop, stages in ((position(0), stop_whole, self.part.stages), (stop_whole, length, 1)):
+            if start is not stop:
+                head = self._over_columns(start, stop, block, stages, is_inside=stop is stop_whole)
+                loop, sums = self._loop(head, self.formulas, sums)
+                loops.append(loop)
+        return loops, sums, (position(0), length)
+
+    def _again(self, first_row: Expr, limits: tuple[Expr, Expr]) -> For:
+        """In the smallest tiles and with no pipeline. With larger ones, ptxas gives the whole kernel more registers."""
+        masked = {formula: formula for formula in self.formulas} | {
+            each.args[0]: where(kept_by(each), each.args[0], -math.inf if each.op in SOFTMAX_WALKS else 0)
+            for each in self.nest.walks
+        }
+        loop, sums = self._loop(self._over_columns(*limits, SMALLEST, 1), masked, self._empty_sums(), is_careful=True)
+        stop_row = apply("minimum", first_row + self.part.row_block, position(self.nest.rows.extent))
+        body = self._hold_rows(position(ROW_START), SMALLEST), *self._invariants(), loop, *self._stores(sums)
+        return For("first_row", ROW_START, first_row, stop_row, SMALLEST, body)
+
+    def _along_rows(self) -> list[Statement]:
+        nest, (body, first_row) = self.nest, self._find_rows(position(PROGRAM))
+        loops, sums, limits = self._within_ranges() if ranges_of(nest) else self._everywhere()
+        body += [self._hold_rows(first_row, self.part.row_block), *self._invariants(), *loops]
+        if all(kept_by(each) is TRUE and self.formulas[each.args[0]] is each.args[0] for each in nest.walks):
+            return [*body, *self._stores(sums)]
+        total = functools.reduce(operator.add, [sums[each] for each in nest.walks if each in sums] or [sums["total"]])
+        for axis in (axis for axis in (nest.cols, self.rows) if axis in total.axes):
+            total = fold("sum", total, axis)
+        note = "a NaN may have come from beneath the mask, or from huge scores"
+        return [*body, If(total.ne(total), (self._again(first_row, limits),), self._stores(sums), note)]
+
+
+def kernel_of(part: Part) -> Kernel:
+    return verify_kernel(_Builder(part).kernel())
