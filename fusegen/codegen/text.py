@@ -4,8 +4,7 @@ import contextlib
 import keyword
 import re
 import textwrap
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -44,11 +43,14 @@ class Lines:
         yield
         self.depth -= 1
 
-    def drop_unused(self, pattern: str) -> None:
-        """Drops the assignments that match the pattern, if nothing reads their names."""
-        mentions = Counter(re.findall(r"\w+", str(self)))
-        found = ((line, re.match(rf" *(\w+) = .*{pattern}", line)) for line in self.lines)
-        self.lines[:] = [line for line, match in found if not match or mentions[match[1]] > 1]
+    def drop_unused(self, names: Collection[str]) -> None:
+        """Drops the assignments to those of the names that nothing reads."""
+        mentions, kept = set[str](), []
+        for line in reversed(self.lines):
+            if (name := line.split(maxsplit=1)[0]) not in names or name in mentions:
+                mentions.update(re.findall(r"\w+", line))
+                kept.append(line)
+        self.lines[:] = kept[::-1]
 
     def __str__(self) -> str:
         return "\n".join(self.lines) + "\n"

@@ -7,7 +7,7 @@ import torch
 
 from fusegen.codegen.text import Lines, Names
 from fusegen.codegen.triton.spelling import signature_name
-from fusegen.codegen.triton.tiles import TilePrinter
+from fusegen.codegen.triton.statements import KernelPrinter
 from fusegen.codegen.triton.values import Code, Emitter
 from fusegen.ir.buffers import dense_buffer
 from fusegen.ir.expr import apply, const, load, store, var
@@ -51,7 +51,7 @@ class Memory:
     def run(self, kernel, programs):
         lines, (device,) = Lines(1), {x.device for x in self.tensors.values()}
         emit = Emitter(lines, Names(), lambda buffer: f"{buffer.name}_ptr", kernel.nodes, device, "tl.int32")
-        TilePrinter(verify_kernel(kernel), emit).write(Code("tl.program_id(0)"))
+        KernelPrinter(verify_kernel(kernel), emit).write(Code("tl.program_id(0)"))
         signature = " ".join(f"*{signature_name(x.dtype)}" for x in self.tensors.values())
         source = HEAD.format(signature, ", ".join(f"{name}_ptr" for name in self.tensors)) + str(lines)
         stream = torch.cuda.current_stream().cuda_stream if device.type == "cuda" else None
@@ -75,7 +75,9 @@ def carrying(name, axes, start, step):
 def blocks_of(name, axis, size, body, carries):
     counter = Axis(100 + axis.id, axis.extent)
     block = tile(name, axis, size, position(counter))
-    return For(f"first_{name}", counter, position(0), position(axis.extent), size, (block, *body), carries, stages=2)
+    return For(
+        f"first_{name}", counter, position(0), position(axis.extent), position(size), (block, *body), carries, stages=2
+    )
 
 
 def test_two_chained_products(device):
@@ -123,7 +125,7 @@ def test_a_loop_that_carries_a_matrix(device):
     body = (
         *(tile("row", rows, 16, position(PROGRAM) * 16), tile("col", cols, 32), tile("mixed", mixed, 32)),
         Let(weights),
-        For("step", steps, position(0), position(9), 1, each_step, (carry,)),
+        For("step", steps, position(0), position(9), position(1), each_step, (carry,)),
         memory.store("last", carry.result, rows, cols),
     )
     memory.run(Kernel((rows, cols, mixed), body), programs=2)
@@ -149,7 +151,7 @@ def test_a_loop_over_a_table_of_blocks(device):
     body = (
         Tile("band", band, position(PROGRAM)),
         *(tile("row", rows, 16, position(band) * 16), tile("col", cols, 16)),
-        For("entry", entry, position(0), memory.load("counts", band), 1, (block,), (carry,)),
+        For("entry", entry, position(0), memory.load("counts", band), position(1), (block,), (carry,)),
         memory.store("out", carry.result, rows, cols),
     )
     memory.run(kernel := Kernel((rows, inner, cols), body), programs=3)
@@ -164,7 +166,7 @@ def test_a_result_that_two_loops_start_from(device):
     cols, turn, memory = Axis(0, 16), Axis(1, 3), Memory(out=unwritten(device, 16))
     first = carrying("first", [cols], ZERO, lambda x: x + 1)
     later = [carrying(name, [cols], first.result, lambda x: x * 2) for name in ("second", "third")]
-    loops = (For("turn", turn, position(0), position(3), 1, (), (carry,)) for carry in (first, *later))
+    loops = (For("turn", turn, position(0), position(3), position(1), (), (carry,)) for carry in (first, *later))
     body = tile("col", cols, 16), *loops, memory.store("out", later[0].result + later[1].result, cols)
     memory.run(Kernel((cols,), body), programs=1)
     assert memory.tensors["out"].tolist() == [48] * 16
@@ -173,11 +175,11 @@ def test_a_result_that_two_loops_start_from(device):
 A, B, C = (Axis(n, 16) for n in range(3))
 HELD = tuple(tile("lane", axis, 16) for axis in (A, B, C))
 CARRY = carrying("sum", [A], ZERO, lambda sum: sum + 1)
-LOOP = For("turn", Axis(9, 2), position(0), position(2), 1, (), (CARRY,))
+LOOP = For("turn", Axis(9, 2), position(0), position(2), position(1), (), (CARRY,))
 FAULTS = {
-    "nothing binds {Axis": (Let(position(A)),),
-    "nothing binds the variable sum.in": (*HELD, LOOP, Let(CARRY.var)),
-    "nothing binds the variable sum.after": (*HELD, LOOP, HELD[0], Let(CARRY.result)),
+    "nothing binds [Axis": (Let(position(A)),),
+    "nothing binds sum.in": (*HELD, LOOP, Let(CARRY.var)),
+    "nothing binds sum.after": (*HELD, LOOP, tile("lane", A, 8), Let(CARRY.result)),
     "more axes than a tile": (*HELD, Let(spread(ZERO, (A, B, C)))),
     "axis is not held": (Tile("one", A, position(0)), Let(fold("sum", position(A), A))),
     "must share its axis": (*HELD, Let(matmul(spread(ZERO, (A, B)), spread(ZERO, (A, B)), B))),

@@ -10,16 +10,13 @@ import torch
 
 from fusegen.codegen.kernels import NAME, InMemory, Printed
 from fusegen.codegen.text import Lines, Names
-from fusegen.codegen.triton.body import Body
-from fusegen.codegen.triton.products import ProductBody
 from fusegen.codegen.triton.spelling import signature_name, type_name
-from fusegen.codegen.triton.tiles import TilePrinter
+from fusegen.codegen.triton.statements import KernelPrinter, program_id
 from fusegen.codegen.triton.values import Code, Draw, Emitter
 from fusegen.ir.buffers import Buffer, View
 from fusegen.ir.sizes import Size, canon, if_at_most, is_size, symbols_in
-from fusegen.scheduler.attention.kernels import kernel_of
-from fusegen.scheduler.plans import Launch, Nest, Part
-from fusegen.scheduler.weights.packing import unpacking_loads
+from fusegen.scheduler.kernels import kernel_of
+from fusegen.scheduler.plans import Launch, Part
 
 _RESERVED = """
     tl fg libdevice triton kernel range float abs max min sum pow program member table owners
@@ -116,34 +113,15 @@ def _index_type(launch: Launch, parameters: _Parameters, lines: Lines) -> str:
     return "INDEX"
 
 
-def _program_id(axis: int, index_type: str) -> str:
-    return f"tl.program_id({axis})" + ("" if index_type == "tl.int32" else f".to({index_type})")
-
-
-def _find_unpacking_loads(nest: Nest, emit: Emitter) -> None:
-    for axis in {axis for dot in nest.dots for axis in dot.combined_axes} or [nest.cols]:
-        zipped, looked_up = unpacking_loads(nest, axis)
-        emit.zipped |= zipped
-        emit.looked_up |= looked_up
-
-
 def _body(part: Part, launch: Launch, is_kernel: bool) -> _Function:
-    nest, lines = part.nest, Lines(1)
-    parameters = _Parameters([buffer for buffer in nest.writes if not buffer.previous])
+    kernel, lines = kernel_of(part, launch), Lines(1)
+    parameters = _Parameters([buffer for buffer in part.nest.writes if not buffer.previous])
     index_type = _index_type(launch, parameters, lines)
+    emit = Emitter(lines, parameters.names, parameters, kernel.nodes, part.nest.device, index_type)
     settings = {"ROWS": part.row_block, "COLS": part.col_block, "STAGES": part.stages}
-    blocks = [str(n) if type(n) is int else parameters(_Constant(name, n)) for name, n in settings.items()]
-    kernel = kernel_of(part) if nest.walks else None
-    emit = Emitter(lines, parameters.names, parameters, (kernel or nest).nodes, nest.device, index_type)
-    _find_unpacking_loads(nest, emit)
-    program = Code(_program_id(0, index_type) if is_kernel else "program")
-    y = Code(_program_id(1, index_type)) if launch.shares_y else None
-    if kernel:
-        TilePrinter(kernel, emit).write(program)
-        return _Function(lines.lines, parameters, emit.checks_bounds)
-    body = (ProductBody if part.multiply else Body)(part, emit, blocks, launch)
-    body.write(program, y)
-    described = body.described_inputs if isinstance(body, ProductBody) else ()
+    emit.constants = {n: parameters(_Constant(name, n)) for name, n in settings.items() if type(n) is not int}
+    KernelPrinter(kernel, emit).write(program_id(0, index_type) if is_kernel else Code("program"))
+    described = {node.data.buffer for node in kernel.nodes if node.op == "copy"}
     return _Function(lines.lines, parameters, emit.checks_bounds, described)
 
 
@@ -180,7 +158,7 @@ def _side_by_side(launch: Launch, out: Lines) -> tuple[_Function, Size]:
         with lines.block("else:"):
             choose(middle, high)
 
-    lines.add(f"program = {_program_id(0, index_type)}")
+    lines.add(f"program = {program_id(0, index_type).text}")
     choose(0, len(calls))
     return _Function(lines.lines, parameters, any(body.checks_bounds for body in bodies)), starts[-1]
 
@@ -202,7 +180,7 @@ def _from_table(launch: Launch, out: Lines) -> _Function:
     for number, buffer in enumerate(table.buffers):
         columns[buffer] = name = parameters.names.fresh(body.parameters.passed.get(buffer, "unused"))
         lines.add(f"{name} = fg.load_pointer(member + {number}, {type_name(buffer.dtype)}, {aligned} & {1 << number})")
-    lines.add(f"program = {_program_id(0, index_type)} - tl.load(member + {len(table.buffers)}).to({index_type})")
+    lines.add(f"program = {program_id(0, index_type).text} - tl.load(member + {len(table.buffers)}).to({index_type})")
     for number, symbol in enumerate(numbers, len(table.buffers) + 1):
         columns[symbol] = name = parameters.names.fresh(body.parameters.passed[symbol])
         conversion = index_type if symbol.is_integer else "tl.float64, bitcast=True"

@@ -6,7 +6,7 @@ import struct
 import numpy as np
 import torch
 
-from fusegen.ir.dtypes import NARROW_FLOATS, Number, short_name
+from fusegen.ir.dtypes import FP8, NARROW_FLOATS, Number, short_name
 from fusegen.ir.ops import MATH
 
 # Python's precedence, from loose to tight.
@@ -71,8 +71,10 @@ def signature_name(dtype: torch.dtype) -> str:
     return _SIGNATURES.get(dtype) or f"{kind}{8 * dtype.itemsize}"
 
 
-def dot_settings(dtype: torch.dtype, precision: str) -> list[str]:
-    """For operands of this type."""
+def dot_settings(dtype: torch.dtype, precision: str, step: object) -> list[str]:
+    """For operands of this type, and a step of this length along the inner axis."""
+    if dtype in FP8:  # tensor cores keep only 14 bits of such sums, so each step's is moved to float32
+        return [f"max_num_imprecise_acc={step}"] * (precision == "exact")
     if dtype is torch.float32:
         return [f'input_precision="{"tf32" if precision == "tf32" else "ieee"}"']
     return [] if dtype.is_floating_point else ["out_dtype=tl.int32"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap, Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -81,13 +81,11 @@ class Scope:
     known: ChainMap[Any, Code] = field(default_factory=ChainMap)  # by expression, by atom, and by axis id
     masks: dict[str, Code] = field(default_factory=dict)  # by dim: the lanes that lie inside the tensor
     shape: dict[str, str] = field(default_factory=dict)  # by dim: the size of the block
-    moved: dict[Axis, Index] = field(default_factory=dict)  # coordinates that stand for others
+    # By axis: its dim, the block's first position, and its size if that divides the position.
+    blocks: dict[Axis, tuple[str, Code, Size | None]] = field(default_factory=dict)
     eviction: str = ""
     is_strided: bool = False  # the columns do not follow each other
     fills_zero: bool = False  # a load gives 0 where it is masked
-    sums_exponentials: bool = False  # into a total of at least 1, which does not notice subnormal terms
-    run: tuple[Axis, str, Code] | None = None  # the axis that is summed over, its dim, and the block's first position
-    block_start: tuple[Index, int, Code] | None = None  # the columns, their block, and the block's first
 
     def child(self, **changes: Any) -> Scope:
         return replace(self, known=self.known.new_child(), masks=dict(self.masks), shape=dict(self.shape), **changes)
@@ -124,8 +122,9 @@ class Emitter:
         self.zero_filled = set(self.paddings.values())
         self.sign_matters = {arg for node in nodes if _shows_the_sign_of_nan(node) for arg in node.args}
         self.checks_bounds = False
-        self.zipped: dict[Expr, Sequence[Expr]] = {}  # loads that are made as one, and then taken apart
-        self.looked_up: set[Expr] = set()
+        self.zipped: Mapping[Expr, Sequence[Expr]] = {}  # loads that are made as one, and then taken apart
+        self.looked_up = frozenset[Expr]()
+        self.constants: dict[Size, str] = {}  # the sizes that the kernel is built for each value of
         self.labels: dict[Expr, str] = {}  # the names that the kernel wishes for values
         self.fast_dim = 1  # of a tile: the one along which a warp's lanes should lie
         self._printers: dict[str, Callable[[Expr, Scope], Code]] = {
@@ -168,12 +167,6 @@ class Emitter:
     def value(self, root: Expr, scope: Scope) -> Code:
         return self.values([root], scope)[0]
 
-    def hoist(self, roots: Sequence[Expr], scope: Scope) -> None:
-        """Computes loop-invariant values here, ahead of the loop."""
-        for root in roots:
-            if root.op != "const":
-                scope.known[root] = self.assign(self.label(root), self.value(root, scope))
-
     def label(self, node: Expr) -> str:
         if node in self.labels:
             return self.labels[node]
@@ -195,6 +188,8 @@ class Emitter:
     def size(self, size: Size) -> Code:
         if type(size) is int:
             return Code(str(size), binds=ATOM if size >= 0 else UNARY)
+        if size in self.constants:
+            return Code(self.constants[size])
         factor, core, offset = split_size(size)
         code = Code(self.parameter(core))
         code = code if factor == 1 else infix(self.size(factor), "*", code, PRODUCT)
@@ -213,14 +208,10 @@ class Emitter:
                 code = self.value(atom.value, scope)
                 scope.known[atom] = code if self.index_type == "tl.int64" else code.to(self.index_type)
                 return scope.known[atom]
-            dividend, divisor = self._sum(atom.index, scope), self.size(atom.by)
-            if (
-                isinstance(atom, Div)
-                and (block := scope.block_start)
-                and atom.index == block[0]
-                and divides(block[1], atom.by)
-            ):
-                dividend = block[2]
+            dividend, divisor = self.index(atom.index, scope), self.size(atom.by)
+            for axis, (_, first, size) in scope.blocks.items():
+                if isinstance(atom, Div) and size and atom.index == index_of(axis) and divides(size, atom.by):
+                    dividend = first
             if atom.index.is_at_least(0):
                 code = infix(dividend, "//" if isinstance(atom, Div) else "%", divisor, PRODUCT)
             else:
@@ -228,7 +219,7 @@ class Emitter:
             scope.known[atom] = self.assign("coord", code)
         return scope.known[atom]
 
-    def _sum(self, index: Index, scope: Scope) -> Code:
+    def index(self, index: Index, scope: Scope) -> Code:
         total: Code | None = None
         for atom, step in sorted(index.terms, key=lambda term: type(term[1]) is int and term[1] < 0):
             subtracts = total is not None and type(step) is int and step < 0
@@ -239,9 +230,6 @@ class Emitter:
             return total or self.size(index.const)
         subtracts = type(index.const) is int and index.const < 0
         return infix(total, "+-"[subtracts], self.size(-index.const if subtracts else index.const), SUM)
-
-    def index(self, index: Index, scope: Scope) -> Code:
-        return self._sum(index.substitute(scope.moved), scope)
 
     def _negative(self, node: Expr, scope: Scope) -> Code:
         index = node.indices[0]
@@ -267,12 +255,17 @@ class Emitter:
         own = [self.value(node.mask, scope)] if node.mask else []
         return all_of(scope.mask(dims | dims_of(own)) + own)
 
+    def can_fill(self, node: Expr, dims: Dims, scope: Scope) -> bool:
+        """True for a load that is yet to be made, and that can give zeros beyond the tile's edges along `dims`."""
+        is_plain = node.op == "load" and not node.mask and node not in self.looked_up and node not in self.zipped
+        return is_plain and node not in scope.known and dims <= self.index(node.indices[0], scope).dims
+
     def _load(self, node: Expr, scope: Scope) -> Code:
         offset = node.indices[0]
         if node.buffer.device != self.device:
             name = self.parameter(View(node.buffer, (), (), offset.const))
             return Code(f"({name} != 0)") if node.dtype is torch.bool else Code(name).to(type_name(node.dtype))
-        if node in self.zipped and scope.run:
+        if node in self.zipped:
             return self._load_zipped(self.zipped[node], scope)[node]
         mask = self.guard(node, (place := self.index(offset, scope)).dims, scope)
         if node in self.looked_up and node not in self.zero_filled:
@@ -282,14 +275,15 @@ class Emitter:
             )
         address = self.address(node.buffer, offset, mask.dims if mask else SCALAR, scope)
         options = [f"mask={mask.text}", *["other=0.0"] * (scope.fills_zero or node in self.zero_filled)] if mask else []
-        if scope.eviction and address.dims == set(scope.shape) and len(node.axes) >= len(scope.moved or scope.shape):
+        if scope.eviction and address.dims == set(scope.shape) and len(node.axes) >= len(scope.shape):
             options.append(f'eviction_policy="{scope.eviction}"')
         code = Code(f"tl.load({', '.join([address.text, *options])})", address.dims)
         return self.assign(node.buffer.label, code)
 
     def _load_zipped(self, loads: Sequence[Expr], scope: Scope) -> dict[Expr, Code]:
-        assert scope.run
-        (axis, dim, first), count, wide = scope.run, len(loads), scope.child()
+        count, wide = len(loads), scope.child(blocks={})
+        axis = next(axis for axis in reversed(scope.blocks) if loads[0].indices[0].coefficient(axis) == count)
+        dim, first, _ = scope.blocks[axis]
         wide.shape[dim] = f"{count} * {scope.shape[dim]}"
         turn = "" if len(scope.shape) == 1 else "[:, None]" if dim == "row" else "[None, :]"
         at = Code(f"tl.arange(0, {wide.shape[dim]}){turn}", frozenset({dim}))
@@ -307,12 +301,11 @@ class Emitter:
         scope.known.update(found := dict(zip(loads, blocks, strict=True)))
         return found
 
-    def store(self, node: Expr, scope: Scope, value: Code | None = None) -> None:
+    def store(self, node: Expr, scope: Scope) -> None:
         source, mode = node.args[0], node.data[1]
-        if value is None:
-            # The store does the last rounding itself.
-            rounds = source.op == "cast" and source.dtype in NARROW_FLOATS and source.dtype not in FP8
-            value = self.value(source.args[0] if rounds and source not in scope.known else source, scope)
+        # The store does the last rounding itself.
+        rounds = source.op == "cast" and source.dtype in NARROW_FLOATS and source.dtype not in FP8
+        value = self.value(source.args[0] if rounds and source not in scope.known else source, scope)
         dims = value.dims | dims_of(self.index(index, scope) for index in node.indices)
         mask = self.guard(node, dims, scope)
         address = self.address(node.buffer, node.indices[0], dims | (mask.dims if mask else SCALAR), scope)
@@ -385,8 +378,6 @@ class Emitter:
         if dtype is torch.float32 and op in _TAKE_FLOAT32_LITERALS:
             codes = self._with_literals(node, codes)
         name = spelling.DOUBLE_FUNCTIONS.get(op) if dtype is torch.float64 else None
-        if name is None and op == "quick_exp" and scope.sums_exponentials:
-            name = "fg.exp_or_zero"
         if op == "div" and codes[1].dims < codes[0].dims and node.args[1].op != "const":
             name = "fg.divide_by_broadcast"
         return function(name or spelling.FUNCTIONS[op], *codes)

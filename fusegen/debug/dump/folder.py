@@ -18,10 +18,12 @@ from fusegen.debug.check.cases import Cases, whole_reference
 from fusegen.debug.dump import edits
 from fusegen.debug.page.site import write_pages
 from fusegen.debug.stages import Stages
+from fusegen.ir.kernel.printer import format_kernel
 from fusegen.ir.printer import format_operation, format_program
 from fusegen.ir.program import Call
 from fusegen.lowering.nodes import example_of, hints_of
 from fusegen.runtime.loader import CONSTANTS_FILE
+from fusegen.scheduler.kernels import kernel_of
 from fusegen.scheduler.plans import Allocate, Choice, Free, Launch, Step
 
 MAIN = """
@@ -62,7 +64,7 @@ def write(folder: Path, files: Mapping[str, str]) -> None:
         (folder / name).write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
-def _step_lines(step: Step, kernel_of: dict[Launch, str]) -> Iterator[str]:
+def _step_lines(step: Step, names: dict[Launch, str]) -> Iterator[str]:
     if isinstance(step, Allocate):
         yield f"allocate {step.buffer}" + (f" in the memory of {step.reuses}" if step.reuses else "")
     elif isinstance(step, Free):
@@ -72,9 +74,9 @@ def _step_lines(step: Step, kernel_of: dict[Launch, str]) -> Iterator[str]:
     elif isinstance(step, Choice):
         for condition, launch in ((f"if {step.size} <= {step.limit}:", step.at_most), ("else:", step.beyond)):
             yield condition
-            yield from (f"  {line}" for line in _step_lines(launch, kernel_of))
+            yield from (f"  {line}" for line in _step_lines(launch, names))
     else:
-        yield f"launch {kernel_of.get(step, '')}" + (f"  # {step.note}" if step.note else "")
+        yield f"launch {names.get(step, '')}" + (f"  # {step.note}" if step.note else "")
         for part in step.parts:
             yield f"  {describe(part)}, in blocks of {part.row_block} x {part.col_block} with {part.warps} warps"
             yield from (f"    candidate: {taken:.1f} us predicted, {tiling}" for taken, tiling in part.candidates)
@@ -85,8 +87,8 @@ def _step_lines(step: Step, kernel_of: dict[Launch, str]) -> Iterator[str]:
 
 def _schedule_text(stages: Stages) -> str:
     assert stages.schedule
-    kernel_of = stages.generated.kernel_of if stages.generated else {}
-    lines = [line for step in stages.schedule.steps for line in _step_lines(step, kernel_of)]
+    names = stages.generated.kernel_of if stages.generated else {}
+    lines = [line for step in stages.schedule.steps for line in _step_lines(step, names)]
     lines = lines or format_program(stages.schedule.program).splitlines()
     lines += [f"product {origin.node} is {verdict}" for origin, verdict in stages.schedule.verdicts]
     lines += [
@@ -95,6 +97,13 @@ def _schedule_text(stages: Stages) -> str:
     ]
     lines += [f"not fused: {a.node} and {b.node}, because {reason}" for a, b, reason in stages.schedule.refusals]
     return "\n".join(lines) + "\n"
+
+
+def _kernels_text(names: Mapping[Launch, str]) -> str:
+    """The kernel IR of each Triton kernel's parts."""
+    launches = {name: launch for launch, name in names.items() if launch.language == "triton"}
+    parts = ((name, kernel_of(part, launch)) for name, launch in launches.items() for part in launch.parts)
+    return "".join("\n  ".join([f"{name}:", *format_kernel(kernel)]) + "\n" for name, kernel in parts)
 
 
 def _graph_text(module: fx.GraphModule) -> str:
@@ -129,6 +138,7 @@ def write_stages(folder: Path, stages: Stages) -> None:
         write(folder, {"schedule.txt": _schedule_text(stages)})
     if generated := stages.generated:
         (folder / "kernels").mkdir(exist_ok=True)
+        write(folder, {"kernels.txt": text} if (text := _kernels_text(generated.kernel_of)) else {})
         write(folder, {path: text + MAIN * path.endswith(".py") for path, text in generated.files.items()})
 
 

@@ -6,24 +6,36 @@ once, `Tile` without one fixes it, and `For` steps through it. A binding lasts t
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
+from fusegen.ir.buffers import Buffer
 from fusegen.ir.expr import Expr, walk
 from fusegen.ir.index import Axis
+from fusegen.ir.sizes import Size
 
-UNBOUNDED = 2**31  # the extent of a counter whose range only the running kernel knows
-PROGRAM = Axis(-4, UNBOUNDED)  # the program's number, which is bound from the start
+UNBOUNDED = 2**62  # the extent of a counter whose range only the running kernel knows
+# These are bound from the start: the program's place on the grid's two axes, and the length of the first.
+PROGRAM, PROGRAM_Y, PROGRAMS = GRID = tuple(Axis(id, UNBOUNDED) for id in (-4, -5, -6))
 
 
 class Tile(NamedTuple):
-    """The axis takes `size` positions from `first` on, or just `first`. Lanes from `stop` on touch no memory."""
+    """The axis takes `size` positions from `first` on, or just `first`. Lanes from `stop` on touch no memory.
+
+    A variable has a value for each lane, so it outlasts a new block of the same size.
+    """
 
     name: str
     axis: Axis
     first: Expr
-    size: int | None = None
+    size: Size | None = None
     stop: Expr | None = None
+    gap: tuple[Expr, Expr] | None = None  # from the first of these lanes on, positions are later by the second
+    is_aligned: bool = False  # `first` is a multiple of the size, and lies before the stop
+    vector: int | None = None  # the most neighbouring lanes that one thread may take
+    is_reread: bool | None = None  # whether what is loaded for it is worth keeping in the cache, if that is known
 
 
 class Let(NamedTuple):
@@ -31,18 +43,33 @@ class Let(NamedTuple):
 
     value: Expr
     name: str = ""
+    beside: tuple[Axis, ...] = ()  # it shares its work with the values that also have these axes
 
 
 class Unpack(NamedTuple):
-    """Binds scalar variables to the results of one of the runtime's functions."""
+    """Binds variables with no axes to the results of one of the runtime's functions."""
 
     results: tuple[Expr, ...]
     function: str
     args: tuple[Expr, ...]
 
 
+class Descriptor(NamedTuple):
+    """A strided array that the copy engine moves tiles of. As a statement, it sets the engine up."""
+
+    buffer: Buffer
+    start: Size
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    box: tuple[Size, ...]  # a tile's shape. Only its last two extents are not 1
+
+
+class Barrier(NamedTuple):
+    """The program's threads wait for each other's loads and stores."""
+
+
 class Carry(NamedTuple):
-    """`var` is `start` in a loop's first turn, and then what `next` came to. `result` is its value after the loop."""
+    """`var` is `start` in a body's first turn, and then what `next` came to. `result` is its value after the last."""
 
     var: Expr
     start: Expr
@@ -55,29 +82,36 @@ class For(NamedTuple):
     axis: Axis
     start: Expr
     stop: Expr
-    step: int
-    body: Body
+    step: Expr
+    body: Body = ()
     carries: tuple[Carry, ...] = ()
-    stages: int = 1  # of the software pipeline that prefetches the body's loads
+    stages: Size | None = None  # of the pipeline that prefetches the body's loads. None leaves it to the launch
+    unroll: int = 1
+    is_flat: bool = False  # it shares one pipeline with the loop inside it
 
 
 class If(NamedTuple):
     condition: Expr  # a scalar
-    then: Body
+    body: Body
     otherwise: Body = ()
+    carries: tuple[Carry, ...] = ()  # through `body`, as through a loop of one turn or none
     note: str = ""  # for the reader
 
 
-Statement: TypeAlias = Tile | Let | Unpack | For | If | Expr  # an Expr is a store
+Statement: TypeAlias = Tile | Let | Unpack | Descriptor | Barrier | For | If | Expr  # an Expr is a store
 Body: TypeAlias = tuple[Statement, ...]
 
 
-class Kernel(NamedTuple):
-    order: tuple[Axis, ...]  # of the axes that are held in blocks. Of any two, the later is the one along a tile's rows
+@dataclass(frozen=True)
+class Kernel:
+    order: tuple[Axis, ...]  # of the axes that are held. Of any two in a tile, the earlier runs down its rows
     body: Body
-    looked_up: frozenset[Expr] = frozenset()  # loads that have one value for a whole block
+    rank: int = 2  # the most axes that a tile has
+    is_column_major: bool = False  # neighbouring threads take neighbouring rows
+    looked_up: frozenset[Expr] = frozenset()  # loads that each thread makes for itself, once for each address
+    zipped: Mapping[Expr, Sequence[Expr]] = field(default_factory=dict)  # interleaved loads, which are made as one
 
-    @property
+    @cached_property
     def nodes(self) -> list[Expr]:
         return walk(value for statement in statements_in(self.body) for value in values_of(statement))
 
@@ -86,24 +120,24 @@ def statements_in(body: Iterable[Statement]) -> Iterator[Statement]:
     """At any depth."""
     for statement in body:
         yield statement
-        if isinstance(statement, For):
-            yield from statements_in(statement.body)
-        elif isinstance(statement, If):
-            yield from statements_in(statement.then + statement.otherwise)
+        if isinstance(statement, For | If):
+            yield from statements_in(statement.body + getattr(statement, "otherwise", ()))
 
 
 def values_of(statement: Statement) -> tuple[Expr, ...]:
     """Those that the statement itself reads."""
+    carried = (value for carry in getattr(statement, "carries", ()) for value in (carry.start, carry.next))
     match statement:
         case Tile():
-            return (statement.first, statement.stop) if statement.stop else (statement.first,)
+            return statement.first, *filter(None, [statement.stop]), *(statement.gap or ())
         case Let():
             return (statement.value,)
         case Unpack():
             return statement.args
         case For():
-            carried = (value for carry in statement.carries for value in (carry.start, carry.next))
-            return statement.start, statement.stop, *carried
+            return statement.start, statement.stop, statement.step, *carried
         case If():
-            return (statement.condition,)
-    return (statement,)
+            return statement.condition, *carried
+        case Expr():
+            return (statement,)
+    return ()

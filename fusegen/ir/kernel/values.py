@@ -1,37 +1,61 @@
 """The expressions that only a kernel has. Each works on the block of an axis that is held where it is computed.
 
-| op      | args                   | indices             | data          |
-|---------|------------------------|---------------------|---------------|
-| spread  | a value                | axes to repeat it on|               |
-| fill    | a value, a constant    | axes                |               |
-| inside  |                        | an axis             |               |
-| fold    | a value                | the axis it binds   | sum, prod, max or min |
-| matmul  | left, right, a total?  | the axis it binds   | the precision |
-| relabel | a value, the new axis  | the axis it binds   |               |
-| tf32    | a value                |                     |               |
+| op           | args                   | indices                    | data                  |
+|--------------|------------------------|----------------------------|-----------------------|
+| spread       | a value                | axes to repeat it along    |                       |
+| fill         | a value, another       | axes                       |                       |
+| inside, lane |                        | an axis                    |                       |
+| fold         | a value                | the axis that it binds     | sum, prod, max or min |
+| scan, pick   | as in a loop, but over the block that is held       |                       |
+| matmul       | left, right, a total?  | the axis that it binds     | the precision         |
+| relabel      | a value, the new axis  | the axis that it binds     |                       |
+| tf32         | a value                |                            |                       |
+| copy         |                        | a descriptor's coordinates | the descriptor        |
+| copy_out     | a value                | likewise                   | likewise              |
+| narrow       | a position             |                            |                       |
+| ceil_div     | two positions          |                            |                       |
 
-Beyond an axis's stop, lanes hold anything. A fold or a matmul takes them all, so its operands are filled first.
+Beyond an axis's stop, lanes hold anything. A fold, a scan or a matmul takes them all, so its operands are filled first.
+A *position* is an int64 that says where a tile lies. It is computed in the kernel's index type, which may be narrower.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 
 from fusegen.ir.dtypes import Number
-from fusegen.ir.expr import Expr, const, node, value_of
-from fusegen.ir.index import Axis, Index, index_of
-from fusegen.ir.kernel.statements import Tile
+from fusegen.ir.expr import Expr, apply, const, node, value_of
+from fusegen.ir.index import Atom, Axis, Index, index_of
+from fusegen.ir.kernel.statements import Descriptor, Tile
 from fusegen.ir.sizes import Size, divides
 
-TILE_OPS = frozenset(("spread", "fill", "inside", "fold", "matmul", "relabel", "tf32"))
+TILE_OPS = frozenset("spread fill inside lane fold pick matmul relabel tf32 copy narrow".split())
 
 
 def position(index: Index | Size | Axis) -> Expr:
-    """As an int32, for arithmetic on where a tile lies."""
-    return value_of(index_of(index)).to(torch.int32)
+    return value_of(index_of(index))
 
 
-def tile(name: str, axis: Axis, size: int, first: Expr | None = None) -> Tile:
+def narrow(value: Expr) -> Expr:
+    """The position as a value that a Let can place."""
+    return node("narrow", torch.int64, (value,))
+
+
+def quotient(dividend: Expr, divisor: Expr) -> Expr:
+    """Of two positions that are not negative."""
+    if dividend.op == divisor.op == "const":
+        return position(dividend.data // divisor.data)
+    return dividend if divisor.is_const(1) else apply("int_div", dividend, divisor)
+
+
+def count_of(extent: Size, block: Size) -> Expr:
+    """How many blocks cover the extent. The kernel works that out, so that it needs no further argument."""
+    if type(extent) is int and type(block) is int:
+        return position(-(-extent // block))
+    return position(extent) if block == 1 else node("ceil_div", torch.int64, (position(extent), position(block)))
+
+
+def tile(name: str, axis: Axis, size: Size, first: Expr | None = None) -> Tile:
     """A block that starts at a multiple of its size. It has a stop if it may overhang the axis's end."""
     return Tile(name, axis, first or position(0), size, None if divides(size, axis.extent) else position(axis.extent))
 
@@ -41,9 +65,11 @@ def spread(value: Expr, axes: Iterable[Axis]) -> Expr:
     return node("spread", value.dtype, (value,), missing) if missing else value
 
 
-def fill(value: Expr, otherwise: Number, axes: Iterable[Axis]) -> Expr:
+def fill(value: Expr, otherwise: Expr | Number, axes: Iterable[Axis]) -> Expr:
     """The value along these axes, with `otherwise` in the lanes beyond their stops."""
-    return node("fill", value.dtype, (value, const(otherwise, value.dtype)), tuple(map(index_of, axes)))
+    otherwise = otherwise if isinstance(otherwise, Expr) else const(otherwise, value.dtype)
+    indices = tuple(map(index_of, axes))
+    return node("fill", value.dtype, (value, otherwise), indices) if indices else value
 
 
 def inside(axis: Axis) -> Expr:
@@ -51,22 +77,39 @@ def inside(axis: Axis) -> Expr:
     return node("inside", torch.bool, indices=(index_of(axis),))
 
 
-def fold(combiner: str, value: Expr, axis: Axis) -> Expr:
-    return node("fold", value.dtype, (spread(value, [axis]),), (index_of(axis),), combiner)
+def lane(axis: Axis) -> Expr:
+    """Each lane's number within the block."""
+    return node("lane", torch.int32, indices=(index_of(axis),))
+
+
+def fold(combiner: str, value: Expr, *axes: Axis) -> Expr:
+    for axis in axes:
+        value = node("fold", value.dtype, (spread(value, [axis]),), (index_of(axis),), combiner)
+    return value
 
 
 def matmul(left: Expr, right: Expr, axis: Axis, total: Expr | None = None, precision: str = "exact") -> Expr:
     """total + the sum of left * right over the axis. Each operand has that axis, and one of its own.
 
-    The precision is "exact"; "tf32", which rounds float32 operands to that; or "infinite", which adds up only the
-    terms whose right factor is not finite, and whose left one is no NaN.
+    The precision is one of `dot_product`'s, or "infinite": that adds up only the terms whose right factor is not
+    finite, and whose left one is no NaN.
     """
-    if precision == "tf32":
-        left, right = (node("tf32", operand.dtype, (operand,)) for operand in (left, right))
+    left, right = (rounded(operand, precision) for operand in (left, right))
     dtype = torch.float32 if left.dtype.is_floating_point else torch.int32
     return node("matmul", dtype, (left, right, total) if total else (left, right), (index_of(axis),), precision)
 
 
+def rounded(operand: Expr, precision: str) -> Expr:
+    """As a matmul of that precision takes it."""
+    return node("tf32", operand.dtype, (operand,)) if precision == "tf32" else operand
+
+
 def relabel(value: Expr, old: Axis, new: Axis) -> Expr:
     """Its lanes along one axis, taken as those of another that has a block of the same size."""
-    return node("relabel", value.dtype, (value, value_of(index_of(new))), (index_of(old),))
+    return value if old == new else node("relabel", value.dtype, (value, position(new)), (index_of(old),))
+
+
+def copy(descriptor: Descriptor, atoms: Sequence[Atom], value: Expr | None = None) -> Expr:
+    """A load of the tile at these coordinates, which gives zeros beyond the array. With a value, a store."""
+    op, args = ("copy_out", (value,)) if value else ("copy", ())
+    return node(op, descriptor.buffer.dtype, args, tuple(map(index_of, atoms)), descriptor)

@@ -1,14 +1,17 @@
 """Checks that a kernel uses only what it has bound, and that its values fit in tiles."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from fusegen.ir.expr import WALKS, Expr, walk
 from fusegen.ir.index import Axis
-from fusegen.ir.kernel.statements import PROGRAM, Body, For, If, Kernel, Tile, Unpack, values_of
+from fusegen.ir.kernel.statements import GRID, Body, Descriptor, For, If, Kernel, Let, Tile, Unpack, values_of
+from fusegen.ir.sizes import Size
 from fusegen.ir.verify import InvalidProgram
 
-Bound = dict[Axis | Expr, int | None]  # axes and variables. An axis that is held has the size of its block
-_OVER_WHOLE_AXES = ("read", "reduce", "scan", "dot", *WALKS)
+_OVER_WHOLE_AXES = frozenset(("read", "reduce", "dot", "segment", *WALKS))
+_OVER_BLOCKS = frozenset(("fold", "scan", "matmul", "relabel", "fill", "spread", "inside", "lane"))
 
 
 def _require(holds: object, fault: str) -> None:
@@ -16,68 +19,91 @@ def _require(holds: object, fault: str) -> None:
         raise InvalidProgram(fault)
 
 
-def _held(axes: Iterable[Axis], bound: Bound) -> set[Axis]:
-    return {axis for axis in axes if bound.get(axis)}
+@dataclass
+class _Bound:
+    kernel: Kernel
+    fixed: set[int]  # the ids of the axes that have one position
+    held: dict[Axis, Size] = field(default_factory=dict)  # with the sizes of their blocks
+    known: set[Any] = field(default_factory=set)  # variables, and the values that have been checked
 
+    def child(self) -> "_Bound":
+        return replace(self, fixed=set(self.fixed), held=dict(self.held), known=set(self.known))
 
-def _check_values(roots: Iterable[Expr], bound: Bound) -> None:
-    for node in walk(roots):
+    def check_node(self, node: Expr) -> None:
+        held = node.axes & self.held.keys()
         _require(node.op not in _OVER_WHOLE_AXES, f"a kernel has no {node.op}")
-        _require(node.op != "var" or node in bound, f"nothing binds the variable {node.data}")
-        _require(node.axes <= bound.keys(), f"nothing binds {set(node.axes) - bound.keys()} for a {node.op}")
-        _require(len(_held(node.axes, bound)) <= 2, f"a {node.op} has more axes than a tile")
-        if node.op in ("fold", "matmul", "relabel", "fill", "spread", "inside"):
-            _require(_held(node.combined_axes, bound) == node.combined_axes, f"a {node.op}'s axis is not held")
+        if node.op in ("var", "copy", "copy_out"):
+            _require(node.op != "var" and node.data in self.known, f"nothing binds {node.data}")
+        if free := [axis for axis in node.axes if axis not in held and axis.id not in self.fixed]:
+            raise InvalidProgram(f"nothing binds {free} for a {node.op}")
+        _require(len(held) <= self.kernel.rank, f"a {node.op} has more axes than a tile")
+        if node.op in _OVER_BLOCKS:
+            _require(node.combined_axes <= self.held.keys(), f"a {node.op}'s axis is not held")
         if node.op == "matmul":
-            left, right = (_held(operand.axes, bound) for operand in node.args[:2])
+            left, right = (operand.axes & self.held.keys() for operand in node.args[:2])
             is_product = len(left) == len(right) == 2 and left & right == node.combined_axes
             _require(is_product, "a matmul's operands must share its axis, and each have one more")
-            _require(node.args[0].dtype is node.args[1].dtype, "a matmul's operands differ in type")
+            _require(node.args[0].dtype.itemsize == node.args[1].dtype.itemsize, "a matmul's operands differ in width")
         if node.op == "relabel":
             (old,), (new,) = node.combined_axes, node.args[1].axes
-            _require(bound[old] == bound[new], "a relabel's axes differ in their blocks")
+            _require(self.held[old] == self.held[new], "a relabel's axes differ in their blocks")
 
+    def check(self, roots: Iterable[Expr]) -> None:
+        for node in walk(roots, self.known):
+            self.check_node(node)
+            self.known.add(node)
 
-def _check_scalars(roots: Iterable[Expr], bound: Bound) -> None:
-    _check_values(roots := list(roots), bound)
-    _require(not any(_held(root.axes, bound) for root in roots), "a range or a condition is not a scalar")
+    def check_scalars(self, *roots: Expr) -> None:
+        self.check(roots)
+        _require(all(root.axes.isdisjoint(self.held) for root in roots), "a range or a condition is not a scalar")
 
+    def check_tile(self, tile: Tile) -> None:
+        axis, size = tile.axis, tile.size
+        self.check_scalars(tile.first)
+        self.check(values_of(tile))
+        if size is None:
+            _require(axis.id not in self.fixed, f"{tile.name} hides another binding")
+            self.fixed.add(axis.id)
+            return
+        _require(
+            axis in self.kernel.order and (type(size) is not int or size.bit_count() == 1), f"{axis} cannot be held"
+        )
+        along = (value for value in self.known if isinstance(value, Expr) and axis in value.axes)
+        self.known -= {value for value in along if value.op != "var" or self.held.get(axis) != size}
+        self.held[axis] = size
 
-def _check_loop(loop: For, bound: Bound, kernel: Kernel) -> None:
-    _check_scalars((loop.start, loop.stop), bound)
-    _check_values((carry.start for carry in loop.carries), bound)
-    _require(loop.axis not in bound, f"the loop over {loop.name} hides another binding")
-    inside = _check_body(loop.body, bound | dict.fromkeys((loop.axis, *(c.var for c in loop.carries))), kernel)
-    _check_values((carry.next for carry in loop.carries), inside)
-    for carry in loop.carries:
-        is_alike = all(part.dtype is carry.var.dtype and _held(part.axes, inside) <= carry.var.axes for part in carry)
-        _require(is_alike and carry.result.axes == carry.var.axes, f"{carry.var.data} changes its type or its axes")
+    def check_turn(self, owner: For | If, inside: "_Bound") -> None:
+        self.check(carry.start for carry in owner.carries)
+        inside.known |= {carry.var for carry in owner.carries}
+        inside.check_body(owner.body)
+        inside.check(carry.next for carry in owner.carries)
+        for carry in owner.carries:
+            axes = carry.var.axes
+            is_alike = all(part.dtype is carry.var.dtype and part.axes & inside.held.keys() <= axes for part in carry)
+            is_kept = carry.result.axes == axes and all(self.held.get(axis) == inside.held[axis] for axis in axes)
+            _require(is_alike and is_kept, f"{carry.var.data} changes its type or its axes")
+            self.known.add(carry.result)
 
-
-def _check_body(body: Body, outer: Bound, kernel: Kernel) -> Bound:
-    bound = dict(outer)
-    for statement in body:
-        if isinstance(statement, For):
-            _check_loop(statement, bound, kernel)
-            bound |= dict.fromkeys(carry.result for carry in statement.carries)
-        elif isinstance(statement, If):
-            _check_scalars([statement.condition], bound)
-            for branch in (statement.then, statement.otherwise):
-                _check_body(branch, bound, kernel)
-        elif isinstance(statement, Tile):
-            axis, size = statement.axis, statement.size
-            _check_scalars(values_of(statement), bound)
-            _require(size is None or (axis in kernel.order and size.bit_count() == 1), f"{axis} cannot be held")
-            _require(axis not in bound or (size and bound[axis]), f"only a block may hide another binding of {axis}")
-            # Variables along the axis belong to its earlier block.
-            bound = {key: n for key, n in bound.items() if not (isinstance(key, Expr) and axis in key.axes)}
-            bound[axis] = size
-        else:
-            _check_values(values_of(statement), bound)
-            bound |= dict.fromkeys(statement.results if isinstance(statement, Unpack) else ())
-    return bound
+    def check_body(self, body: Body) -> None:
+        for statement in body:
+            match statement:
+                case For():
+                    self.check_scalars(statement.start, statement.stop, statement.step)
+                    (inside := self.child()).check_tile(Tile(statement.name, statement.axis, statement.start))
+                    self.check_turn(statement, inside)
+                case If():
+                    self.check_scalars(statement.condition)
+                    self.child().check_body(statement.otherwise)
+                    self.check_turn(statement, self.child())
+                case Tile():
+                    self.check_tile(statement)
+                case Descriptor():
+                    self.known.add(statement)
+                case Let() | Unpack() | Expr():
+                    self.check(values_of(statement))
+                    self.known.update(statement.results if isinstance(statement, Unpack) else ())
 
 
 def verify_kernel(kernel: Kernel) -> Kernel:
-    _check_body(kernel.body, {PROGRAM: None}, kernel)
+    _Bound(kernel, {axis.id for axis in GRID}).check_body(kernel.body)
     return kernel

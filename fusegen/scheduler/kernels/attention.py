@@ -29,38 +29,31 @@ from fusegen.ir.expr import (
 )
 from fusegen.ir.index import Axis, index_of, volume
 from fusegen.ir.kernel.statements import PROGRAM, UNBOUNDED, Carry, For, If, Kernel, Let, Statement, Tile, Unpack
-from fusegen.ir.kernel.values import fill, fold, inside, matmul, position, spread, tile
-from fusegen.ir.kernel.verify import verify_kernel
+from fusegen.ir.kernel.values import count_of, fill, fold, inside, matmul, narrow, position, quotient, spread, tile
 from fusegen.ir.sizes import divides
 from fusegen.lowering.ops.reducing.masks import conditions_of, kept_by
 from fusegen.scheduler.attention.ranges import grain_of
 from fusegen.scheduler.cost.attention import SMALLEST, formulas_of, padded, ranges_of, score_cols
-from fusegen.scheduler.plans import ROW, Part
+from fusegen.scheduler.kernels.tiles import COUNTERS, held_rows
+from fusegen.scheduler.plans import Part
 
 BAND_BYTES = 16 * 2**20  # of the operands of those heads whose programs run together, which the cache should hold
 FEATURES = 2000  # added to a head's width, the id of its axis
-COL_START, ROW_START = Axis(-5, UNBOUNDED), Axis(-6, UNBOUNDED)  # the loops' counters
+COL_START, ROW_START = Axis(COUNTERS, UNBOUNDED), Axis(COUNTERS + 1, UNBOUNDED)  # the loops' counters
 
 Sums = dict[Expr | str, Expr]  # by walk, and a softmax's by "peak" and "total"
 
 
-def _quotient(count: Expr, divisor: Expr | int) -> Expr:
-    divisor = position(divisor) if isinstance(divisor, int) else divisor
-    return (
-        position(count.data // divisor.data) if count.op == divisor.op == "const" else apply("int_div", count, divisor)
-    )
-
-
 def _scalars(*names: str) -> tuple[Expr, ...]:
-    return tuple(var(name, torch.int32) for name in names)
+    return tuple(var(name, torch.int64) for name in names)
 
 
-class _Builder:
+class AttentionBuilder:
     def __init__(self, part: Part) -> None:
         self.part, self.nest, self.formulas = part, part.nest, formulas_of(part.nest)
         nest, self.numbers = part.nest, itertools.count()
         (self.walked,), self.cols = nest.walks[0].combined_axes, score_cols(nest)
-        self.rows = nest.rows if nest.rows.extent != 1 else Axis(ROW, 2)  # an index would drop an axis of one position
+        self.rows = held_rows(nest.rows)
         self.features = {nest.cols.extent: nest.cols} if nest.cols.extent != 1 and nest.cols != self.cols else {}
         self.operands = {dot: self._operands(dot) for dot in nest.dots}
         self.scores = {
@@ -74,7 +67,7 @@ class _Builder:
         # One number for each block, such as its kind. Triton would pass it through shared memory, between barriers.
         varying = (load for load in self.nest.loads if self.walked in load.axes and load.dtype.itemsize <= 4)
         uniform = frozenset(load for load in varying if grain_of(load, self.walked) % self.part.col_block == 0)
-        return Kernel((self.rows, self.cols, *self.features.values()), (*features, *body), uniform)
+        return Kernel((self.rows, self.cols, *self.features.values()), (*features, *body), looked_up=uniform)
 
     # Tiles
 
@@ -82,12 +75,12 @@ class _Builder:
         """Under a causal mask the last queries and the first keys have the most to do, so those start first."""
         nest, block, (batch, row_tile) = self.nest, self.part.row_block, _scalars("batch", "row_tile")
         row_bytes = sum(volume(dot.combined_axes) * dot.args[0].dtype.itemsize for dot in nest.dots) * 2 or 1
-        band = _quotient(position(BAND_BYTES // row_bytes), position(self.cols.extent))
+        band = quotient(position(BAND_BYTES // row_bytes), position(self.cols.extent))
         band = position(max(band.data, 1)) if band.op == "const" else apply("maximum", band, 1)
-        count = _quotient(position(nest.rows.extent + block - 1), block)
+        count = count_of(nest.rows.extent, block)
         place = Unpack((batch, row_tile), "place_in_bands", (program, position(nest.batch.extent), count, band))
         has_queries = nest.walks[0].op in SOFTMAX_WALKS or len(nest.walks) == 1
-        first = (count - 1 - row_tile if has_queries else row_tile) * block
+        first = narrow((count - 1 - row_tile if has_queries else row_tile) * block)
         return [place, Tile("batch", nest.batch, batch), Let(first, "first_row")], first
 
     def _hold_rows(self, first: Expr, block: int) -> Tile:
@@ -177,7 +170,14 @@ class _Builder:
     def _over_columns(self, start: Expr, stop: Expr, block: int, stages: int, is_inside: bool = False) -> For:
         cols = tile("col", self.cols, block, position(COL_START))
         return For(
-            "first_col", COL_START, start, stop, block, (cols._replace(stop=None) if is_inside else cols,), (), stages
+            "first_col",
+            COL_START,
+            start,
+            stop,
+            position(block),
+            (cols._replace(stop=None) if is_inside else cols,),
+            (),
+            stages,
         )
 
     def _stores(self, sums: Sums) -> tuple[Statement, ...]:
@@ -188,10 +188,12 @@ class _Builder:
     def _sum_over_batch(self) -> list[Statement]:
         """For one tile of scores."""
         block, program = self.part.col_block, position(PROGRAM)
-        count = _quotient(position(self.cols.extent + block - 1), block)
-        head, first_row = self._find_rows(_quotient(program, count))
+        count = count_of(self.cols.extent, block)
+        head, first_row = self._find_rows(quotient(program, count))
         cols = tile("col", self.cols, block, apply("int_rem", program, count) * block)
-        items = For("item", self.walked, position(0), position(self.walked.extent), 1, (), (), self.part.stages)
+        items = For(
+            "item", self.walked, position(0), position(self.walked.extent), position(1), (), (), self.part.stages
+        )
         loop, sums = self._loop(items, self.formulas, self._empty_sums())
         rows = self._hold_rows(first_row, self.part.row_block)
         return [*head, rows, cols, *self._invariants(), loop, *self._stores(sums)]
@@ -209,17 +211,18 @@ class _Builder:
         args = *(spread(value, [self.rows]) for value in ranges_of(self.nest)), inside(self.rows), position(block)
         whole = self._over_columns(first_whole, stop_whole, block, stages, is_inside=True)
         whole, sums = self._loop(whole, self._unmasked(), self._empty_sums())
-        gap, edge = stop_whole - first_whole, position(COL_START)
-        cols = tile("col", self.cols, block, edge + where(edge < first_whole, 0, gap))
+        gap, edge = narrow(stop_whole - first_whole), position(COL_START)
+        start = narrow(edge + where(edge < first_whole, 0, gap))
+        cols = Let(start, "first_col"), tile("col", self.cols, block, start)
         edges, sums = self._loop(
-            For("edge", COL_START, first, stop - gap, block, (cols,), (), stages), self.formulas, sums
+            For("edge", COL_START, first, stop - gap, position(block), cols, (), stages), self.formulas, sums
         )
         return [Unpack(limits, "block_ranges", args), whole, Let(gap, "gap"), edges], sums, (first, stop)
 
     def _everywhere(self) -> tuple[list[Statement], Sums, tuple[Expr, Expr]]:
         """The whole blocks, and then what is left."""
         block, length, sums = self.part.col_block, position(self.cols.extent), self._empty_sums()
-        stop_whole = length if divides(block, self.cols.extent) else _quotient(length, block) * block
+        stop_whole = length if divides(block, self.cols.extent) else quotient(length, position(block)) * block
         loops: list[Statement] = []
         for start, stop, stages in ((position(0), stop_whole, self.part.stages), (stop_whole, length, 1)):
             if start is not stop:
@@ -237,7 +240,7 @@ class _Builder:
         loop, sums = self._loop(self._over_columns(*limits, SMALLEST, 1), masked, self._empty_sums(), is_careful=True)
         stop_row = apply("minimum", first_row + self.part.row_block, position(self.nest.rows.extent))
         body = self._hold_rows(position(ROW_START), SMALLEST), *self._invariants(), loop, *self._stores(sums)
-        return For("first_row", ROW_START, first_row, stop_row, SMALLEST, body)
+        return For("first_row", ROW_START, first_row, stop_row, position(SMALLEST), body, stages=1)
 
     def _along_rows(self) -> list[Statement]:
         nest, (body, first_row) = self.nest, self._find_rows(position(PROGRAM))
@@ -249,8 +252,4 @@ class _Builder:
         for axis in (axis for axis in (nest.cols, self.rows) if axis in total.axes):
             total = fold("sum", total, axis)
         note = "a NaN may have come from beneath the mask, or from huge scores"
-        return [*body, If(total.ne(total), (self._again(first_row, limits),), self._stores(sums), note)]
-
-
-def kernel_of(part: Part) -> Kernel:
-    return verify_kernel(_Builder(part).kernel())
+        return [*body, If(total.ne(total), (self._again(first_row, limits),), self._stores(sums), note=note)]

@@ -1,0 +1,14 @@
+"""Turns a tiled nest into the kernel IR."""
+
+from fusegen.ir.kernel.statements import Kernel
+from fusegen.ir.kernel.verify import verify_kernel
+from fusegen.scheduler.kernels.attention import AttentionBuilder
+from fusegen.scheduler.kernels.products import ProductBuilder
+from fusegen.scheduler.kernels.rows import RowBuilder
+from fusegen.scheduler.plans import Launch, Part
+
+
+def kernel_of(part: Part, launch: Launch) -> Kernel:
+    if part.nest.walks:
+        return verify_kernel(AttentionBuilder(part).kernel())
+    return verify_kernel((ProductBuilder if part.multiply else RowBuilder)(part, launch).kernel())

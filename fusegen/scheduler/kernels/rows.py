@@ -1,0 +1,350 @@
+"""Builds the kernel of a pointwise nest, a reduction or a scan: a pass over the columns for each round of folds."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from fusegen.ir.combiners import COMBINERS, PRIMITIVE, State, add_later, add_observation, add_term, identity
+from fusegen.ir.expr import Expr, apply, as_index, const, is_negative, node, pick, rewrite, walk, where
+from fusegen.ir.index import Axis, Loaded, index_of
+from fusegen.ir.kernel.statements import Barrier, Carry, For, If, Kernel, Tile
+from fusegen.ir.kernel.values import count_of, fill, fold, lane, position, relabel, spread
+from fusegen.ir.row_passes import passes_before, picked_column
+from fusegen.scheduler.kernels.tiles import EDGE, Columns, TileBuilder
+from fusegen.scheduler.plans import Held, Launch, Layout, Looped, Part, Pointwise
+from fusegen.scheduler.weights.packing import unpacking_loads
+
+
+def _flushing_subnormals(values: State, beneath: State) -> State:
+    """With a cheaper exponential, for terms of a sum that is at least 1."""
+
+    def cheaper(old: Expr) -> Expr | None:
+        is_exp = old.op == "quick_exp" and old.dtype is torch.float32
+        return apply("quick_exp2", old.args[0] * (1 / math.log(2))) if is_exp else None
+
+    return rewrite(values, cheaper, known={value: value for value in beneath})
+
+
+class RowBuilder(TileBuilder):
+    def __init__(self, part: Part, launch: Launch) -> None:
+        super().__init__(part, launch)
+        self.passes = passes_before(self.nest.nodes, self.nest.cols)
+        self.held: list[Columns] = []
+        self.sums: dict[tuple[Expr, tuple[Axis, ...]], Carry] = {}  # over rows, by store and block of columns
+        self.is_later_row: Expr | None = None
+
+    def kernel(self) -> Kernel:
+        self.build()
+        zipped, looked_up = dict[Expr, Sequence[Expr]](), set[Expr]()
+        for axis in {axis for dot in self.nest.dots for axis in dot.combined_axes} or [self.nest.cols]:
+            groups, coarse = unpacking_loads(self.nest, axis)
+            for cols in (*self.held, None) if groups or coarse else ():
+                looked_up.update(self.at(list(coarse), cols))
+                for group in dict.fromkeys(map(tuple, groups.values())):
+                    zipped |= dict.fromkeys(moved := self.at(group, cols), moved)
+        rank = 2 if self.rows and self.nest.cols.extent != 1 else 1
+        order = sorted(self.order, key=lambda axis: (axis not in self.rows, axis == self.nest.cols))
+        is_across = self.nest.layout is Layout.ACROSS
+        return Kernel(tuple(order), tuple(self.body), rank, is_across, frozenset(looked_up), zipped)
+
+    def build(self) -> None:
+        row_program = self.find_tile()
+        if self.nest.row_span is not None:
+            return self._sum_over_rows(row_program)
+        self.hold_rows(row_program * position(self.part.row_block))
+        with self._guarded(None) if self.nest.combines else contextlib.nullcontext():
+            return self.each_pass()
+
+    # Passes
+
+    def each_pass(self) -> None:
+        nest, cols = self.nest, self.nest.cols
+        if self.part.peel:
+            self.find_peel()
+        wide = [store for store in nest.stores if cols in store.axes or not nest.combines]
+        reductions = [node for node in nest.nodes if node.op == "reduce" and cols in node.combined_axes]
+        last = max([self.passes[r] - 1 for r in reductions] + [self.passes[store] for store in wide], default=-1)
+        for number in range(last + 1):
+            # Memory that is overwritten must stay intact until its last reader is done.
+            stores = [store for store in wide if (last if self.launch.in_place else self.passes[store]) == number]
+            due = [reduction for reduction in reductions if self.passes[reduction] == number + 1]
+            self.hoist([*stores, *due])
+            match self.part.kind:
+                case Pointwise():
+                    self._pointwise_pass(stores)
+                case Held():
+                    self._held_pass(due, stores)
+                case Looped():
+                    self._looped_pass(self._without_picks(due), stores, number, last)
+        self._store([store for store in nest.stores if store not in wide], None)
+
+    def any_lane(self, condition: Expr) -> Expr:
+        held = [axis for axis in reversed(self.order) if axis in condition.axes]
+        return fold("max", condition.to(torch.int32), *held).ne(0) if held else condition
+
+    @contextlib.contextmanager
+    def _guarded(self, cols: Columns | None) -> Iterator[None]:
+        guard = self.nest.guard
+        if guard is None or (self.nest.cols in guard.axes and (cols is None or self.part.peel)):
+            yield
+            return
+        condition = self.any_lane(
+            self.let(self.at([guard], cols)[0], beside=(*self.rows, *(cols.axes if cols else ())))
+        )
+        with self.nested() as body:
+            yield
+        self.body.append(If(condition, tuple(body)))
+
+    def hoist(self, roots: Sequence[Expr]) -> None:
+        """Places what is the same all along a row ahead of the row's blocks."""
+        if isinstance(self.part.kind, Looped) or self.part.peel:
+            cols, others = self.nest.cols, set(self.nest.axes) - {self.nest.cols}
+            users = [node for node in walk(roots, self.known) if cols in node.axes or node in roots]
+            fixed = dict.fromkeys(source for node in users for source in node.inputs if source.axes <= others)
+            for value in self.at([n for n in fixed if n not in self.known and not self._sums_rows(n)]):
+                self.let(value)
+
+    def _sums_rows(self, node: Expr) -> bool:
+        whole = node.args[0] if node.op == "pick" else node
+        return whole.op == "reduce" and self.nest.rows in whole.combined_axes
+
+    def _store(self, stores: Sequence[Expr], cols: Columns | None) -> None:
+        for store in (store for store in stores if self._sums_rows(store.args[0])):
+            assert cols
+            self._add_to_column_sums(store, cols)
+        plain = self.at([self.as_made(store) for store in stores if not self._sums_rows(store.args[0])], cols)
+        axes = (*self.rows, *(cols.axes if cols else ()))
+        # Another thread may be the one that loads what this one overwrites.
+        has_barrier = self.launch.needs_barrier or (self.launch.in_place and any(axis.id == EDGE for axis in axes))
+        # A load cannot move ahead of a store, and would have to wait for an atomic.
+        if has_barrier or len(self.nest.merges) > 1 or self.nest.is_unrolled:
+            for source in dict.fromkeys(source for store in plain for source in store.inputs):
+                self.let(source, beside=axes)
+        self.body += [Barrier()] * bool(plain and has_barrier) + list(plain)
+
+    def as_made(self, store: Expr) -> Expr:
+        return store
+
+    def _pointwise_pass(self, stores: Sequence[Expr]) -> None:
+        cols = self.columns(self.col_program * position(self.part.col_block))
+        with self._guarded(cols):
+            self._store(stores, cols)
+        if self.part.peel:
+            with self.nested() as body:
+                self._store(stores, self.edges())
+            self.body += body if self.part.col_programs == 1 else [If(self.col_program.eq(0), tuple(body))]
+
+    def _held_pass(self, reductions: Sequence[Expr], stores: Sequence[Expr]) -> None:
+        if not self.held:
+            self.held = [*self.whole_row(), *([self.edges()] if self.part.peel else [])]
+            # Where two layouts meet, Triton converts to that of the later load. So the edges are loaded first.
+            for edge in self.held[self.segments :]:
+                for load in self.at([load for load in self.nest.loads if self._is_plain(load)], edge):
+                    self.let(load, beside=self.rows)
+        for cols in self.held:
+            for scan in self._scans([*reductions, *stores], cols):
+                cols.known.update({pick(scan, n): part for n, part in enumerate(self._scanned(scan, cols))})
+        for reduction in reductions:
+            blocks, edges = self.held[: self.segments], self.held[self.segments :]
+            self._finish(reduction, [[self._fold_blocks(reduction, alike)] for alike in (blocks, edges) if alike])
+        for cols in self.held:
+            self._store(stores, cols)
+
+    def _is_plain(self, load: Expr) -> bool:
+        return self.nest.cols in load.axes and not any(node.op in ("reduce", "scan") for node in walk([load]))
+
+    def _turns(self) -> Expr:
+        nest, block = self.nest, self.part.col_block
+        turns = count_of(nest.col_span or nest.cols.extent, block)
+        if self.ends_early():
+            return self.named("turns", apply("minimum", turns, nest.cols.extent // block - self.col_program * turns))
+        return turns
+
+    def _looped_pass(self, reductions: Sequence[Expr], stores: Sequence[Expr], number: int, last: int) -> None:
+        nest, turn, turns = self.nest, self.counter(), self._turns()
+        scans = self._scans([*reductions, *stores], None)
+        lanes = self.lanes() if any(map(self.is_per_lane, reductions)) else ()
+        states = {
+            whole: self._carried(whole, lanes if self.is_per_lane(whole) else ()) for whole in (*scans, *reductions)
+        }
+        # A later pass starts where the one before it ended, whose data are the likeliest to be in the cache.
+        backwards = number % 2 == 1 and not scans
+        first = (turns - 1 - position(turn) if backwards else position(turn)) * position(self.part.col_block)
+        first = first if nest.col_span is None else self.col_program * position(nest.col_span) + first
+        with self.nested() as body:
+            cols, nexts = self.columns(first, is_reread=number != last if last else None), dict[Expr, State]()
+            for whole, carries in states.items():
+                old = [carry.var for carry in carries]
+                is_scan = whole.op == "scan"
+                nexts[whole] = (
+                    self._scan_on(whole, old, cols) if is_scan else self.update(whole, old, cols, turn, backwards)
+                )
+            self._store(stores, cols)
+        carries = [c._replace(next=new) for whole in states for c, new in zip(states[whole], nexts[whole], strict=True)]
+        self.body.append(self.tuned(For("turn", turn, position(0), turns, position(1), tuple(body), tuple(carries))))
+        edges = self.edges() if self.part.peel else None
+        for reduction in reductions:
+            state: State = [carry.result for carry in states[reduction]]
+            totals = [self._collapse(reduction.data, state, lanes) if self.is_per_lane(reduction) else state]
+            totals += [self._collapse(reduction.data, self.at(reduction.args, edges), edges.axes)] if edges else []
+            self._finish(reduction, totals)
+        if edges:
+            self._store(stores, edges)
+
+    def lanes(self) -> tuple[Axis, ...]:
+        """Holds the columns' axis outside their loop, for values that are carried in each lane."""
+        with self.nested():
+            (axis,) = TileBuilder.columns(self, position(0)).axes
+        return (self.hold(Tile("col", axis, position(0), self.part.col_block)),)
+
+    def tuned(self, loop: For) -> For:
+        assert isinstance(self.part.kind, Looped)
+        return loop._replace(stages=self.part.stages if self.part.stages != 1 else None, unroll=self.part.kind.unroll)
+
+    # Reductions
+
+    def is_per_lane(self, whole: Expr) -> bool:
+        """True if each lane has its own accumulator until the loop ends. Otherwise every block is reduced at once."""
+        if whole.op == "scan":
+            return False
+        if whole.data == "moments":  # lanes can share a count only if each sees one value a turn
+            return whole.args[2].is_const(1)
+        return whole.data in PRIMITIVE or self.nest.layout is Layout.ACROSS
+
+    def _without_picks(self, reductions: Sequence[Expr]) -> list[Expr]:
+        """Works out those that pick one column of each row at that column alone, and gives the others."""
+        nest, others = self.nest, []
+        for reduction in reductions:
+            column = picked_column(reduction, nest.cols)
+            if column is None or nest.col_span or nest.dots or nest.has("scan"):
+                others.append(reduction)
+                continue
+            (column, *choices), extent = self.at([column, *reduction.args[0].args[1:]]), nest.cols.extent
+            is_inside = (column >= 0) & (column < position(extent).to(column.dtype))
+            there = index_of(Loaded(self.let(where(is_inside, column, 0).to(torch.int64), "picked_col"), extent))
+            known = {result: result for result in self.known.values()}
+            (picked,) = rewrite([where(is_inside, *choices)], axes={nest.cols: there}, known=known)
+            self.known[pick(reduction, 0)] = self.let(picked, "picked")
+        # Another thread is going to overwrite that column.
+        self.body += [Barrier()] * (self.launch.in_place and len(others) < len(reductions))
+        return others
+
+    def _carried(self, whole: Expr, lanes: Sequence[Axis]) -> list[Carry]:
+        """For each part of its state, a carry that is yet to be given its next value."""
+        name = "carry" if whole.op == "scan" else f"running_{whole.data}"
+        return [self.carry(name, neutral, (*self.rows, *lanes)) for neutral in identity(whole.data, whole.args)]
+
+    def carry(self, name: str, start: Expr, axes: Sequence[Axis]) -> Carry:
+        current, result = (self.variable(name, start.dtype, axes) for _ in range(2))
+        return Carry(current, start, current, result)
+
+    def _filled(self, combiner: str, element: Expr, axes: Sequence[Axis]) -> Expr:
+        """A peeled row's stop depends on the row, and so does whatever is filled beyond that."""
+        return fill(spread(element, self.rows if self.part.peel else ()), identity(combiner, [element])[0], axes)
+
+    def _fold_blocks(self, reduction: Expr, blocks: Sequence[Columns]) -> Expr:
+        """A primitive reduction over blocks of one shape, which are first merged lane by lane."""
+        name, (axis,) = reduction.data, blocks[0].axes
+        elements = (self._filled(name, self.at(reduction.args, cols)[0], cols.axes) for cols in blocks)
+        lanes: list[State] = [[relabel(x, cols.axes[0], axis)] for x, cols in zip(elements, blocks, strict=True)]
+        return self.let(fold(name, functools.reduce(COMBINERS[name].merge, lanes)[0], axis), f"row_{name}")
+
+    def _collapse(self, combiner: str, state: State, axes: Sequence[Axis], is_term: bool = False) -> State:
+        """`is_term` says that the result is merged into a state that has seen other blocks."""
+        folds: list[Expr] = []
+
+        def folded(primitive: str, element: Expr) -> Expr:
+            if is_term and combiner == "exponentials":
+                (element,) = _flushing_subnormals([element], [*state, *folds])
+            folds.append(fold(primitive, self._filled(primitive, element, axes), *axes))
+            return self.let(folds[-1], f"row_{primitive}")
+
+        return [
+            part if part in folds else self.let(part, combiner) for part in COMBINERS[combiner].collapse(state, folded)
+        ]
+
+    def _counts_columns(self, place: Expr) -> bool:
+        return as_index(place.args[0] if place.op == "cast" else place) == index_of(self.nest.cols)
+
+    def update(self, reduction: Expr, old: State, cols: Columns, turn: Axis, backwards: bool) -> State:
+        name, element = reduction.data, self.at(reduction.args, cols)
+        if not self.is_per_lane(reduction):
+            merged = COMBINERS[name].merge(old, self._collapse(name, element, cols.axes, is_term=True))
+            return [self.let(part, f"next_{name}") for part in merged]
+        if name == "moments":
+            merged = add_observation(old, element[0], self.let(position(index_of(turn) + 1).to(old[0].dtype), "seen"))
+        elif name in ("argmax", "argmin") and not backwards and self._counts_columns(reduction.args[1]):
+            merged = add_later(name, old, element, self.let(is_negative(index_of(turn) - 1), "is_first"))
+        else:
+            merged = [add_term(old[0], element[0])] if name == "sum" else COMBINERS[name].merge(old, element)
+        return [self.let(fill(new, kept, cols.axes), f"next_{name}") for new, kept in zip(merged, old, strict=True)]
+
+    def _finish(self, reduction: Expr, totals: Sequence[State]) -> None:
+        """A reduction's results are the merge of its blocks' totals."""
+        result = functools.reduce(COMBINERS[reduction.data].merge, totals)
+        for number, part in enumerate(result):
+            self.known[pick(reduction, number)] = self.let(part, f"row_{reduction.data}") if totals[1:] else part
+
+    # Scans
+
+    def _scans(self, roots: Sequence[Expr], cols: Columns | None) -> list[Expr]:
+        return [node for node in walk(roots, self.known | (cols.known if cols else {})) if node.op == "scan"]
+
+    def _scanned(self, scan: Expr, cols: Columns) -> State:
+        """Within the block."""
+        count = 1 if scan.data == "sort" else len(scan.args)  # a sort's second part only says how many keys are needed
+        pairs = zip(self.at(scan.args[:count], cols), identity(scan.data, scan.args), strict=False)
+        elements = [spread(fill(element, neutral, cols.axes), self.rows) for element, neutral in pairs]
+        whole = node("scan", scan.dtype, (*elements, *scan.args[count:]), tuple(map(index_of, cols.axes)), scan.data)
+        return [self.let(pick(whole, number)) for number in range(count)]
+
+    def _scan_on(self, scan: Expr, earlier: State, cols: Columns) -> State:
+        """Goes on from the earlier blocks' state, and gives that after this block."""
+        result = [self.let(part, "running") for part in COMBINERS[scan.data].merge(earlier, self._scanned(scan, cols))]
+        cols.known.update({pick(scan, number): part for number, part in enumerate(result)})
+        is_last = lane(*cols.axes).eq(self.part.col_block - 1)
+        return [self.let(fold("sum", where(is_last, part, 0), *cols.axes), "last") for part in result]
+
+    # Sums over rows, beside the work on each row
+
+    def _sum_over_rows(self, group: Expr) -> None:
+        nest, part, start, span = self.nest, self.part, self.counter(), position(self.nest.row_span)
+        self.body.append(Tile("group", nest.row_groups, group := self.named("group", group)))
+        first = self.named("first_row", group * span)
+        stop = self.named("stop_row", apply("minimum", first + span, position(nest.rows.extent)))
+        is_looped, stores = isinstance(part.kind, Looped), [s for s in nest.stores if self._sums_rows(s.args[0])]
+        if self.rows:  # for the sums that are carried in each lane
+            self.hold(Tile("row", nest.rows, position(0), part.row_block))
+        blocks = [] if is_looped else self.whole_row()
+        # A thread that has all of a tile's rows adds them up without the others.
+        rows = () if type(part.col_block) is int and part.col_block >= 8 * 32 * part.warps else self.rows
+        for store in stores:
+            zero = const(0, store.args[0].dtype)
+            self.sums |= {(store, cols.axes): self.carry("running_sum", zero, (*rows, *cols.axes)) for cols in blocks}
+        with self.nested() as body:
+            self.hold_rows(position(start), stop)
+            self.is_later_row = self.named("rows_done", position(start) - first) > 0 if is_looped else None
+            self.each_pass()
+            self.body += [Barrier()] * is_looped  # the next row adds to what this one stored
+        stages, carries = part.stages if part.stages != 1 else None, tuple(self.sums.values())
+        self.body.append(For("row_start", start, first, stop, position(part.row_block), tuple(body), carries, stages))
+        for cols in blocks:
+            for store in stores:
+                cols.known[store.args[0]] = fold("sum", self.sums[store, cols.axes].result, *rows)
+            self.body += self.at(stores, cols)
+
+    def _add_to_column_sums(self, store: Expr, cols: Columns) -> None:
+        (term,) = self.at(store.args[0].args[0].args, cols)
+        term = fill(spread(term, cols.axes), 0, self.rows)
+        if carry := self.sums.get((store, cols.axes)):
+            term = fold("sum", term, *(axis for axis in self.rows if axis not in carry.var.axes))
+            self.sums[store, cols.axes] = carry._replace(next=self.let(carry.var + term, "next_sum"))
+            return
+        # The sums of a row too long to hold are kept in memory.
+        assert self.is_later_row
+        earlier = node("load", store.dtype, (self.is_later_row,), store.indices[:1], store.buffer)
+        total = where(self.is_later_row, earlier, 0) + fold("sum", term, *self.rows)
+        self.body += rewrite([store], known={store.args[0]: total})
