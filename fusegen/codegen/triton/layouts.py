@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from fusegen.codegen.triton.values import Code, Dims, Scope
@@ -51,15 +51,18 @@ class Frame:
     tiles: dict[Axis, tuple[Tile, Code]] = field(default_factory=dict)  # of the axes that are held, with their starts
     lanes: dict[tuple[Axis, str], tuple[Code, Code | None]] = field(default_factory=dict)  # coordinates and masks
     placed: dict[Expr, tuple[Code, Layout]] = field(default_factory=dict)  # variables, and the values of each Let
+    values: dict[Layout, dict[Any, Code]] = field(default_factory=dict)  # all else that has been printed
     scopes: dict[Layout, Scope] = field(default_factory=dict)
     results: set[Expr] = field(default_factory=set)  # of this body's own loops
 
     def child(self) -> Frame:
-        scalars = dict(self.scalars)
-        scopes = {
-            key: replace(scope, known=Known(dict(scope.known.maps[0]), scalars)) for key, scope in self.scopes.items()
-        }
-        return Frame(scalars, dict(self.tiles), dict(self.lanes), dict(self.placed), scopes)
+        values = {layout: dict(codes) for layout, codes in self.values.items()}
+        return Frame(dict(self.scalars), dict(self.tiles), dict(self.lanes), dict(self.placed), values)
+
+    def known_in(self, layout: Layout) -> Known:
+        """A tile also knows what has been computed along its rows alone, or along its columns."""
+        sides = [(layout[0], None), (None, layout[1])] if len(layout) == 2 and all(layout) else []
+        return Known(*(self.values.setdefault(each, {}) for each in (layout, *sides)), self.scalars)
 
     def hold(self, tile: Tile, first: Code) -> None:
         """Forgets what was computed for the axis's earlier block."""
@@ -71,6 +74,7 @@ class Frame:
                 v: at for v, at in self.placed.items() if axis not in v.axes or (v.op == "var" and keeps_lanes)
             }
             self.lanes = {key: found for key, found in self.lanes.items() if key[0] != axis}
+            self.values = {layout: codes for layout, codes in self.values.items() if axis not in layout}
             self.scopes = {layout: scope for layout, scope in self.scopes.items() if axis not in layout}
             for key in [key for key in self.scalars if _depends_on(key, axis)]:
                 del self.scalars[key]

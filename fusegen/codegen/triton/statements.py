@@ -16,6 +16,7 @@ from fusegen.ir.kernel.statements import (
     Body,
     Carry,
     Descriptor,
+    Fetch,
     For,
     If,
     Kernel,
@@ -52,8 +53,10 @@ class KernelPrinter(ValuePrinter):
                     self.frame.scalars[axis.id] = self._fixed(name, self.position(first))
                 case Tile():
                     self.frame.hold(statement, self.position(statement.first))
-                case Let(value, _, beside):
-                    layout = self.layout([*value.axes, *beside])
+                case Fetch(values, axes):
+                    self.emit.values(values, self.prepared(values, self.layout(axes)))
+                case Let(value):
+                    layout = self.layout(value.axes)
                     self.frame.place(value, self.emit.assign(self.emit.label(value), self.value(value, layout)), layout)
                 case Unpack(results, callee, args):
                     texts, names = [self.position(arg).text for arg in args], [self._declare(var) for var in results]

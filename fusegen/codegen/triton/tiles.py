@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fusegen.codegen.triton import spelling
-from fusegen.codegen.triton.layouts import Frame, Known, Layout, dims_along, names_of, oriented
+from fusegen.codegen.triton.layouts import Frame, Layout, dims_along, names_of, oriented
 from fusegen.codegen.triton.spelling import COMPARE, SUM
 from fusegen.codegen.triton.values import Code, Emitter, Scope, all_of, function, infix
 from fusegen.ir.expr import Expr, as_index, pick, walk
@@ -78,7 +78,7 @@ class ValuePrinter:
         if layout not in frame.scopes:
             held = {dim: frame.tiles[axis] for dim, axis in zip(names_of(layout), layout) if axis}
             scope = frame.scopes[layout] = Scope(
-                Known({}, frame.scalars),
+                frame.known_in(layout),
                 shape={dim: self.emit.size(held[dim][0].size).text if dim in held else "1" for dim in names_of(layout)},
                 blocks={
                     tile.axis: (dim, first, tile.size if tile.is_aligned else None)

@@ -43,7 +43,13 @@ class Let(NamedTuple):
 
     value: Expr
     name: str = ""
-    beside: tuple[Axis, ...] = ()  # it shares its work with the values that also have these axes
+
+
+class Fetch(NamedTuple):
+    """The loads that the values need are made here, for a tile of these axes."""
+
+    values: tuple[Expr, ...]
+    axes: tuple[Axis, ...]
 
 
 class Unpack(NamedTuple):
@@ -98,7 +104,7 @@ class If(NamedTuple):
     note: str = ""  # for the reader
 
 
-Statement: TypeAlias = Tile | Let | Unpack | Descriptor | Barrier | For | If | Expr  # an Expr is a store
+Statement: TypeAlias = Tile | Let | Fetch | Unpack | Descriptor | Barrier | For | If | Expr  # an Expr is a store
 Body: TypeAlias = tuple[Statement, ...]
 
 
@@ -132,6 +138,8 @@ def values_of(statement: Statement) -> tuple[Expr, ...]:
             return statement.first, *filter(None, [statement.stop]), *(statement.gap or ())
         case Let():
             return (statement.value,)
+        case Fetch():
+            return statement.values
         case Unpack():
             return statement.args
         case For():

@@ -6,7 +6,7 @@ from typing import Any
 
 from fusegen.ir.expr import WALKS, Expr, walk
 from fusegen.ir.index import Axis
-from fusegen.ir.kernel.statements import GRID, Body, Descriptor, For, If, Kernel, Let, Tile, Unpack, values_of
+from fusegen.ir.kernel.statements import GRID, Body, Descriptor, For, If, Kernel, Tile, Unpack, values_of
 from fusegen.ir.sizes import Size
 from fusegen.ir.verify import InvalidProgram
 
@@ -99,7 +99,7 @@ class _Bound:
                     self.check_tile(statement)
                 case Descriptor():
                     self.known.add(statement)
-                case Let() | Unpack() | Expr():
+                case _:
                     self.check(values_of(statement))
                     self.known.update(statement.results if isinstance(statement, Unpack) else ())
 

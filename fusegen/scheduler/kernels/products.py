@@ -67,7 +67,7 @@ class ProductBuilder(RowBuilder):
             self.body.append(Tile("batch", nest.batch, quotient(number, each)))
             number = apply("int_rem", number, each)
         row_tile, col_tile = self._unpack("place_tile", "row_tile col_tile", number, rows, cols)
-        self.fix_col_program(col_tile)
+        self.fix_col_program(col_tile if self.part.col_programs != 1 else position(0))
         if nest.segment:
             found = self._unpack("find_segment", "segment first_row stop_row", row_tile, *tables, block)
             self.known[nest.segment] = found[0]

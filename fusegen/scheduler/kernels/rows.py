@@ -10,7 +10,7 @@ import torch
 from fusegen.ir.combiners import COMBINERS, PRIMITIVE, State, add_later, add_observation, add_term, identity
 from fusegen.ir.expr import Expr, apply, as_index, const, is_negative, node, pick, rewrite, walk, where
 from fusegen.ir.index import Axis, Loaded, index_of
-from fusegen.ir.kernel.statements import Barrier, Carry, For, If, Kernel, Tile
+from fusegen.ir.kernel.statements import Barrier, Carry, Fetch, For, If, Kernel, Tile
 from fusegen.ir.kernel.values import count_of, fill, fold, lane, position, relabel, spread
 from fusegen.ir.row_passes import passes_before, picked_column
 from fusegen.scheduler.kernels.tiles import EDGE, Columns, TileBuilder
@@ -91,9 +91,7 @@ class RowBuilder(TileBuilder):
         if guard is None or (self.nest.cols in guard.axes and (cols is None or self.part.peel)):
             yield
             return
-        condition = self.any_lane(
-            self.let(self.at([guard], cols)[0], beside=(*self.rows, *(cols.axes if cols else ())))
-        )
+        condition = self.any_lane(self.at([guard], cols)[0])
         with self.nested() as body:
             yield
         self.body.append(If(condition, tuple(body)))
@@ -121,8 +119,7 @@ class RowBuilder(TileBuilder):
         has_barrier = self.launch.needs_barrier or (self.launch.in_place and any(axis.id == EDGE for axis in axes))
         # A load cannot move ahead of a store, and would have to wait for an atomic.
         if has_barrier or len(self.nest.merges) > 1 or self.nest.is_unrolled:
-            for source in dict.fromkeys(source for store in plain for source in store.inputs):
-                self.let(source, beside=axes)
+            self.body.append(Fetch(tuple(source for store in plain for source in store.inputs), axes))
         self.body += [Barrier()] * bool(plain and has_barrier) + list(plain)
 
     def as_made(self, store: Expr) -> Expr:
@@ -142,8 +139,8 @@ class RowBuilder(TileBuilder):
             self.held = [*self.whole_row(), *([self.edges()] if self.part.peel else [])]
             # Where two layouts meet, Triton converts to that of the later load. So the edges are loaded first.
             for edge in self.held[self.segments :]:
-                for load in self.at([load for load in self.nest.loads if self._is_plain(load)], edge):
-                    self.let(load, beside=self.rows)
+                loads = self.at([load for load in self.nest.loads if self._is_plain(load)], edge)
+                self.body.append(Fetch(tuple(loads), (*self.rows, *edge.axes)))
         for cols in self.held:
             for scan in self._scans([*reductions, *stores], cols):
                 cols.known.update({pick(scan, n): part for n, part in enumerate(self._scanned(scan, cols))})

@@ -9,7 +9,7 @@ import torch
 
 from fusegen.ir.expr import Expr, apply, rewrite, var, where
 from fusegen.ir.index import Axis, Index, index_of
-from fusegen.ir.kernel.statements import PROGRAM, PROGRAM_Y, UNBOUNDED, Let, Statement, Tile
+from fusegen.ir.kernel.statements import GRID, PROGRAM, PROGRAM_Y, UNBOUNDED, Let, Statement, Tile
 from fusegen.ir.kernel.values import count_of, narrow, position, quotient, tile
 from fusegen.ir.sizes import Size, canon, divides
 from fusegen.scheduler.plans import ROW, Held, Launch, Layout, Part
@@ -47,14 +47,15 @@ class TileBuilder:
         yield self.body
         self.body = outer
 
-    def let(self, value: Expr, name: str = "", beside: Iterable[Axis] = ()) -> Expr:
+    def let(self, value: Expr, name: str = "") -> Expr:
         if value.op not in ("const", "var"):
-            self.body.append(Let(value, name, tuple(beside)))
+            self.body.append(Let(value, name))
         return value
 
     def named(self, name: str, place: Expr) -> Expr:
         """A position that is worked out once."""
-        return place if place.op in ("const", "var", "narrow") else self.let(narrow(place), name)
+        is_plain = place.op in ("const", "var", "narrow") or place in map(position, GRID)
+        return place if is_plain else self.let(narrow(place), name)
 
     def hold(self, block: Tile) -> Axis:
         self.body.append(block)
@@ -84,7 +85,7 @@ class TileBuilder:
 
     def fix_col_program(self, number: Expr) -> None:
         self.col_program = self.named("chunk" if self.nest.combines else "col_tile", number)
-        self.body.append(Tile("chunk", self.nest.col_chunks, self.col_program))
+        self.body += [Tile("chunk", self.nest.col_chunks, self.col_program)] * (self.nest.col_span is not None)
 
     def find_tile(self) -> Expr:
         """Fixes the program's share of the columns, and gives its number along the rows."""
