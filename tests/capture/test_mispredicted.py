@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.compare import significant_strides
+from tests.compare import assert_matches_eager, significant_strides
 from tests.lowering.checks import assert_generated
 from tests.products.checks import BF16, assert_accurate
 
@@ -85,3 +85,9 @@ def test_the_gradient_of_a_channels_last_norm(norm, device):
     w = torch.randn(4, device=device, requires_grad=True)
     got, want = (torch.autograd.grad(call(x, w), x)[0] for call in (torch.compile(fn, backend="fusegen"), fn))
     torch.testing.assert_close(got, want, check_stride=True)
+
+
+@pytest.mark.parametrize("shift", [(1, 2), (0, 1), ((1, 2), (0, 3)), (1,)], ids=str)
+def test_a_rolled_image_has_eagers_layout(shift, device):
+    image = torch.randn(2, 4, 3, 5, device=device).contiguous(memory_format=torch.channels_last)
+    assert_matches_eager(lambda x: x.roll(*shift) + 1, lambda: (image,))

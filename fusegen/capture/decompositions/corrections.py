@@ -37,6 +37,12 @@ def _scaled_by_power(result: Tensor, x: Tensor, power: Tensor) -> Tensor:
     return _elementwise(result, x, power.contiguous())
 
 
+def _rolled(result: Tensor, x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
+    """On the CPU eager joins two slices for each dimension, which keeps a channels-last layout unless one is empty."""
+    is_cut = x.is_cpu and dims and x.numel() > 0 and all(shift % x.shape[dim] != 0 for shift, dim in zip(shifts, dims))
+    return _channels_last_on_cpu(result, x) if is_cut else result
+
+
 # Each takes the result and the op's arguments, and returns the result in eager's layout.
 _LAYOUTS: dict[Rule, Sequence[Any]] = {
     _group_norm_gradients: (aten.native_group_norm_backward.default,),
@@ -52,6 +58,7 @@ _LAYOUTS: dict[Rule, Sequence[Any]] = {
         *(aten.logical_and.default, aten.logical_or.default, aten.logical_xor.default),
     ),
     _scaled_by_power: (aten.ldexp.Tensor,),
+    _rolled: (aten.roll.default,),
 }
 
 
