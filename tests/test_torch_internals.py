@@ -78,7 +78,7 @@ def test_torch_still_calls_what_is_patched(owner, name, tmp_path, monkeypatch):
 
 
 def test_settings_can_be_read():
-    for path in (*dynamo.ATTENTION_SETTINGS, dynamo.FILL_SETTING, *dynamo.LIBRARY_SETTINGS):
+    for path in (*dynamo.ATTENTION_SETTINGS, dynamo.ATTENTION_ORDER, dynamo.FILL_SETTING, *dynamo.LIBRARY_SETTINGS):
         assert isinstance(operator.attrgetter(path)(torch)(), bool | list)
     assert cuda.library_settings() == cuda.library_settings()
 

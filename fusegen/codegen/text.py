@@ -47,7 +47,7 @@ class Lines:
         """Drops the assignments to those of the names that nothing reads."""
         mentions, kept = set[str](), []
         for line in reversed(self.lines):
-            if (name := line.split(maxsplit=1)[0]) not in names or name in mentions:
+            if (name := line.partition(" = ")[0].strip()) not in names or name in mentions or " = " not in line:
                 mentions.update(re.findall(r"\w+", line))
                 kept.append(line)
         self.lines[:] = kept[::-1]

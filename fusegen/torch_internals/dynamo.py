@@ -21,7 +21,8 @@ ATTENTION_SETTINGS = (
     "_C._get_math_sdp_allow_fp16_bf16_reduction",
 )
 FILL_SETTING = "_C._get_deterministic_fill_uninitialized_memory"
-LIBRARY_SETTINGS = ("_C._get_sdp_priority_order", "_C._get_cudnn_enabled", "_C._get_mkldnn_enabled")
+LIBRARY_SETTINGS = ("_C._get_cudnn_enabled", "_C._get_mkldnn_enabled")
+ATTENTION_ORDER = "_C._get_sdp_priority_order"  # torch changes it at the first attention on some cards
 
 # Named under "torch", so that PyTorch's handlers print it.
 output_code_log = torch._logging.getArtifactLogger("torch.fusegen", "output_code")

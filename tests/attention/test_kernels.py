@@ -244,3 +244,12 @@ def test_a_padded_batch_through_transformers(family, device):
     torch.testing.assert_close(*results)
     walks = [1 + strategy.endswith("of 2") for strategy in strategies(report) if strategy.startswith("attention")]
     assert sum(walks) >= 6 and not any("attention" in call.op for call in report.library_calls)
+
+
+def test_a_mask_of_whole_blocks_builds():
+    def fn(q, k, v, blocks):
+        return F.scaled_dot_product_attention(q, k, v, blocks.repeat_interleave(128, 0).repeat_interleave(128, 1))
+
+    heads = [torch.empty(1, 2, 1024, 64, dtype=torch.bfloat16) for _ in range(3)]
+    binaries = plan(fn, *heads, torch.empty(8, 8, dtype=torch.bool), attention="generated").binaries()
+    assert any("mma" in binary.asm["ptx"] for binary in binaries.values())

@@ -115,3 +115,14 @@ def test_a_long_chain_of_reshapes_compiles_in_linear_time(device):
         return time.process_time() - start
 
     assert seconds(16) < 12 * seconds(4)
+
+
+def test_a_long_store_whose_value_starts_with_a_coordinate(device):
+    def fn(buffer):
+        part = buffer[1:, 1:, 1:, 1:, 1:, 1::2]
+        part.copy_(torch.ones(part.shape[-2:], dtype=torch.bool, device=device).tril().expand(part.shape))
+
+    buffers = [torch.zeros(5, 6, 7, 8, 9, 512, dtype=torch.bool, device=device) for _ in range(2)]
+    torch.compile(fn, backend="fusegen", options={"target": "sm_90"})(buffers[0])
+    fn(buffers[1])
+    assert torch.equal(*buffers)

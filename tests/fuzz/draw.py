@@ -22,7 +22,7 @@ def draw(seed, device="cpu", may_be_large=False, only=None):
     rng = random.Random(seed)
     wanted = rng.choice(only) if only else rng.choices([*FAMILIES], FAMILIES.values())[0]
     if wanted == "whole_numbers":
-        return whole_numbers.generate(seed, multiplies_integers=device == "cpu")
+        return whole_numbers.generate(seed, on_cpu=device == "cpu")
     motifs = MOTIFS.get(wanted) or {m: 1 for each in MOTIFS.values() for m in each if m.__name__ == wanted}
     draft = Draft(rng, device, is_large=may_be_large and rng.random() < LARGE_SHARE)
     (motif,) = rng.choices([*motifs], motifs.values())

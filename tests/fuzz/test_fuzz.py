@@ -31,5 +31,5 @@ def test_a_motif_matches_eager(motif, seed, device):
 
 @pytest.mark.parametrize("seed", range(1000, 1016))
 def test_random_surroundings_change_nothing(seed, device):
-    program = generate(seed, multiplies_integers=device == "cpu")  # on a GPU, eager has no product of integers
+    program = generate(seed, on_cpu=device == "cpu")  # on a GPU, eager has no product of integers
     assert_right_in_any_surroundings(program, device, range(3 * seed, 3 * seed + 3))

@@ -15,7 +15,7 @@ DTYPES = (torch.float32,) * 5 + (torch.bfloat16, torch.float64, torch.int64, tor
 MAX_ELEMENTS, MAX_VALUE = 6000, 2000
 
 
-def _expression(rng, values, product_weight, multiplies_integers):
+def _expression(rng, values, product_weight, on_cpu):
     names = list(values)
     a, b, c = (names[-min(len(names), 1 + int(rng.expovariate(0.35)))] for _ in range(3))
     x = values[a]
@@ -76,7 +76,7 @@ def _expression(rng, values, product_weight, multiplies_integers):
             *(f"{a}.copy_({a}.flip({d}))", f"{a}.sub_({a}.amax({d}, keepdim=True))"),
             *(f"{a}[{lead}{k}:].copy_({a}[{lead}:-{k}].clone())", f"{a}.select({d}, 0).fill_({k})"),
             f"{a}.index_fill_({d}, {positions}, {k})",
-            f"(torch._foreach_add_([{a}, {b}], {k}), {a})[1]",
+            f"(torch._foreach_add_([{a}, {b if on_cpu or a != b else ''}], {k}), {a})[1]",  # on a GPU, twice is a race
         ],
         "product": [
             *(f"{a} @ {b}", f"{a} @ {b}.mT", f"{a}.mT @ {b}", f"{a}.sign() @ {a}.sign().mT", f"{a} @ {matrix}"),
@@ -85,7 +85,7 @@ def _expression(rng, values, product_weight, multiplies_integers):
             f"torch.einsum('i...k,j...k->...ij', {a}, {b})",
         ],
     }
-    product_weight *= multiplies_integers or values[a].is_floating_point()
+    product_weight *= on_cpu or values[a].is_floating_point()
     (kind,) = rng.choices(list(kinds), (6, 5, 2, 5, 2, 1, 2, product_weight))
     return rng.choice(kinds[kind]), (a, b)
 
@@ -99,7 +99,7 @@ def _overlaps(tensor):
     return len(torch.arange(10**5).as_strided(tensor.shape, tensor.stride()).unique()) < tensor.numel()
 
 
-def generate(seed, multiplies_integers=True):
+def generate(seed, on_cpu=True):
     rng = random.Random(seed)
     shape = [rng.choice(SIZES) for _ in range(rng.choice((1, 2, 2, 2, 3, 3, 4)))]
     while torch.Size(shape).numel() > MAX_ELEMENTS // 2:
@@ -125,7 +125,7 @@ def generate(seed, multiplies_integers=True):
 
     lines, values, length = [], run([]), rng.randint(2, 12)
     for _ in range(8 * length):
-        expression, (a, b) = _expression(rng, values, product_weight, multiplies_integers)
+        expression, (a, b) = _expression(rng, values, product_weight, on_cpu)
         # Eager itself has no one answer where a write reaches an element twice, or overlaps what it reads.
         is_shared = a != b and values[a].untyped_storage().data_ptr() == values[b].untyped_storage().data_ptr()
         if "_(" in expression and (is_shared or _overlaps(values[a]) or _overlaps(values[b])):

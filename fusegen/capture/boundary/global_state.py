@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusegen.torch_internals.dynamo import ATTENTION_SETTINGS, FILL_SETTING, LIBRARY_SETTINGS
+from fusegen.torch_internals.dynamo import ATTENTION_ORDER, ATTENTION_SETTINGS, FILL_SETTING, LIBRARY_SETTINGS
 from fusegen.torch_internals.operators import tree_leaves
 
 
@@ -52,6 +52,7 @@ def allows_tf32() -> bool:
 def ambient_facts(graph: fx.GraphModule) -> list[Any]:
     """The global state that goes into the cache key."""
     paths = (*settings_read_by(graph), *LIBRARY_SETTINGS, "is_inference_mode_enabled", "get_default_dtype")
+    paths += (ATTENTION_ORDER,) * (ATTENTION_SETTINGS[0] in paths)
     autocast = [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
     return [autocast, allows_tf32(), *((path, operator.attrgetter(path)(torch)()) for path in paths)]
 

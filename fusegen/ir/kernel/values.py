@@ -56,7 +56,7 @@ def count_of(extent: Size, block: Size) -> Expr:
 
 
 def tile(name: str, axis: Axis, size: Size, first: Expr | None = None) -> Tile:
-    """A block that starts at a multiple of its size. It has a stop if it may overhang the axis's end."""
+    """`first` must be a multiple of the size. The block has a stop if it may overhang the axis's end."""
     return Tile(name, axis, first or position(0), size, None if divides(size, axis.extent) else position(axis.extent))
 
 

@@ -95,7 +95,7 @@ def segment_tiles(ends, number, count, rows, block: tl.constexpr):
 def segment_tables(ends, count: tl.constexpr, rows, block: tl.constexpr):
     """How many tiles the rows take, and what `find_segment` needs."""
     number = tl.arange(0, ends.numel)
-    starts, stops, tiles = segment_tiles(tl.ravel(ends) if count > 1 else ends, number, count, rows, block)
+    starts, stops, tiles = segment_tiles(tl.ravel(ends), number, count, rows, block)
     return tl.max(tiles, 0), number, starts, stops, tiles
 
 

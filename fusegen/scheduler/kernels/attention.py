@@ -66,6 +66,7 @@ class AttentionBuilder:
         body = self._sum_over_batch() if self.cols != self.walked else self._along_rows()
         # One number for each block, such as its kind. Triton would pass it through shared memory, between barriers.
         varying = (load for load in self.nest.loads if self.walked in load.axes and load.dtype.itemsize <= 4)
+        varying = (load for load in varying if load.dtype is not torch.bool)
         uniform = frozenset(load for load in varying if grain_of(load, self.walked) % self.part.col_block == 0)
         return Kernel((self.rows, self.cols, *self.features.values()), (*features, *body), looked_up=uniform)
 

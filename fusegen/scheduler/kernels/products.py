@@ -56,8 +56,8 @@ class ProductBuilder(RowBuilder):
     def _segment_tables(self, segment: Expr) -> list[Expr]:
         """How many tiles the rows take, and the vectors in which a tile finds its segment."""
         count = volume(segment.combined_axes)
-        axis = self.hold(tile("number", Axis(SEGMENT, count), next_power_of_2(count))) if count != 1 else None
-        ends, sizes = spread(segment.args[0], filter(None, [axis])), (count, self.nest.rows.extent, self.part.row_block)
+        axis = self.hold(tile("number", Axis(SEGMENT, count), next_power_of_2(count)))
+        ends, sizes = spread(segment.args[0], [axis]), (count, self.nest.rows.extent, self.part.row_block)
         return self._unpack("segment_tables", "row_tiles numbers starts stops tiles", ends, *map(position, sizes))
 
     def _take_tile(self, number: Expr, rows: Expr, cols: Expr, tables: Sequence[Expr]) -> None:
