@@ -47,7 +47,8 @@ class Lines:
         """Drops the assignments to those of the names that nothing reads."""
         mentions, kept = set[str](), []
         for line in reversed(self.lines):
-            if (name := line.partition(" = ")[0].strip()) not in names or name in mentions or " = " not in line:
+            name, assigns, _ = line.lstrip().partition(" = ")
+            if not assigns or name not in names or name in mentions:
                 mentions.update(re.findall(r"\w+", line))
                 kept.append(line)
         self.lines[:] = kept[::-1]

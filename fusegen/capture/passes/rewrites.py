@@ -32,7 +32,7 @@ def check_one_hot(graph: fx.Graph) -> None:
     for node in _calls(graph, torch.nn.functional.one_hot):
         given = dict(zip(("input", "num_classes"), node.args, strict=False)) | node.kwargs
         labels, count = given.get("input"), given.get("num_classes", -1)
-        example, size = (arg.meta.get("example_value") if isinstance(arg, fx.Node) else arg for arg in (labels, count))
+        example, size = example_of(labels), example_of(count)
         if type(example) is FakeTensor and isinstance(size, int | torch.SymInt) and statically_known_true(size > 0):
             with graph.inserting_before(node):
                 last = graph.call_function(operator.sub, (count, 1))
@@ -43,7 +43,7 @@ def check_one_hot(graph: fx.Graph) -> None:
 
 
 def _memory_of(arg: object) -> set[int]:
-    examples = (leaf.meta.get("example_value") for leaf in tree_leaves(arg) if isinstance(leaf, fx.Node))
+    examples = map(example_of, tree_leaves(arg))
     return {storage_id_of(x) for x in examples if type(x) is FakeTensor and x.layout is torch.strided}
 
 

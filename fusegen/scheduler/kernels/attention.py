@@ -55,10 +55,10 @@ class AttentionBuilder:
         (self.walked,), self.cols = nest.walks[0].combined_axes, score_cols(nest)
         self.rows = held_rows(nest.rows)
         self.features = {nest.cols.extent: nest.cols} if nest.cols.extent != 1 and nest.cols != self.cols else {}
-        self.operands = {dot: self._operands(dot) for dot in nest.dots}
+        operands = {dot: self._operands(dot) for dot in nest.dots}
         self.scores = {
             dot: matmul(*sides, self.features[volume(dot.combined_axes)], precision=dot.data)
-            for dot, sides in self.operands.items()
+            for dot, sides in operands.items()
         }
 
     def kernel(self) -> Kernel:
