@@ -44,9 +44,9 @@ import torch
 from fusegen.ir import dtypes
 from fusegen.ir.buffers import Buffer
 from fusegen.ir.dtypes import Number
-from fusegen.ir.index import Axis, Index, index_of, volume
+from fusegen.ir.index import Atom, Axis, Div, Index, Mod, index_of, volume
 from fusegen.ir.ops import OPS
-from fusegen.ir.sizes import Size
+from fusegen.ir.sizes import Size, ceil_quotient
 
 INNER, SEGMENT, WALKED = 1000, 1001, 1002  # the ids of the axes that dots, segments and walks bind
 WALKS = {"mix": 2, "attend": 4, "peak": 2, "total": 2, "sweep": 1}  # with the number of operands before the ranges
@@ -339,6 +339,13 @@ def _fold_logic(op: str, args: tuple[Expr, ...]) -> Expr | None:
     return None
 
 
+def _is_modest(size: Size) -> bool:
+    """The index algebra does not wrap around as int64 does, so it takes only numbers that stay far from that."""
+    if type(size) is int:
+        return abs(size) < 2**31
+    return all(abs(number) < 2**31 for number in size.atoms() if number.is_Number)
+
+
 def _fold_indices(op: str, args: tuple[Expr, ...]) -> Expr | None:
     """Keep arithmetic on positions in the index algebra, where it has bounds."""
     if len(args) != 2 or (left := as_index(args[0])) is None or (right := as_index(args[1])) is None:
@@ -352,7 +359,7 @@ def _fold_indices(op: str, args: tuple[Expr, ...]) -> Expr | None:
     else:
         return None
     numbers = [result.const, *(c for _, c in result.terms)]
-    return value_of(result) if all(type(n) is not int or abs(n) < 2**31 for n in numbers) else None
+    return value_of(result) if all(map(_is_modest, numbers)) else None
 
 
 # Rounding a float64 result to float32 gives what float32 arithmetic would, for each of these.
@@ -428,6 +435,17 @@ def divisions_in(nodes: Iterable[Expr]) -> int:
     return max((sum(index.divisions for index in node.indices) for node in nodes), default=0)
 
 
+def atoms_of(nodes: Iterable[Expr]) -> list[Atom]:
+    """Of their indices, at any depth."""
+    parts = (part for node in nodes for index in node.indices for part in index.parts())
+    return list(dict.fromkeys(atom for part in parts for atom, _ in part.terms))
+
+
+def divisors_of(nodes: Iterable[Expr], axis: Axis) -> list[Size]:
+    """By which their indices divide the axis itself, as they do to recover the axes that it was flattened from."""
+    return [atom.by for atom in atoms_of(nodes) if isinstance(atom, Div | Mod) and atom.index == index_of(axis)]
+
+
 def rewrite(
     roots: Sequence[Expr],
     rule: Callable[[Expr], Expr | None] | None = None,
@@ -462,3 +480,12 @@ def substitute(value: Expr, axes: Mapping[Axis, Index], mask: Expr | None = None
         return rebuild(new, (*new.args[: new.op == "checked"], both), new.indices)
 
     return rewrite([value], guard)[0]
+
+
+def grain_of(value: Expr, axis: Axis) -> int:
+    """The length of the aligned runs along the axis in which the value stays the same."""
+    quotients = (a for a in atoms_of(walk([value])) if isinstance(a, Div) and a.index == index_of(axis))
+    if (grain := math.gcd(*(each.by for each in quotients if type(each.by) is int))) <= 1:
+        return 1
+    runs, within = Axis(axis.id, ceil_quotient(axis.extent, grain)), Axis(-1, grain)
+    return 1 if within in substitute(value, {axis: index_of(runs) * grain + index_of(within)}).axes else grain

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import sympy
 import torch
@@ -94,7 +94,7 @@ class Loop:
         rule: Callable[[Expr], Expr | None] | None = None,
         axes: Mapping[Axis, Index] | None = None,
         **changes: Any,
-    ) -> Loop:
+    ) -> Self:
         return replace(self, stores=rewrite(self.stores, rule, axes), **changes)
 
 

@@ -44,7 +44,7 @@ def digest(*parts: object) -> str:
 def source_digest() -> str:
     """A digest of fusegen's own source, so that a new version misses the entries of an old one."""
     package = Path(__file__).parent.parent
-    return digest([path.read_bytes() for path in sorted(package.rglob("*")) if path.suffix in (".py", ".h")])
+    return digest([path.read_bytes() for path in sorted(package.rglob("*")) if path.suffix in (".py", ".h", ".json")])
 
 
 @functools.cache

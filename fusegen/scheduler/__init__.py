@@ -9,7 +9,6 @@ from fusegen.ir.verify import verify
 from fusegen.scheduler.attention.nests import arrange_attention
 from fusegen.scheduler.collectives.order import overlap_collectives
 from fusegen.scheduler.collectives.times import time_collectives
-from fusegen.scheduler.fusion.neighbours import take_in_neighbours
 from fusegen.scheduler.fusion.vertical import fuse
 from fusegen.scheduler.launches.memory import plan_memory
 from fusegen.scheduler.launches.order import order_and_pack
@@ -18,13 +17,12 @@ from fusegen.scheduler.loops.dependencies import drop_dead_code
 from fusegen.scheduler.loops.inline import inline
 from fusegen.scheduler.loops.layouts import choose_layouts
 from fusegen.scheduler.loops.lookup_tables import add_lookup_tables
-from fusegen.scheduler.loops.recompute import recompute
 from fusegen.scheduler.loops.scatter_sums import combine_scatter_sums
 from fusegen.scheduler.loops.small_reductions import simplify_reductions
 from fusegen.scheduler.loops.split_ranges import split_ranges
 from fusegen.scheduler.loops.stencils import unroll_stencils
+from fusegen.scheduler.placement.offers import place_pointwise_values, place_values
 from fusegen.scheduler.plans import Context, Schedule
-from fusegen.scheduler.products.choice import choose_products
 from fusegen.scheduler.tiling.nests import arrange_nests
 from fusegen.scheduler.tiling.split_reductions import split_reductions
 from fusegen.scheduler.weights.packing import unpack_weights
@@ -44,13 +42,12 @@ PASSES: tuple[Callable[[Schedule, Context], Schedule], ...] = (
     simplify_reductions,  # needs inlined operands to recognise a one-hot sum; it inlines again afterwards
     choose_layouts,  # needs to know which values are stored, and must precede the flattening of reads
     fuse,  # needs final layouts, because it matches loops by their offsets
-    recompute,  # needs fused loops, to see what each reader loads anyway
+    place_pointwise_values,  # needs fused loops that are still whole, to see what each reader loads anyway
     unroll_stencils,  # after fusion, which needs one element at each point of a loop
     split_ranges,  # after fusion, which needs whole loops; it leaves every loop in normal form
     unpack_weights,  # needs each field of a packed weight spelled out, as the pass before leaves them
-    take_in_neighbours,  # needs the halves of a rotation in one loop, as split_ranges leaves them
+    place_values,  # needs the loops as they would run beside library calls, to compare the two
     add_lookup_tables,  # needs the original axes, which the next pass flattens
-    choose_products,  # needs the loops as they would run beside library calls, to compare the two
     arrange_nests,  # needs normal form; from here on each loop is a Nest of rows and columns
     split_reductions,  # needs nests, and adds the loops that merge partial results
     overlap_collectives,  # needs every nest; it renumbers the positions, which the order of launches then follows

@@ -14,16 +14,15 @@ from fusegen.config import Options
 from fusegen.errors import blame
 from fusegen.ir.buffers import Buffer
 from fusegen.ir.expr import Expr
-from fusegen.ir.index import Axis, Index, index_of, volume
+from fusegen.ir.index import Axis, Index, volume
 from fusegen.ir.program import Call, Loop, Operation, Origin, Program
-from fusegen.ir.sizes import Size, canon, ceil_quotient, divides, larger
+from fusegen.ir.sizes import Size, canon, ceil_quotient, larger
 from fusegen.scheduler.target import Target
 
 ROW, COL = 1, 0  # the ids of a nest's two axes
 ROW_GROUP, COL_CHUNK = -2, -1  # and of the axes that count programs, which index partial results
 BATCH = -3  # and of the axis on which both operands of a product depend
 NO_BATCH = Axis(BATCH, 1)
-VECTOR_BYTES = 16  # of a GPU's widest access
 
 
 class Layout(Enum):
@@ -55,6 +54,10 @@ class Nest(Loop):
     @property
     def combines(self) -> bool:
         return self.layout in (Layout.ALONG, Layout.ACROSS)
+
+    @property
+    def column_sums(self) -> list[Expr]:
+        return [node for node in self.nodes if node.op == "reduce" and self.rows in node.combined_axes]
 
     @property
     def merges(self) -> list[Expr]:
@@ -96,7 +99,7 @@ class Nest(Loop):
     @property
     def segment(self) -> Expr | None:
         """What picks the right operand for each row of a grouped product. No tile spans two segments."""
-        return next((node for node in self.nodes if node.op == "segment"), None)
+        return next((node for node in self.nodes if node.op == "segment"), None) if self.dots else None
 
 
 class Peel(NamedTuple):
@@ -106,67 +109,27 @@ class Peel(NamedTuple):
     width: int  # elements in a vector
 
 
-@dataclass(frozen=True)
-class Pointwise:
-    """Each program computes one tile."""
+class Tiling(NamedTuple):
+    """How a nest runs. A size is symbolic if each call picks it."""
 
-
-@dataclass(frozen=True)
-class Held:
-    """A program keeps its rows in registers, or on a CPU in the cache, and loads them once."""
-
-    segments: int = 1  # the blocks that one row takes
-
-
-@dataclass(frozen=True)
-class Looped:
-    """A program walks its rows block by block, once for each round of reductions."""
-
+    row_block: Size
+    col_block: Size
+    warps: Size = 1
+    stages: Size = 1  # of the software pipeline that prefetches a loop's loads into shared memory
+    is_looped: bool = False  # a program steps through the columns that it combines, once for each pass
+    segments: int = 1  # otherwise it holds them, in so many blocks
     unroll: int = 1
-
-
-@dataclass(frozen=True)
-class Walked:
-    """A program takes a block of rows through attention's scores. The tile is a block of those."""
-
-
-Kind: TypeAlias = Pointwise | Held | Looped | Walked
-
-
-class Multiply(NamedTuple):
-    """How a nest's dots run. Its programs are persistent: each takes tile after tile."""
-
-    inner_block: int
-    resident: int  # programs on each processor, as the cost model expects
+    is_peeled: bool = False
+    inner_block: int = 0  # the step along a dot's axis
     is_flat: bool = False  # the next tile's loads start during this one's epilogue
     copies_loads: bool = False  # through tensor descriptors, where the layout allows
     copies_stores: bool = False
+    span: int = 0  # each program's share of the axis that is split, if one is
 
     def __str__(self) -> str:
-        copied = " and ".join(["loads"] * self.copies_loads + ["stores"] * self.copies_stores)
-        facts = [f"steps of {self.inner_block}", f"{self.resident} on each processor", *["flattened"] * self.is_flat]
-        return ", ".join(facts + [f"descriptors for {copied}"] * bool(copied))
-
-
-class Tiling(NamedTuple):
-    """One candidate for how to run a nest, at the example's sizes."""
-
-    kind: Kind
-    row_block: int
-    col_block: int
-    warps: int
-    stages: int = 1
-    is_peeled: bool = False
-    # Each program's share of the columns; of the rows if the nest has column sums; or of a dot's inner axis.
-    span: int | None = None
-    multiply: Multiply | None = None
-
-    def __str__(self) -> str:
-        facts = [f"{name} {value}" for name, value in vars(self.kind).items() if value != 1]
-        facts += [f"{self.stages} stages"] * (self.stages != 1) + ["peeled"] * self.is_peeled
-        facts += [f"span {self.span}"] * bool(self.span) + [str(self.multiply)] * bool(self.multiply)
-        tile = f"{type(self.kind).__name__.lower()} {self.row_block} x {self.col_block}"
-        return ", ".join([tile, f"{self.warps} warps", *facts])
+        settings = {name: value for name, value in self._asdict().items() if value != self._field_defaults.get(name)}
+        facts = (f"{name} {value}".removeprefix("is_").removesuffix(" True") for name, value in settings.items())
+        return ", ".join([f"{self.row_block} x {self.col_block}", *[*facts][2:]]).replace("_", " ")
 
 
 class Candidate(NamedTuple):
@@ -176,65 +139,43 @@ class Candidate(NamedTuple):
 
 @dataclass(frozen=True)
 class Part:
-    """A nest with its tiling: one kernel's work, or a share of it. Blocks are symbolic if each call picks them."""
+    """A nest with its tiling: one kernel's work, or a share of it."""
 
     nest: Nest
-    row_block: Size
-    col_block: Size
-    warps: Size
-    kind: Kind
+    tiling: Tiling
     peel: Peel | None = None
-    stages: Size = 1  # of the software pipeline that prefetches a loop's loads into shared memory
     has_collisions: bool = False  # on a CPU: several programs may scatter to one address
-    unexpanded: Nest | None = None  # the nest before its compound reductions were spelled out for holding
     candidates: tuple[Candidate, ...] = field(default=(), compare=False)  # the cost model's best, this one first
-    multiply: Multiply | None = None
+
+    def resized(self, **sizes: Size) -> Part:
+        return replace(self, tiling=self.tiling._replace(**sizes))
 
     @property
     def row_programs(self) -> Size:
-        return ceil_quotient(self.nest.rows.extent, self.nest.row_span or self.row_block)
+        return ceil_quotient(self.nest.rows.extent, self.nest.row_span or self.tiling.row_block)
 
     @property
     def col_programs(self) -> Size:
-        if self.nest.combines:
-            return self.nest.col_chunks.extent
-        if isinstance(self.kind, Walked) and self.nest.walks[0].op != "sweep":
-            return 1
-        cols = self.nest.cols.extent
-        if self.peel and type(cols) is int and type(self.col_block) is int:  # the first tile also takes the edges
+        nest, cols, block = self.nest, self.nest.cols.extent, self.tiling.col_block
+        if nest.combines or (nest.walks and nest.walks[0].op != "sweep"):
+            return nest.col_chunks.extent
+        if self.peel and type(cols) is int and type(block) is int:  # the first tile also takes the edges
             cols = max(cols - cols % self.peel.width, 1)
-        return ceil_quotient(cols, self.col_block)
-
-    @property
-    def vector_limit(self) -> int | None:
-        """Triton spaces a warp's lanes by a store's alignment, even if its mask then allows only narrower vectors."""
-        nest, cols = self.nest, self.nest.cols.extent
-        if self.peel or type(cols) is not int or (isinstance(self.kind, Held) and self.kind.segments > 1):
-            return nest.vector_limit
-        width = cols & -cols
-        for store in nest.stores:
-            start = store.indices[0] - index_of(nest.cols)
-            is_aligned = all(divides(2 * width, size) for size in (start.const, *(step for _, step in start.terms)))
-            is_narrowed = cols > width > 0 and width * store.dtype.itemsize < VECTOR_BYTES
-            if is_narrowed and is_aligned and nest.cols not in start.axes:
-                return min(width, nest.vector_limit or width)
-        return nest.vector_limit
+        return ceil_quotient(cols, block)
 
     @property
     def programs(self) -> Size:
         """Of a product: the most that would have work. Its launch starts only as many as the card holds at once."""
-        ragged = volume(segment.combined_axes) - 1 if self.multiply and (segment := self.nest.segment) else 0
+        ragged = volume(segment.combined_axes) - 1 if (segment := self.nest.segment) else 0
         return canon((self.row_programs + ragged) * self.col_programs * self.nest.batch.extent)
 
     @property
     def strategy(self) -> str:
         nest = self.nest
-        kind = "split" if nest.col_span else type(self.kind).__name__.lower()
-        if isinstance(self.kind, Walked):
-            return "attention"
-        if self.multiply:
-            return "product" + f" with a {kind} reduction" * nest.combines
-        if isinstance(self.kind, Pointwise):
+        kind = "split" if nest.col_span else "looped" if self.tiling.is_looped else "held"
+        if nest.multiplies:
+            return "attention" if nest.walks else "product" + f" with a {kind} reduction" * nest.combines
+        if not nest.combines:
             return nest.layout.value
         return f"{kind} {'scan' if nest.has('scan') else 'reduction'}" + " with column sums" * bool(nest.row_span)
 

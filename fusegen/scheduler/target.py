@@ -8,6 +8,7 @@ from fusegen.runtime.triton.worker import Card
 
 # NVIDIA's first architecture on which Triton converts to each type, and rounds to nearest as it does.
 _CONVERTS_FROM = {torch.float8_e4m3fn: 89, torch.float8_e5m2: 90}
+GROUP_ROWS, GROUP_WARPS = 64, 4  # of a warp group's asynchronous multiply; smaller tiles take the older instruction
 
 
 @dataclass(frozen=True)
@@ -57,20 +58,10 @@ class Gpu(Target):
     has_product_rates: bool = True  # the figures for products hold for it, so that they can be weighed against cuBLAS
     # Rates, in each cycle.
     tensor_products: float = 1800  # multiply-adds of 16-bit operands, at the clock that the tensor cores sustain
-    tile_bytes_per_cycle: float = 50  # from the second-level cache, where several processors want the same lines
-    shared_bytes_per_cycle: float = 128
     schedulers: int = 4  # each issues one instruction of a warp
     special_lanes: int = 16  # results of exp, reciprocal and the like
-    cache_bytes_per_cycle: float = 30  # from the second-level cache
-    atomic_bytes_per_cycle: float = 10
     # Latencies, in cycles.
-    memory_cycles: float = 450
     atomic_cycles: float = 19  # between two atomics on one line
-    barrier_cycles: float = 115
-    shuffle_cycles: float = 20
-    instruction_cycles: float = 2  # between one warp's instructions
-    fetch_cycles: float = 4  # for each instruction, the first time that it runs
-    dispatch_cycles: float = 150  # between the starts of two programs
     launch_cycles: float = 4000  # of a whole kernel
     overlapped_cycles: float = 0  # that programmatic dependent launch takes off those, where it is used
 
@@ -106,7 +97,7 @@ INTERPRETER = Gpu(
 # Small tensors reach the multi-block, looped, split and tiled paths on this one.
 TINY = Gpu(
     "tiny", "triton", 2, 8192, bytes_per_microsecond=4e3, warp_size=2, max_threads=32, registers=512, max_warps=4,
-    max_thread_registers=64, launch_cycles=100, fetch_cycles=0, has_product_rates=False,
+    max_thread_registers=64, launch_cycles=100, has_product_rates=False,
 )  # fmt: skip
 TINY_CPU = Cpu("tiny", "cpp", 2, 8192, tile=64, held=128, chunk=64, looped_tile=64, tasks_per_thread=4, row_bytes=256)
 TARGETS = {target.name: target for target in (H100, MI300, INTERPRETER, TINY)}

@@ -8,27 +8,27 @@ from fusegen.ir.sizes import Hints
 from fusegen.runtime.loader import load_kernel
 from fusegen.runtime.triton.building import compile_variant
 from fusegen.scheduler.launches.memory import with_barrier
-from fusegen.scheduler.plans import Context, Held, Launch, Looped, Part, Schedule
+from fusegen.scheduler.plans import Context, Launch, Part, Schedule
 from fusegen.scheduler.target import Gpu, Target
 
 
 def _most_shared_bytes(part: Part, hints: Hints) -> int:
     """An upper bound: the loads of every pipeline stage but one, and one tile on its way between threads."""
-    nest, tile = part.nest, hints(part.row_block) * hints(part.col_block)
-    ahead = (hints(part.stages) - 1) * sum(load.dtype.itemsize for load in nest.loads if nest.cols in load.axes)
-    ahead *= part.kind.segments if isinstance(part.kind, Held) else 1
+    nest, tile = part.nest, hints(part.tiling.row_block) * hints(part.tiling.col_block)
+    ahead = (hints(part.tiling.stages) - 1) * sum(load.dtype.itemsize for load in nest.loads if nest.cols in load.axes)
+    ahead *= part.tiling.segments
     return tile * (ahead + max(access.dtype.itemsize for access in (*nest.loads, *nest.stores)))
 
 
 def _smaller(part: Part) -> Part:
     """The same part, if nothing in it can shrink."""
-    is_free = isinstance(part.kind, Looped) or not part.nest.combines  # a held row needs all of its columns
-    if is_free and type(part.col_block) is int and part.col_block > 2 and not part.peel:
-        return replace(part, col_block=part.col_block // 2)
-    if part.stages != 1:
-        return replace(part, stages=1)
-    if type(part.row_block) is int and part.row_block > 1 and part.nest.combines:
-        return replace(part, row_block=part.row_block // 2)
+    is_free = part.tiling.is_looped or not part.nest.combines  # a held row needs all of its columns
+    if is_free and type(part.tiling.col_block) is int and part.tiling.col_block > 2 and not part.peel:
+        return part.resized(col_block=part.tiling.col_block // 2)
+    if part.tiling.stages != 1:
+        return part.resized(stages=1)
+    if type(part.tiling.row_block) is int and part.tiling.row_block > 1 and part.nest.combines:
+        return part.resized(row_block=part.tiling.row_block // 2)
     return part
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from fusegen.debug.dump.assembly import resources
+from fusegen.scheduler.kernels.tiles import vector_limit
 from tests.gpu_code import memory_accesses, plan
 
 
@@ -73,7 +74,8 @@ def test_h100_kernels_are_lean(name):
         part = launch.parts[0]
         if all(buffer.label == "partial" or buffer.numel == part.nest.rows.extent for buffer in launch.reads):
             continue  # a merge of partial results is bound by latency, and spreads its few bytes over many threads
-        width = 16 if part.row_block * part.col_block >= 8 * 32 * part.warps else 8  # by a thread's share of the tile
+        rows, cols, warps, *_ = part.tiling
+        width = 16 if rows * cols >= 8 * 32 * warps else 8  # by a thread's share of the tile
         assert memory_accesses(binary, width)[0] > 0, f"{kernel} has no {width}-byte access"
 
 
@@ -113,7 +115,7 @@ def test_dynamic_sizes_keep_their_vectors():
 def test_four_elements_share_a_philox_call():
     planned = plan(lambda x: F.dropout(x, 0.1), empty(2**22))
     ((part,),), (binary,) = (launch.parts for launch in planned.launches), planned.binaries().values()
-    per_thread = part.col_block // (32 * part.warps)
+    per_thread = part.tiling.col_block // (32 * part.tiling.warps)
     assert (
         0 < binary.asm["ptx"].count("mul.hi.u32") + binary.asm["ptx"].count("mul.wide.u32") <= 20 * per_thread // 4 + 4
     )
@@ -143,7 +145,7 @@ def test_lanes_are_adjacent_where_a_mask_or_a_stride_prevents_vectors():
         padded[:, : x.shape[1]] = x
 
     part = plan(copy_into_padded, empty(512, 1001), empty(512, 1008)).launches[0].parts[0]
-    assert replace(part, peel=None).vector_limit == 1
+    assert vector_limit(replace(part, peel=None)) == 1
     resize = plan(lambda x: F.interpolate(x, scale_factor=1.5, mode="bilinear"), empty(16, 64, 96, 96))
     (binary,) = resize.binaries().values()
     assert binary.metadata["shared"] == 0, "the gathers and the store have different layouts"

@@ -42,7 +42,7 @@ def test_no_two_programs_share_an_address():
             continue
         divided += part.programs > 1
         for row, col in itertools.product(range(nest.rows.extent), range(nest.cols.extent)):
-            program = row // part.row_block, col // part.col_block
+            program = row // part.tiling.row_block, col // part.tiling.col_block
             address = evaluate(nest.stores[0].indices[0], {ROW: row, COL: col}, {})
             assert owners.setdefault(address, program) == program, nest.stores[0].indices[0]
     assert divided > 30

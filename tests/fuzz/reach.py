@@ -41,7 +41,7 @@ OF_LAUNCHES = {
     "peeled rows": lambda launch: any(part.peel for part in launch.parts),
     "split keys": lambda launch: any(nest.walks and nest.writes[0].label == "partial" for nest in launch.nests),
     "statistics alone": lambda launch: {"total"} <= {w.op for w in launch.nests[0].walks} <= {"peak", "total"},
-    "several dots": lambda launch: any(part.multiply and part.nest.dots[1:] for part in launch.parts),
+    "several dots": lambda launch: any(part.tiling.inner_block and part.nest.dots[1:] for part in launch.parts),
 }
 # These only check or order, or they serve collectives and CUDA graphs, which have tests of their own.
 _NOT_REWRITES = """

@@ -7,7 +7,8 @@ import torch
 
 import fusegen
 from fusegen.runtime.triton.descriptors import Copy, broken_rule
-from fusegen.scheduler.products import tilings
+from fusegen.scheduler.tiling import ranking
+from fusegen.scheduler.tiling.proposals import proposals
 from tests.products.checks import BF16, randn
 
 OPTIONS = {"products": "generated", "target": "sm_90"}
@@ -15,19 +16,16 @@ OPTIONS = {"products": "generated", "target": "sm_90"}
 
 @pytest.fixture(autouse=True)
 def descriptors_wherever_they_may_be():
-    settings = tilings._settings
+    def with_descriptors(*args):
+        return [tiling._replace(copies_loads=True, copies_stores=True) for tiling in proposals(*args)]
 
-    def with_descriptors(*args, **kwargs):
-        for tiling in settings(*args, **kwargs):
-            yield tiling._replace(multiply=tiling.multiply._replace(copies_loads=True, copies_stores=True))
-
-    tilings.ranked_products.cache_clear()
+    ranking._ranked.cache_clear()
     with (
-        mock.patch.object(tilings, "_settings", with_descriptors),
+        mock.patch.object(ranking, "proposals", with_descriptors),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
         yield
-    tilings.ranked_products.cache_clear()
+    ranking._ranked.cache_clear()
 
 
 def uses(report, access):
@@ -92,7 +90,10 @@ def test_the_interpreter_raises_without_the_proof(fn, args, rule):
     def only_the_layout(copy, divides):
         return broken_rule(copy._replace(first=0, is_store=False), divides)
 
-    with mock.patch("fusegen.scheduler.cost.blocks.broken_rule", only_the_layout), pytest.raises(Exception, match=rule):
+    with (
+        mock.patch("fusegen.scheduler.kernels.descriptors.broken_rule", only_the_layout),
+        pytest.raises(Exception, match=rule),
+    ):
         torch.compile(fn, backend="fusegen", options=OPTIONS)(*args)
 
 

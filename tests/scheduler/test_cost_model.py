@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 
 import fusegen
-from fusegen.scheduler.plans import Held, Looped
 from fusegen.scheduler.target import H100, TARGETS
 from fusegen.tuning import autotune
 from tests.gpu_code import plan
@@ -42,8 +41,8 @@ def test_a_light_kernel_is_bound_by_memory_and_a_heavy_one_by_instructions():
 
 
 def test_a_row_is_held_only_if_the_registers_allow():
-    assert isinstance(first_part(lambda x: x.softmax(-1), (8192, 8192)).kind, Held)
-    assert isinstance(first_part(lambda x: x.softmax(-1), (8192, 8192), registers=4096).kind, Looped)
+    assert not first_part(lambda x: x.softmax(-1), (8192, 8192)).tiling.is_looped
+    assert first_part(lambda x: x.softmax(-1), (8192, 8192), registers=4096).tiling.is_looped
 
 
 def test_a_reduction_is_split_only_if_processors_would_idle():
@@ -57,7 +56,7 @@ def test_candidates_are_ranked_and_the_first_is_taken(width, dim):
     part = first_part(lambda x: x.float().square().sum(dim), (ELEMENTS // width, width))
     times, best = [candidate.microseconds for candidate in part.candidates], part.candidates[0].tiling
     assert len(times) > 1 and times == sorted(times) and math.isfinite(times[-1])
-    assert (part.kind, part.row_block, part.col_block, part.warps) == best[:4]
+    assert part.tiling == best
 
 
 def test_the_dump_shows_the_candidates(tmp_path):

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 
 from fusegen.codegen.cpp import spelling
-from fusegen.codegen.cpp.lanes import Lanes, atoms_of, run_length
+from fusegen.codegen.cpp.lanes import Lanes, run_length
 from fusegen.codegen.cpp.passes import Pass, passes_of, worth_keeping
 from fusegen.codegen.cpp.spelling import PRODUCT, SUM, Code, braces, call, infix, lane_name, type_name, vector_name
 from fusegen.codegen.cpp.values import Emitter, Scope, label
 from fusegen.codegen.text import Lines, Names
 from fusegen.ir.combiners import COMBINERS, identity
-from fusegen.ir.expr import Expr, const, pick, store, var, walk
+from fusegen.ir.expr import Expr, atoms_of, const, pick, store, var, walk
 from fusegen.ir.index import Axis, Div, Mod, index_of
 from fusegen.ir.sizes import Size, canon
-from fusegen.scheduler.plans import COL, COL_CHUNK, ROW, ROW_GROUP, Layout, Looped, Part
+from fusegen.scheduler.plans import COL, COL_CHUNK, ROW, ROW_GROUP, Layout, Part
 
 MAX_STAGED = 4  # tiles, which live on the stack
 Range = tuple[Code, Code]
@@ -60,7 +60,7 @@ class Body:
 
     def _find_tile(self, scope: Scope) -> None:
         part, nest, emit = self.part, self.nest, self.emit
-        col_block = nest.col_span if nest.combines else part.col_block
+        col_block = nest.col_span if nest.combines else part.tiling.col_block
         row_tile = col_tile = Code("program")
         if part.col_programs != 1 and part.row_programs != 1:
             count = emit.size(part.col_programs) if type(part.col_programs) is int else None
@@ -69,7 +69,7 @@ class Body:
                 count = emit.named("Index", "tiles", call("fg::max", count, "2") if nest.col_span else count)
             row_tile, col_tile = (infix(row_tile, operator, count, PRODUCT) for operator in "/%")
         scope.known.update({ROW_GROUP: row_tile, COL_CHUNK: col_tile})
-        self.rows = self._range(nest.rows, row_tile, nest.row_span or part.row_block, part.row_programs)
+        self.rows = self._range(nest.rows, row_tile, nest.row_span or part.tiling.row_block, part.row_programs)
         self.cols = self._range(nest.cols, col_tile, col_block, part.col_programs)
 
     def _range(self, axis: Axis, tile: Code, block: Size, count: Size) -> Range:
@@ -115,7 +115,7 @@ class Body:
             number = emit.index(index_of(Div(index_of(axis), lanes.run)), scope)
             end = infix(infix(number, "+", Code("1"), SUM), "*", length, PRODUCT)
             self.lines.add(f"{stop.text} = {call('fg::min', end, extent[1]).text};")
-            for atom in dict.fromkeys(atoms_of(self.nodes)):
+            for atom in atoms_of(self.nodes):
                 if isinstance(atom, Mod) and lanes.atom_step(atom) == 1:
                     base = emit.index(index_of(Div(atom.index, atom.by)) * atom.by, scope)
                     scope.known[atom] = infix(self.coords[axis.id], "-", base, SUM)
@@ -166,7 +166,7 @@ class Body:
         corner.known.update({ROW: rows[0], COL: self.cols[0]})
         arguments = [emit.address(load, corner), emit.size(self.whole.step(load.indices[0]))]
         arguments += [_from(first, stop) for first, stop in (rows, self.cols)]
-        shape = f"{type_name(load.dtype)}, {self.part.row_block}, {self.part.col_block}"
+        shape = f"{type_name(load.dtype)}, {self.part.tiling.row_block}, {self.part.tiling.col_block}"
         self.lines.add(f"fg::Tile<{shape}> {call(name, *arguments).text};")
         emit.staged[load] = call(f"{name}.at", _from(rows[0], self.coords[ROW]), _from(self.cols[0], self.coords[COL]))
 
@@ -200,7 +200,7 @@ class Body:
 
     def _write_along(self, passes: Sequence[Pass], narrow: Sequence[Expr], scope: Scope) -> None:
         emit, nest = self.emit, self.nest
-        makers = {} if isinstance(self.part.kind, Looped) else worth_keeping(passes, self.lanes.varying)
+        makers = {} if self.part.tiling.is_looped else worth_keeping(passes, self.lanes.varying)
         kept = {node: emit.fresh(f"kept_{label(node)}") for node in makers}
         for node, name in kept.items():
             self.lines.add(f"fg::Kept<{lane_name(node.dtype)}> {name}({_from(*self.cols).text});")
@@ -282,7 +282,9 @@ class Body:
 
     def _per_row(self, wish: str, dtype: torch.dtype, rows: Range, *initial: Code) -> Code:
         name = self.emit.fresh(wish)
-        self.lines.add(f"fg::PerRow<{lane_name(dtype)}, {self.part.row_block}> {call(name, *rows, *initial).text};")
+        self.lines.add(
+            f"fg::PerRow<{lane_name(dtype)}, {self.part.tiling.row_block}> {call(name, *rows, *initial).text};"
+        )
         return Code(f"{name}[{self.coords[ROW].text}]")
 
     def _hoist_rows(self, roots: Sequence[Expr], rows: Range, scope: Scope) -> None:

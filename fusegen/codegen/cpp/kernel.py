@@ -90,7 +90,7 @@ class _Entry:
     def write(self) -> None:
         launch = self.launch
         if launch.table:
-            elements = f"args.launch.programs * {launch.parts[0].col_block}"
+            elements = f"args.launch.programs * {launch.parts[0].tiling.col_block}"
         else:
             elements = size_code(canon(sum(map(_elements, launch.parts))), self._argument).text
             for buffer in launch.writes:

@@ -2,22 +2,18 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from fusegen.ir.expr import Expr
-from fusegen.ir.index import Atom, Axis, Div, Index, Loaded, Mod, index_of
+from fusegen.ir.expr import Expr, divisors_of
+from fusegen.ir.index import Atom, Axis, Index, Loaded, Mod, index_of
 from fusegen.ir.sizes import Size, canon, divides
 
 SHORTEST_RUN = 16
 
 
-def atoms_of(nodes: Sequence[Expr]) -> Iterator[Atom]:
-    return (atom for node in nodes for index in node.indices for part in index.parts() for atom, _ in part.terms)
-
-
 def run_length(nodes: Sequence[Expr], axis: Axis) -> Size | None:
     """A flattened axis is walked in runs of this length, within which its quotients stay the same."""
-    found = (atom.by for atom in atoms_of(nodes) if isinstance(atom, Div | Mod) and atom.index == index_of(axis))
+    found = divisors_of(nodes, axis)
     divisors = [by for by in dict.fromkeys(found) if type(by) is not int or by >= SHORTEST_RUN or by == 8]
     if divisors and all(type(by) is int for by in divisors):
         common = functools.reduce(math.gcd, divisors)

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from fusegen.codegen.cpp import spelling
-from fusegen.codegen.cpp.lanes import Lanes, atoms_of
+from fusegen.codegen.cpp.lanes import Lanes
 from fusegen.codegen.cpp.spelling import ATOM, BITS, PRODUCT, SUM, UNARY, Code, add_call, call, infix, vector_name
 from fusegen.codegen.text import Lines, Names
 from fusegen.ir.dtypes import NARROW_FLOATS
-from fusegen.ir.expr import Expr, walk
+from fusegen.ir.expr import Expr, atoms_of, walk
 from fusegen.ir.index import Atom, Axis, Div, Index, Loaded, index_of
 from fusegen.ir.ops import OPS
 from fusegen.ir.sizes import Size, is_size, split_size

@@ -14,6 +14,7 @@ from fusegen.codegen.triton.spelling import signature_name, type_name
 from fusegen.codegen.triton.statements import KernelPrinter, program_id
 from fusegen.codegen.triton.values import Code, Draw, Emitter
 from fusegen.ir.buffers import Buffer, View
+from fusegen.ir.kernel.verify import verify_kernel
 from fusegen.ir.sizes import Size, canon, if_at_most, is_size, symbols_in
 from fusegen.scheduler.kernels import kernel_of
 from fusegen.scheduler.plans import Launch, Part
@@ -114,11 +115,11 @@ def _index_type(launch: Launch, parameters: _Parameters, lines: Lines) -> str:
 
 
 def _body(part: Part, launch: Launch, is_kernel: bool) -> _Function:
-    kernel, lines = kernel_of(part, launch), Lines(1)
+    kernel, lines = verify_kernel(kernel_of(part, launch)), Lines(1)
     parameters = _Parameters([buffer for buffer in part.nest.writes if not buffer.previous])
     index_type = _index_type(launch, parameters, lines)
     emit = Emitter(lines, parameters.names, parameters, kernel.nodes, part.nest.device, index_type)
-    settings = {"ROWS": part.row_block, "COLS": part.col_block, "STAGES": part.stages}
+    settings = {"ROWS": part.tiling.row_block, "COLS": part.tiling.col_block, "STAGES": part.tiling.stages}
     emit.constants = {n: parameters(_Constant(name, n)) for name, n in settings.items() if type(n) is not int}
     KernelPrinter(kernel, emit).write(program_id(0, index_type) if is_kernel else Code("program"))
     described = {node.data.buffer for node in kernel.nodes if node.op == "copy"}
@@ -214,7 +215,11 @@ def print_kernel(launch: Launch) -> Printed:
         grid = (first.col_programs if launch.shares_y else first.programs,)
     if launch.shares_y:
         grid += (first.row_programs,)
-    warps = first.warps if type(first.warps) is int else repr(main.parameters(_Constant("WARPS", first.warps)))
+    warps = (
+        first.tiling.warps
+        if type(first.tiling.warps) is int
+        else repr(main.parameters(_Constant("WARPS", first.tiling.warps)))
+    )
     first_lines = ["    fg.wait_for_earlier_kernels()"] * launch.starts_early
     first_lines += _load_free_numbers(launch, main.parameters)
     things = main.parameters.ordered()
@@ -225,7 +230,9 @@ def print_kernel(launch: Launch) -> Printed:
             ["*i64", "*i32", *signature, "constexpr"],
         )
     settings = [f'"{" ".join(signature)}"', f"warps={warps}"] + ["checks_bounds=True"] * main.checks_bounds
-    settings += [f"stages={first.stages}", "is_persistent=True"][: 1 if launch.parts[1:] else 2] * bool(first.multiply)
+    settings += [f"stages={first.tiling.stages}", "is_persistent=True"][: 1 if launch.parts[1:] else 2] * bool(
+        first.tiling.inner_block
+    )
     settings += ["starts_early=True"] * launch.starts_early
     if described := [position for position, thing in enumerate(things) if thing in main.described]:
         settings.append(f"described={described}")

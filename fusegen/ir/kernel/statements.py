@@ -94,6 +94,8 @@ class For(NamedTuple):
     stages: Size | None = None  # of the pipeline that prefetches the body's loads. None leaves it to the launch
     unroll: int = 1
     is_flat: bool = False  # it shares one pipeline with the loop inside it
+    # Its likely turns, for the cost model: a share of its axis's blocks, plus one of those that a tile's rows span.
+    likely: tuple[float, float] = (1, 0)
 
 
 class If(NamedTuple):
@@ -102,6 +104,7 @@ class If(NamedTuple):
     otherwise: Body = ()
     carries: tuple[Carry, ...] = ()  # through `body`, as through a loop of one turn or none
     note: str = ""  # for the reader
+    is_rare: bool = False  # so the cost model counts `otherwise` in place of the body
 
 
 Statement: TypeAlias = Tile | Let | Fetch | Unpack | Descriptor | Barrier | For | If | Expr  # an Expr is a store

@@ -3,6 +3,7 @@
 Triton holds the GIL for most of a build, so threads alone would take turns, and would slow the tracing too.
 """
 
+import contextlib
 import linecache
 import os
 import pickle
@@ -13,6 +14,7 @@ import sys
 import tempfile
 import threading
 import types
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -22,6 +24,7 @@ SQUEEZE = 1.1  # how many times a limit on registers a kernel may take, and stil
 HARMLESS_SPILL_BYTES = 16
 # Triton's front end calls `ast.parse`, which in Python 3.11 raises SystemError when two threads are inside it.
 _FRONT_END = threading.Lock()
+_INERT_FILTERS = {"catch_warnings": contextlib.nullcontext, "simplefilter": lambda *_: None}
 
 
 class Card(NamedTuple):
@@ -117,8 +120,10 @@ def _squeezed(compiled: Compiled, threads: int, assemble: Callable[[str, dict[st
 def run_stages(function: Any, variant: Variant, card: Card) -> Compiled:
     """Needs no GPU. It runs Triton's stages itself, because Triton's cache first hashes all of Triton."""
     from triton._C.libtriton import ir
-    from triton.compiler import make_backend
+    from triton.compiler import code_generator, make_backend
 
+    # Triton 3.6 swaps the process's warning filters at each node, which from a thread would undo the user's own.
+    code_generator.warnings = types.SimpleNamespace(**vars(warnings) | _INERT_FILTERS)
     source, target, settings = triton_inputs(function, variant, card)
     backend, context = make_backend(target), ir.context()
     options = backend.parse_options(settings)

@@ -4,23 +4,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fusegen.errors import blame
-from fusegen.ir.expr import node, rewrite, where
-from fusegen.ir.index import volume
+from fusegen.ir.expr import SOFTMAX_WALKS, node, rewrite, where
+from fusegen.ir.index import Axis, volume
 from fusegen.ir.program import Loop, Operation
 from fusegen.ir.sizes import Hints
 from fusegen.lowering.ops.reducing.masks import conditions_of, kept_by
-from fusegen.scheduler.attention.decoding import is_softmax, sharing_keys, split_keys
 from fusegen.scheduler.attention.ranges import RangeFinder
-from fusegen.scheduler.attention.tilings import ranked_walks
-from fusegen.scheduler.cost.attention import walk_profile
-from fusegen.scheduler.cost.products import GROUP_ROWS
 from fusegen.scheduler.loops.normal_form import split_divided_axes
+from fusegen.scheduler.placement.order import Order
+from fusegen.scheduler.placement.values import joined
 from fusegen.scheduler.plans import Context, Layout, Nest, Schedule
-from fusegen.scheduler.products.merges import joined
-from fusegen.scheduler.products.nests import fastest, product_nests
-from fusegen.scheduler.products.placement import Order
-from fusegen.scheduler.target import Gpu
+from fusegen.scheduler.target import GROUP_ROWS, Gpu
 from fusegen.scheduler.tiling.nests import nest_of
+from fusegen.scheduler.tiling.product_nests import fastest, product_nests
+from fusegen.scheduler.tiling.ranking import ranked
+from fusegen.scheduler.tiling.split_reductions import split_as_ranked
 
 WIDEST_PAIR = 128  # features; the sums of two wider gradients would not fit in a warp group's registers
 NEAREST = 8  # loops, among which one that shares the scores is sought
@@ -39,9 +37,7 @@ def _with_siblings_joined(operations: Sequence[Operation]) -> list[Operation]:
         for other in (other for other in earlier[-NEAREST:] if _share_scores(other, loop)):
             both = joined([other, loop], loop, other.stores + loop.stores)
             if (rank := order.place([other, loop], both)) is not None:
-                order.remove(other)
-                order.remove(loop)
-                order.add(both, rank)
+                order.replace([other, loop], {both: rank})
                 earlier.remove(other)
                 break
         else:
@@ -62,16 +58,26 @@ def _with_ranges(loop: Loop, finder: RangeFinder) -> Loop:
     return replace(loop, stores=rewrite(loop.stores, known=bounded))
 
 
+def _sharing_keys(loop: Loop, batch: list[Axis]) -> list[Axis]:
+    """Those of the batch's axes along which the keys and the values stay the same, as they do for grouped heads."""
+    (walked,) = loop.walks[0].combined_axes
+    keys = (arg for dot in loop.dots for arg in dot.args if walked in arg.axes)
+    values = (each.args[1] for each in loop.walks if each.op == "attend")
+    used = frozenset[Axis]().union(*(operand.axes for operand in (*keys, *values)))
+    return [axis for axis in batch if axis not in used]
+
+
 def _nest(loop: Loop, hints: Hints, gpu: Gpu) -> Nest:
     """The last axis of a sum along the scores' rows or columns is its rows. Otherwise the last two are the tile's."""
     tile = sorted((axis for axis in loop.axes if axis.id < 2), key=lambda axis: -axis.id)
-    rows, cols = (tile[:-1], tile[-1:]) if is_softmax(loop) else (tile[:1], tile[1:])
-    has_few_rows = is_softmax(loop) and hints(volume(rows)) < GROUP_ROWS
+    is_softmax = all(each.op in SOFTMAX_WALKS for each in loop.walks)
+    rows, cols = (tile[:-1], tile[-1:]) if is_softmax else (tile[:1], tile[1:])
+    has_few_rows = is_softmax and hints(volume(rows)) < GROUP_ROWS
     loop = split_divided_axes(loop, fixed=tile) if has_few_rows else loop
     batch = [axis for axis in loop.axes if axis not in tile]
-    shared = sharing_keys(loop, batch) if has_few_rows and len(loop.dots) == 1 else []
+    shared = _sharing_keys(loop, batch) if has_few_rows and len(loop.dots) == 1 else []
     nest = nest_of(loop, shared + rows, cols, Layout.ROWS, [axis for axis in batch if axis not in shared])
-    return replace(nest, candidates=tuple(ranked_walks(walk_profile(nest, hints), gpu, is_softmax(loop))))
+    return replace(nest, candidates=tuple(ranked(nest, hints, gpu)))
 
 
 def arrange_attention(schedule: Schedule, context: Context) -> Schedule:
@@ -88,9 +94,8 @@ def arrange_attention(schedule: Schedule, context: Context) -> Schedule:
         with blame("tiling", operation.origins):
             if operation.walks:
                 nest = _nest(_with_ranges(operation, finder), program.hints, gpu)
-                is_split = nest.candidates[0].tiling.span is not None
                 operations += finder.loops
-                operations += split_keys(nest, f"_chunks_{len(operations)}", program.hints) if is_split else [nest]
+                operations += split_as_ranked(nest, f"_chunks_{len(operations)}", program.hints)
                 finder.loops.clear()
             else:  # scores that something else needs in memory
                 stored = fastest(product_nests(operation, program.hints), program.hints, gpu)

@@ -1,7 +1,6 @@
 """Finds for each row of scores the range of positions where its mask's conditions hold."""
 
 import functools
-import math
 import operator
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,8 +8,8 @@ from typing import NamedTuple
 import torch
 
 from fusegen.ir.buffers import dense_buffer
-from fusegen.ir.expr import TRUE, Expr, apply, as_index, combine, load, store, substitute, value_of, walk, where
-from fusegen.ir.index import Axis, Div, Index, flatten, index_of, volume
+from fusegen.ir.expr import TRUE, Expr, apply, as_index, combine, grain_of, load, store, substitute, value_of, where
+from fusegen.ir.index import Axis, Index, flatten, index_of, volume
 from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Size, ceil_quotient
 from fusegen.lowering.ops.reducing.masks import conjuncts
@@ -76,20 +75,6 @@ def _union(a: Range, b: Range, walked: Axis) -> Range:
     stop = apply("maximum", *(where(each.first < each.stop, each.stop, 0) for each in (a, b)))
     by_a, by_b = (each.is_solid & (each.first <= first) & (each.stop >= stop) for each in (a, b))
     return Range(first, stop, by_a | by_b | (a.is_solid & b.is_solid & (a.first <= b.stop) & (b.first <= a.stop)))
-
-
-def divisions_of(nodes: Sequence[Expr], axis: Axis) -> list[Div]:
-    """The quotients of the axis itself by fixed numbers, such as the number of a position's block or page."""
-    atoms = (atom for node in nodes for index in node.indices for part in index.parts() for atom, _ in part.terms)
-    return [a for a in dict.fromkeys(atoms) if isinstance(a, Div) and a.index == index_of(axis) and type(a.by) is int]
-
-
-def grain_of(value: Expr, axis: Axis) -> int:
-    """The length of the aligned runs along the axis in which the value stays the same."""
-    if (grain := math.gcd(*(division.by for division in divisions_of(walk([value]), axis)))) <= 1:
-        return 1
-    runs, within = Axis(axis.id, ceil_quotient(axis.extent, grain)), Axis(-1, grain)
-    return 1 if within in substitute(value, {axis: index_of(runs) * grain + index_of(within)}).axes else grain
 
 
 class RangeFinder:

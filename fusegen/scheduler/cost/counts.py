@@ -2,12 +2,17 @@
 
 from collections.abc import Iterable
 
+import torch
+
 from fusegen.ir.buffers import Buffer
 from fusegen.ir.expr import Expr
 from fusegen.ir.index import Div, Mod
 from fusegen.ir.ops import cost_of
 from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Hints, Size, split_size
+from fusegen.scheduler.target import Gpu
+
+WORD_BYTES, SECTOR_BYTES = 4, 32
 
 
 def buffer_bytes(buffer: Buffer, hints: Hints) -> int:
@@ -35,6 +40,24 @@ def traffic(loop: Loop, hints: Hints) -> int:
 
 def instructions(nodes: Iterable[Expr]) -> int:
     return sum(cost_of(node.op) for node in nodes)
+
+
+def kind_of(node: Expr) -> str:
+    """The event that its instructions count as. Many casts are folded into their neighbours."""
+    is_simple = (
+        cost_of(node.op) == 1 and node.dtype.is_floating_point and node.op in ("add", "sub", "mul", "fma", "neg", "abs")
+    )
+    return "casts" if node.op == "cast" else "floats" if is_simple else "other_arithmetic"
+
+
+def is_plain_product(dtype: torch.dtype, precision: str) -> bool:
+    """True if it runs without tensor cores."""
+    return dtype.itemsize == WORD_BYTES and precision == "exact"
+
+
+def least_microseconds(moved_bytes: int, gpu: Gpu) -> float:
+    """For a kernel that only moves these bytes, at the card's peak rate."""
+    return gpu.launch_cycles / gpu.cycles_per_microsecond + moved_bytes / gpu.bytes_per_microsecond
 
 
 def arguments(loop: Loop) -> set[object]:

@@ -1,72 +1,129 @@
-"""Turns a kernel's usage of the card into a time. Tiling, splitting, fusion and the tuner all rank by it.
+"""Turns counts of events into a time. Every choice between kernels, tilings, splits and library calls ranks by it.
 
+`rates.json` says what each event costs of each resource. `python -m benchmarks.fit` fits it to timings.
 The programs that are resident on a processor share its memory bandwidth and its pipelines, and each also waits for its
 own loads and barriers. A wave of programs takes as long as the slowest of those three, and somewhat longer where they
 are close.
 """
 
-from fusegen.scheduler.cost.usage import Usage
+import functools
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy import maximum, minimum
+
 from fusegen.scheduler.target import Gpu
 
-OVERLAP = 4.3  # the order of the norm that combines limits: 1 would be no overlap, and infinity a perfect one
-PIECE_BYTES = 18  # of bandwidth, lost at each jump to another stretch of memory
-RAGGED_LOAD_BYTES, RAGGED_STORE_BYTES = 8, 40  # and at each such jump that divides a sector
-USABLE_CACHE = 0.45  # the share of the second-level cache in which a row survives; data is kept in both of its halves
-IN_LOCKSTEP = 0.11  # the share of a program's use of memory and pipelines that its own warps cannot overlap
-ALONE_IN_LOCKSTEP = 0.9  # and if it is alone on its processor, with barriers in its loop
-QUEUEING = 0.35  # the share of the other programs' traffic that a load waits behind
-SPILL_INSTRUCTIONS = 46  # for each register beyond the limit, in each turn
-REGISTER_DOUBT = 1.3  # ptxas may take this many times the estimated registers
+Numbers: TypeAlias = Any  # an array with an element for each tiling, or one number for all
+Rates: TypeAlias = Mapping[str, Mapping[str, float]]
+
+RATES_PATH = Path(__file__).with_name("rates.json")
+RATES: Rates = json.loads(RATES_PATH.read_text())
 REGISTER_UNIT, RESERVED_SHARED_BYTES = 8, 1024
+REGISTER_DOUBT = 1.2  # ptxas may take so many times the estimate. A tiling on the edge of an occupancy then ranks lower
+MOST_SPILLED = 1.1  # times the limit on registers. A kernel that needs more is not worth building
 
 
-def combined(*cycles: float) -> float:
-    return sum(n**OVERLAP for n in cycles) ** (1 / OVERLAP)
+@dataclass
+class Usage:
+    programs: Numbers
+    warps: Numbers
+    is_uneven: Numbers = False  # its programs differ in length, so they do not run in waves
+    shared_bytes: Numbers = 0
+    fits: Numbers = True
+    # Of one program, by event: outside of software pipelines, and inside, where loads go on while it computes.
+    events: tuple[dict[str, Numbers], dict[str, Numbers]] = field(default_factory=lambda: ({}, {}))
+
+    def add(self, events: Mapping[str, Numbers], times: Numbers = 1, is_pipelined: Numbers = 0) -> "Usage":
+        """Registers are reused from turn to turn, so of those only the most counts."""
+        shares = [
+            (phase, times * share)
+            for phase, share in zip(self.events, (1 - is_pipelined, is_pipelined))
+            if np.any(share)
+        ]
+        for name, count in events.items():
+            if name in RATES["registers"]:
+                self.events[0][name] = maximum(self.events[0].get(name, 0), count)
+            else:
+                for phase, share in shares:
+                    phase[name] = phase.get(name, 0) + count * share
+        return self
 
 
-def register_limit(warps: int, gpu: Gpu) -> int:
-    return min(gpu.max_thread_registers, gpu.registers // (warps * gpu.warp_size))
+def _cost(events: Mapping[str, Numbers], rates: Mapping[str, float]) -> Numbers:
+    return sum(rate * events[name] for name, rate in rates.items() if name in events)
 
 
-def _cycles(usage: Usage, registers: float, gpu: Gpu) -> float:
-    threads, limit = usage.warps * gpu.warp_size, register_limit(usage.warps, gpu)
-    allocated = threads * min(-(-registers // REGISTER_UNIT) * REGISTER_UNIT, limit)
+def registers_of(usage: Usage, rates: Rates = RATES) -> Numbers:
+    return _cost(usage.events[0], rates["registers"])
+
+
+def _slowest(order: Numbers, *cycles: Numbers) -> Numbers:
+    """A norm, whose order would be 1 if they did not overlap at all, and infinite if they did perfectly."""
+    most = functools.reduce(maximum, cycles) + 1e-9
+    return most * sum((n / most) ** order for n in cycles) ** (1 / order)
+
+
+def _resident(usage: Usage, gpu: Gpu, rates: Rates) -> Numbers:
+    """The programs on a processor, for the estimate of their registers and for a pessimistic one."""
+    registers, threads = registers_of(usage, rates) * np.array([[1], [REGISTER_DOUBT]]), usage.warps * gpu.warp_size
+    limit = minimum(gpu.max_thread_registers, gpu.registers // threads)
+    allocated = threads * np.clip(np.ceil(registers / REGISTER_UNIT) * REGISTER_UNIT, REGISTER_UNIT, limit)
     by_shared_memory = (gpu.shared_bytes + RESERVED_SHARED_BYTES) // (usage.shared_bytes + RESERVED_SHARED_BYTES)
-    resident = min(gpu.max_programs, gpu.max_threads // threads, gpu.registers // allocated, by_shared_memory)
-    if not (wave := resident * gpu.processors):
-        return float("inf")
-    hits = min(USABLE_CACHE * gpu.cache_bytes / max(min(wave, usage.programs) * usage.reread_bytes, 1), 1)
-    moved = usage.bytes + (1 - hits) * usage.reread_bytes + PIECE_BYTES * usage.pieces
-    moved += RAGGED_LOAD_BYTES * usage.ragged_loads + RAGGED_STORE_BYTES * usage.ragged_stores
-    memory = moved * gpu.processors * gpu.cycles_per_microsecond / gpu.bytes_per_microsecond
-    instructions = usage.instructions + SPILL_INSTRUCTIONS * max(registers - limit, 0) * usage.round_trips
-    pipelines = combined(
-        usage.warps * instructions / gpu.schedulers,
-        threads * usage.special / gpu.special_lanes,
-        usage.warps * usage.lines,
-        usage.cache_bytes / gpu.cache_bytes_per_cycle,
-        usage.atomic_bytes / gpu.atomic_bytes_per_cycle,
-        gpu.dispatch_cycles,
-    )
-    queueing = QUEUEING * min(resident, usage.programs / gpu.processors) * memory
-    loading = usage.round_trips * gpu.memory_cycles + IN_LOCKSTEP * memory + queueing
-    computing = instructions * gpu.instruction_cycles + IN_LOCKSTEP * pipelines
-    computing += usage.barriers * gpu.barrier_cycles + usage.shuffle_steps * gpu.shuffle_cycles
-    lifetime = max(loading, computing) if usage.is_pipelined else loading + computing
-    if resident == 1 and usage.barriers >= usage.round_trips > 1 and not usage.is_pipelined:
-        lifetime = max(lifetime, ALONE_IN_LOCKSTEP * (memory + pipelines))
-    full_waves, rest = divmod(usage.programs, wave)
-    last = combined(rest / gpu.processors * memory, -(-rest // gpu.processors) * pipelines, lifetime) if rest else 0
-    return full_waves * combined(resident * memory, resident * pipelines, lifetime) + last
+    by_threads = minimum(minimum(gpu.max_programs, gpu.max_threads // threads), gpu.registers // allocated)
+    has_registers = maximum(usage.events[0].get("live_words", 0), registers[0] / MOST_SPILLED) < limit
+    return minimum(by_threads, by_shared_memory) * (usage.fits & has_registers)
 
 
-def microseconds(usage: Usage, gpu: Gpu) -> float:
-    """The mean for two guesses at the registers, so that a tiling on the edge of losing occupancy ranks lower."""
-    cycles = (_cycles(usage, usage.registers, gpu) + _cycles(usage, usage.registers * REGISTER_DOUBT, gpu)) / 2
-    return (cycles + gpu.launch_cycles + usage.code * gpu.fetch_cycles) / gpu.cycles_per_microsecond
+def _alone(usage: Usage, gpu: Gpu, rates: Rates) -> tuple[Numbers, Numbers]:
+    """The cycles for which a program keeps its processor's busiest unit, and those that it takes with its waits."""
+    shape, warps, busy, lifetime = rates["shape"], usage.warps, 0.0, 0.0
+    for is_pipelined, events in enumerate(usage.events):
+        cost = {resource: _cost(events, own) for resource, own in rates.items()}
+        issuing, tensor = warps * cost["instructions"] / gpu.schedulers, cost["tensor"] / gpu.tensor_products
+        special, first_level = (
+            warps * gpu.warp_size * cost["special"] / gpu.special_lanes,
+            warps * cost["lines"] + cost["shared"],
+        )
+        units = _slowest(shape["unit_overlap"], issuing, tensor, special, first_level, cost["cache"], cost["dispatch"])
+        units = units + shape["tensor_lockstep"] * minimum(issuing, tensor)
+        computing = _slowest(
+            shape["unit_overlap"], units, cost["latency"] + shape["instruction_cycles"] * cost["instructions"] + shape["tensor_wait"] * minimum(issuing, tensor)
+        )
+        overlap = shape["prefetch_overlap"] if is_pipelined else 1
+        busy, lifetime = busy + units, lifetime + _slowest(overlap, cost["waiting"], computing)
+    return busy, lifetime
 
 
-def least_microseconds(moved_bytes: int, gpu: Gpu) -> float:
-    """For a kernel that only moves these bytes."""
-    waiting = (gpu.launch_cycles + gpu.memory_cycles) / gpu.cycles_per_microsecond
-    return waiting + moved_bytes / gpu.bytes_per_microsecond
+def microseconds(usage: Usage, gpu: Gpu, rates: Rates = RATES) -> Numbers:
+    """Infinite where a program does not fit on a processor."""
+
+    def total(resource: str) -> Numbers:
+        return sum(_cost(events, rates[resource]) for events in usage.events)
+
+    shape, room, each = rates["shape"], _resident(usage, gpu, rates), usage.programs / gpu.processors
+    resident, cycles_per_byte = maximum(room, 1), gpu.cycles_per_microsecond / gpu.bytes_per_microsecond
+    reread = sum(events.get("reread_bytes", 0) for events in usage.events)
+    in_use = minimum(resident, each) * gpu.processors * reread
+    misses = 1 - minimum(shape["usable_cache"] * gpu.cache_bytes / maximum(in_use, 1), 1)
+    memory = (total("memory") + misses * reread) * gpu.processors * cycles_per_byte
+    busy, lifetime = _alone(usage, gpu, rates)
+
+    def wave(count: Numbers) -> Numbers:
+        """The more programs there are, the better one's waits are filled by another's work."""
+        whole = np.ceil(count)
+        order, phases = shape["overlap"], shape["lone_phases"] / maximum(whole, 1) * (1 - usage.events[0]["loops"])
+        alone = lifetime + (shape["memory_lockstep"] + phases + shape["queueing"] * count) * memory
+        others = busy * (whole**order - 1) ** (1 / order)  # its own share is in its lifetime
+        return _slowest(order, count * memory, others, alone)
+
+    waves, rest = np.divmod(each, resident)
+    full, last = wave(resident), wave(maximum(rest, 1e-9)) * (rest > 0)
+    uneven = maximum(each / resident * full, last) + shape["tail"] * lifetime
+    cycles = np.where(usage.is_uneven, uneven, waves * full + last).mean(0)
+    cycles = cycles + total("launches") * gpu.launch_cycles + total("serial_bytes") * cycles_per_byte
+    return np.where(room[0] >= 1, cycles / gpu.cycles_per_microsecond, np.inf)

@@ -1,238 +1,318 @@
-"""What a nest does, whatever its tiling: its accesses and its arithmetic, as plain numbers at the example's sizes."""
+"""Reads from a kernel's IR what each of its bodies does, as plain numbers at the example's sizes.
 
-import functools
+The sizes of the tiles are left open, so one profile serves all the tilings that differ only in those.
+"""
+
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
 
 from fusegen.ir.buffers import Buffer
-from fusegen.ir.expr import Expr, walk
-from fusegen.ir.index import Axis, Div, Index, Loaded, Mod, index_of
+from fusegen.ir.combiners import COMBINERS
+from fusegen.ir.expr import Expr, atoms_of, var, walk
+from fusegen.ir.index import Axis, Div, Index, Mod, dot, index_of, volume
+from fusegen.ir.kernel.statements import PROGRAM, UNBOUNDED, Body, Descriptor, For, If, Kernel, Tile, values_of
 from fusegen.ir.ops import cost_of, special_cost_of
-from fusegen.ir.row_passes import passes_before, picked_column
-from fusegen.ir.sizes import Hints
-from fusegen.scheduler.cost.counts import access_bytes, buffer_bytes
-from fusegen.scheduler.plans import Layout, Nest, Peel
-from fusegen.scheduler.weights.packing import unpacking_loads
+from fusegen.ir.sizes import Hints, next_power_of_2
+from fusegen.scheduler.cost.accesses import Stride, alignment_of, stride_of
+from fusegen.scheduler.cost.counts import WORD_BYTES, instructions, is_plain_product, kind_of
 
-ROWS, COLS = 0, 1  # positions in the pairs below
+Dims = tuple[int, ...]  # positions in a profile's list of the axes that tiles hold
+Loops = tuple[tuple[int | None, tuple[float, float]], ...]  # the dim that each steps through, and its `likely`
+# By a tile's name: the field of a tiling that gives its size.
+SETTINGS = {"row": "row_block", "col": "col_block", "lane": "col_block", "k": "inner_block"}
 CONSTANT_DIVISION, VARIABLE_DIVISION = 3, 20  # instructions: a multiply and two shifts, or an emulated divide
-PARTIAL_MOMENTS = "partial moments"  # merging states with counts of their own costs more than adding an element
-NEIGHBOURS = 8  # earlier loads among which the nearest is sought
+_ACCESSES = ("load", "store", "copy", "copy_out")
+
+
+class Dim(NamedTuple):
+    setting: str  # empty if its size is fixed
+    most: int  # that size, or a limit to the setting
+    extent: int
 
 
 class Access(NamedTuple):
-    """A load or a store."""
-
-    is_store: bool
+    op: str
     itemsize: int
-    bytes: int  # that it moves to or from memory
-    steps: tuple[int | None, int | None]  # elements from one row, and one column, to the next; None if it is the same
-    runs: tuple[int, int]  # for how many rows, and columns, those steps hold
-    axis: int  # the one with the smallest step
-    alignment: int = 1  # elements: a power of two that divides the start and the length of each run on that axis
-    is_peelable: bool = False  # peeling the rows aligns it
-    is_vectorisable: bool = True
-    # Instructions for the quotients and remainders that its address is the first to need: on that axis, and the other.
-    divisions: tuple[int, int] = (0, 0)
-    passes: int = 1  # over a looped row, in which it is made
-    distance: int = 0  # in elements, to the nearest earlier load of the same buffer, whose lines it shares
-    atomic_share: float = 0  # if it is an atomic: how often it is made. Of several with masks, about one is
-    is_looked_up: bool = False  # each thread makes it for itself, once for each address that it needs
+    dims: Dims  # the one with unit stride comes first
+    strides: tuple[Stride, ...]
+    alignment: int  # in elements, along the first
+    is_contiguous: bool  # along the first, so that it takes vectors as far as they are aligned
+    is_gathered: bool
+    is_looked_up: bool
+    is_operand: bool  # of a matmul
+    is_direct: bool  # an operand as it is, which never passes through registers
+    bytes: int  # that no other access has moved
+    is_reread: bool  # an earlier loop has made it
+    atomic_share: float  # how often it is made, if it is an atomic. Of several with masks, about one is
 
 
-class Work(NamedTuple):
-    """Instructions for each element of a tile, for each of its rows, and for each of its columns."""
-
-    element: float = 0
-    row: float = 0
-    col: float = 0
-    special: float = 0  # of those for each element, the ones on the special function units
+class Combine(NamedTuple):
+    op: str  # fold, scan or sort
+    dims: Dims  # the one that it combines comes first
+    words: int
 
 
-class Profile(NamedTuple):
-    layout: Layout
-    extents: tuple[int, int]
-    accesses: tuple[Access, ...]
-    held: Work = Work()  # if each value is computed once
-    looped: Work = Work()  # if each pass computes what it needs
-    combiners: tuple[str, ...] = ()  # of the reductions over the columns
-    scans: tuple[str, ...] = ()
-    column_sums: int = 0
-    passes: int = 1
-    kept_words: int = 0  # the registers of each element that a held row keeps from one pass for the next
-    dependent_loads: int = 1  # the longest chain of loads in which each gives the next one's address
-    peel_width: int = 0  # of the vectors that peeling gains, if it does
-    copies: int = 1  # how many such nests share the launch
-    storing_passes: int = 0  # loads cannot move ahead of stores, so unrolling these passes hides no latency
-    loads_first: bool = False  # all of its loads are in flight at once
+class Matmul(NamedTuple):
+    dims: Dims  # the rows, the inner axis and the columns
+    itemsize: int
+    kind: str  # "tensor"; "promoted", which moves each step's sums to float32; or "plain", without tensor cores
+    is_computed: tuple[bool, ...]  # for each operand
+    is_along_inner: tuple[bool, ...]  # in memory
 
-    @property
-    def combines(self) -> bool:
-        return self.layout in (Layout.ALONG, Layout.ACROSS)
 
-    def with_cols(self, cols: int) -> "Profile":
-        """The same nest, with rows of another length."""
-        rows, old = self.extents
-        accesses = (
-            a._replace(bytes=a.bytes * cols // old, runs=(a.runs[ROWS], cols if a.runs[COLS] == old else a.runs[COLS]))
-            if a.steps[COLS] is not None
-            else a
-            for a in self.accesses
+@dataclass
+class Stretch:
+    """Statements that run equally often, with no loop between them."""
+
+    loops: Loops
+    innermost: For | None = None  # the loop whose whole body it is
+    is_first_only: bool = False  # only the first program along a row runs it
+    accesses: list[Access] = field(default_factory=list)
+    work: dict[tuple[str, Dims], float] = field(default_factory=Counter)  # instructions of a kind, for each element
+    combines: list[Combine] = field(default_factory=list)
+    matmuls: list[Matmul] = field(default_factory=list)
+    chain: int = 0  # the most loads of which each needs the one before
+
+
+@dataclass
+class Profile:
+    is_column_major: bool
+    dims: list[Dim] = field(default_factory=list)
+    stretches: list[Stretch] = field(default_factory=list)
+    live: set[frozenset[tuple[Dims, float]]] = field(default_factory=set)  # words, wherever whole tiles must be ready
+    batch: int = 1  # programs for each tile
+    descriptors: int = 0
+
+
+@dataclass
+class _Value:
+    dims: Dims
+    words: float
+    stretch: Stretch
+    chain: int
+    born: int
+    last_use: int = 0
+
+
+class _Scope(NamedTuple):
+    tiles: dict[Axis, Tile]
+    values: dict[Expr, _Value]
+    divisions: set[Div | Mod]
+
+
+def _beneath_fills(value: Expr) -> Expr:
+    return _beneath_fills(value.args[0]) if value.op in ("fill", "spread") else value
+
+
+def _multiple_of(stop: Expr | None) -> int | None:
+    """A peeled row stops at a whole number of vectors."""
+    stop = stop.args[0] if stop and stop.op == "narrow" else stop
+    return stop.args[1].data if stop and stop.op == "mul" else stop.data if stop and stop.op == "const" else None
+
+
+class _Reader:
+    def __init__(self, kernel: Kernel, hints: Hints) -> None:
+        self.kernel, self.hints, self.profile = kernel, hints, Profile(kernel.is_column_major)
+        self.numbers, self.accesses = dict[Axis, int](), dict[Expr, Access]()
+        self.values, self.pauses = list[_Value](), list[int]()  # with the times at which whole tiles must be ready
+        self.outlasting: list[tuple[int, list[_Value]]] = []  # for each open loop: its start, and earlier values in use
+        self.loaded, self.unread = dict[tuple[Buffer, Index], Stretch](), dict[Buffer, int]()
+        matmuls = {node for node in kernel.nodes if node.op == "matmul"}
+        sides = [side for node in matmuls for side in node.args[:2]]
+        self.loads_of = {side: [n for n in walk([side], matmuls) if n.op in _ACCESSES] for side in sides}
+        self.operands = {load for loads in self.loads_of.values() for load in loads}
+        self.direct = {n for side in sides if (load := _beneath_fills(side)).op in _ACCESSES for n in (side, load)}
+        self.atomics = sum(node.op == "store" and bool(node.data[1]) for node in kernel.nodes)
+
+    def read(self) -> Profile:
+        self._begin(Stretch(()))
+        self._body(self.kernel.body, _Scope({}, {}, set()))
+        held = [value for value in self.values if value.words]
+        for time in self.pauses:
+            live: dict[Dims, float] = Counter()
+            for value in (value for value in held if value.born <= time < value.last_use):
+                live[value.dims] += value.words
+            self.profile.live.add(frozenset(live.items()))
+        return self.profile
+
+    # Statements
+
+    def _begin(self, stretch: Stretch) -> None:
+        self.stretch = stretch
+        self.profile.stretches.append(stretch)
+
+    def _number(self, tile: Tile) -> int:
+        if tile.axis not in self.numbers:
+            setting, extent = SETTINGS.get(tile.name, ""), max(self.hints(tile.axis.extent), 1)
+            most = max(next_power_of_2(extent), tile.size) if tile.name == "k" else UNBOUNDED if setting else tile.size
+            extent -= extent % (_multiple_of(tile.stop) or 1) * (tile.name == "lane")
+            self.numbers[tile.axis] = len(self.profile.dims)
+            self.profile.dims.append(Dim(setting, most, max(extent, 1) if setting else most))
+        return self.numbers[tile.axis]
+
+    def _body(self, body: Body, scope: _Scope) -> None:
+        for statement in body:
+            if isinstance(statement, For | If):
+                self._nested(statement, scope)
+                continue
+            self._use(values_of(statement), scope)
+            self.profile.descriptors += isinstance(statement, Descriptor)
+            if isinstance(statement, Tile) and statement.size:
+                self._number(statement)
+                scope.tiles[statement.axis] = statement
+                for stale in [node for node in scope.values if statement.axis in node.axes and node.op != "var"]:
+                    del scope.values[stale]
+            elif isinstance(statement, Tile) and statement.name == "batch":
+                self.profile.batch *= max(self.hints(statement.axis.extent), 1)
+
+    def _nested(self, owner: For | If, scope: _Scope) -> None:
+        self._use([*values_of(owner._replace(carries=())), *(carry.start for carry in owner.carries)], scope)
+        inside, outer = _Scope(dict(scope.tiles), dict(scope.values), set(scope.divisions)), self.stretch.loops
+        if isinstance(owner, If) and owner.condition.op != "eq":
+            return self._body(owner.otherwise if owner.is_rare else owner.body, inside)
+        if isinstance(owner, If):
+            self._begin(Stretch(outer, is_first_only=True))
+        else:
+            tiles = [
+                each for each in owner.body if isinstance(each, Tile) and each.size and owner.axis in each.first.axes
+            ]
+            turns = (self._number(tiles[0]), owner.likely) if tiles else (None, (self.hints(owner.axis.extent), 0))
+            is_grid = PROGRAM in owner.start.axes  # a persistent program's tiles count as programs
+            is_innermost = not any(isinstance(each, For) for each in owner.body)
+            self._begin(Stretch(outer + (turns,) * (bool(tiles) or not is_grid), owner if is_innermost else None))
+        self.outlasting.append((len(self.values), []))
+        self._use([carry.var for carry in owner.carries], inside)
+        self.pauses += [len(self.values)] * isinstance(owner, For)
+        self._body(owner.body, inside)
+        self._use([carry.next for carry in owner.carries], inside)
+        for value in (*self.outlasting.pop()[1], *(inside.values[carry.next] for carry in owner.carries)):
+            value.last_use = len(self.values) + 1
+        self._begin(Stretch(outer))
+        return self._use([carry.result for carry in owner.carries], scope)
+
+    # Values
+
+    def _dims(self, axes: Iterable[Axis], scope: _Scope) -> Dims:
+        return tuple(sorted(self.numbers[axis] for axis in axes if axis in scope.tiles))
+
+    def _use(self, roots: Iterable[Expr], scope: _Scope) -> None:
+        for node in walk(roots, scope.values):
+            sources, now = [scope.values[source] for source in node.inputs], len(self.values) + 1
+            for value in sources:
+                value.last_use = now
+                next((used for start, used in self.outlasting if value.born <= start), []).append(value)
+            dims, is_load = self._dims(node.axes, scope), node.op in ("load", "copy") and bool(node.axes)
+            chain = max((value.chain for value in sources if value.stretch is self.stretch), default=0) + is_load
+            is_in_registers = dims and node not in self.direct and node.dtype is not torch.bool
+            words = max(node.dtype.itemsize, 2) / WORD_BYTES if is_in_registers else 0
+            self.values.append(value := _Value(dims, words, self.stretch, chain, now))
+            scope.values[node], self.stretch.chain = value, max(self.stretch.chain, chain)
+            self.pauses += [now] * (node.op in ("fold", "scan", "matmul"))
+            self._count(node, dims, scope)
+
+    def _count(self, node: Expr, dims: Dims, scope: _Scope) -> None:
+        stretch, vector, along = self.stretch, 1, None
+        is_idle = node in self.direct or (
+            node.op == "fill" and not any(scope.tiles[a].stop for a in node.combined_axes)
         )
-        return self._replace(extents=(rows, cols), accesses=tuple(accesses))
+        if node.op in _ACCESSES and dims:
+            stretch.accesses.append(access := self._access(node, scope))
+            vector, along = min(access.alignment, 16 // access.itemsize) ** access.is_contiguous, access.dims[0]
+        elif node.op == "matmul":
+            stretch.matmuls.append(self._matmul(node, scope))
+        elif node.op in ("fold", "scan"):
+            (own,), op = self._dims(node.combined_axes, scope), "sort" if node.data == "sort" else node.op
+            words = len(node.args) if op == "scan" else max(node.dtype.itemsize // WORD_BYTES, 1)
+            stretch.combines.append(Combine(op, (own, *(dim for dim in dims if dim != own)), words))
+            if op == "scan":
+                states = ([var(f"{name}{n}", part.dtype) for n, part in enumerate(node.args)] for name in "ab")
+                stretch.work["floats", dims] += 2 * instructions(walk(COMBINERS[node.data].merge(*states)))
+        elif dims and not is_idle:
+            op = "broadcast_div" if node.op == "div" and node.args[1].axes < node.axes else node.op
+            stretch.work[kind_of(node), dims] += cost_of(op) * (1 + (node.dtype.itemsize == 8))
+            stretch.work["special", dims] += special_cost_of(op)
+        for atom in atoms_of([node]) if any(index.divisions for index in node.indices) else ():
+            if (
+                isinstance(atom, Div | Mod)
+                and atom not in scope.divisions
+                and (own := self._dims(atom.index.axes, scope))
+            ):
+                scope.divisions.add(atom)
+                cost = VARIABLE_DIVISION if type(atom.by) is not int else CONSTANT_DIVISION ** (atom.by.bit_count() > 1)
+                stretch.work["floats", own] += cost / (vector if along in own else 1)
 
+    def _matmul(self, node: Expr, scope: _Scope) -> Matmul:
+        (inner,), sides, dtype = self._dims(node.combined_axes, scope), node.args[:2], node.args[0].dtype
+        rows, cols = (next(dim for dim in self._dims(side.axes, scope) if dim != inner) for side in sides)
+        is_promoted = dtype.itemsize == 1 and dtype.is_floating_point and node.data == "exact"
+        kind = "plain" if is_plain_product(dtype, node.data) else "promoted" if is_promoted else "tensor"
+        loads = ([a for load in self.loads_of[side] if (a := self.accesses.get(load)) and a.dims[1:]] for side in sides)
+        is_along_inner = tuple(all(access.dims[0] == inner for access in some) for some in loads)
+        return Matmul(
+            (rows, inner, cols), dtype.itemsize, kind, tuple(s not in self.direct for s in sides), is_along_inner
+        )
 
-def _power_in(n: int) -> int:
-    return n & -n if n else 1 << 30
+    def _new_bytes(self, node: Expr, buffer: Buffer, offset: Index) -> int:
+        """A window's loads share their buffer's bytes. A later pass moves the same ones again."""
+        extents = (axis for axis in offset.axes if axis.extent != UNBOUNDED)
+        whole, itemsize = self.hints(buffer.span), node.dtype.itemsize
+        count = min(self.hints(volume(extents)), whole)
+        if node.op == "load" and self.loaded.setdefault((buffer, offset), self.stretch) is self.stretch:
+            count = min(count, unread := self.unread.get(buffer, whole))
+            self.unread[buffer] = unread - count
+        return count * itemsize
 
-
-@functools.lru_cache(maxsize=1024)  # each step of a binary search depends on all those before it
-def _walk(index: Index, axis: Axis, hints: Hints) -> tuple[int, int]:
-    """The index's step along the axis, and for how long that holds. The innermost loaded position advances by one."""
-    step, run, loaded = 0, max(hints(axis.extent), 1), list[int]()  # a dynamic size may be 0 in the example
-    for atom, factor in index.terms:
-        if isinstance(atom, Div | Mod) and axis in atom.index.axes:
-            inner, inner_run = _walk(atom.index, axis, hints)
-            run = min(run, inner_run, max(hints(atom.by) // max(abs(inner), 1), 1))
-            step += inner * hints(factor) if isinstance(atom, Mod) else 0
-        elif isinstance(atom, Loaded) and axis in atom.value.axes:
-            sources = [_walk(i, axis, hints) for n in walk([atom.value]) for i in n.indices if axis in i.axes]
-            run = min(run, *(length for _, length in sources))
-            loaded += [hints(factor)] * any(moves for moves, _ in sources)
-        elif atom == axis:
-            step += hints(factor)
-    return step + min(loaded, default=0), run
-
-
-def alignment_of(node: Expr, axis: Axis, hints: Hints) -> int:
-    offset = node.indices[0]
-    bounds = [n.indices[0] for n in walk([node.mask] if node.mask else []) if n.op == "negative" and axis in n.axes]
-    numbers = [axis.extent]
-    for part in (part for index in (offset, *bounds) for part in index.parts() if axis in part.axes):
-        numbers += [
-            part.const,
-            *(factor for atom, factor in part.terms if factor != 1 or axis not in index_of(atom).axes),
-        ]
-        numbers += [atom.by for atom, _ in part.terms if isinstance(atom, Div | Mod) and axis in atom.index.axes]
-    return _power_in(math.gcd(*map(hints, numbers)))
-
-
-def _division_cost(atom: Div | Mod) -> int:
-    return VARIABLE_DIVISION if type(atom.by) is not int else 1 if atom.by == _power_in(atom.by) else CONSTANT_DIVISION
-
-
-def _distance(offset: Index, other: Index, hints: Hints) -> int:
-    """Two loaded positions in one dimension are taken to be neighbours."""
-    difference = offset - other
-    return max(abs(hints(size)) for size in (difference.const, *(factor for _, factor in difference.terms)))
-
-
-def _accesses(nest: Nest, hints: Hints, peel: Peel | None, passes: Counter[Expr]) -> Iterator[Access]:
-    axes, seen, unread = (nest.rows, nest.cols), set[object](), {b: buffer_bytes(b, hints) for b in nest.reads}
-    earlier: dict[Buffer, list[Index]] = {}
-    zipped, looked_up = unpacking_loads(nest, nest.cols)
-    for node in (node for node in (*nest.loads, *nest.stores) if not node.axes.isdisjoint(axes)):
-        offset, moved = node.indices[0], access_bytes(node, hints)
-        if node in zipped:  # as good as contiguous
-            offset = Index(offset.terms) - index_of(nest.cols) * (len(zipped[node]) - 1)
-        distance, share = 0, (node in nest.merges) / (len(nest.merges) if node.mask and nest.merges else 1)
-        if node.op == "load":
-            neighbours = earlier.setdefault(node.buffer, [])
-            if moved > unread[node.buffer]:
-                moved = unread[node.buffer]
-                distance = min((_distance(offset, other, hints) for other in neighbours[-NEIGHBOURS:]), default=0)
-            neighbours.append(offset)
-            unread[node.buffer] -= moved
-        walks = [_walk(offset, axis, hints) for axis in axes]
-        rows, cols = (abs(step) if axis in node.axes else None for axis, (step, _) in zip(axes, walks))
-        fastest = ROWS if cols is None or (rows == 1 != cols) else COLS
-        atoms = {a for part in offset.parts() for a, _ in part.terms if isinstance(a, Div | Mod)} - seen
-        seen |= atoms
-        divisions = sum(map(_division_cost, atoms))
-        alignment = _power_in(hints(nest.cols.extent)) if node in zipped else alignment_of(node, axes[fastest], hints)
-        yield Access(
-            node.op == "store",
+    def _access(self, node: Expr, scope: _Scope) -> Access:
+        hints, is_copy = self.hints, node.op.startswith("copy")
+        buffer = node.data.buffer if is_copy else node.buffer
+        offset, mask = (dot(node.indices, node.data.strides), None) if is_copy else (node.indices[0], node.mask)
+        axes = sorted((axis for axis in node.axes if axis in scope.tiles), key=self.kernel.order.index, reverse=True)
+        if zipped := self.kernel.zipped.get(node):  # as good as contiguous
+            axis = next(axis for axis in axes if offset.coefficient(axis) == len(zipped))
+            offset = Index(offset.terms) - index_of(axis) * (len(zipped) - 1)
+        strides = {axis: stride_of(offset, axis, hints) for axis in axes}
+        first, *_ = axes = sorted(axes, key=lambda axis: abs(strides[axis].step) != 1)
+        tile, is_edge = scope.tiles[first], any(scope.tiles[axis].gap for axis in axes)
+        length = 1 if is_edge else math.gcd(_multiple_of(tile.stop) or hints(first.extent), tile.vector or 0)
+        earlier, is_atomic = self.loaded.get((buffer, offset)), node.op == "store" and bool(node.data[1])
+        self.accesses[node] = Access(
+            node.op,
             node.dtype.itemsize,
-            int(moved * (share or 1)),
-            (rows, cols),
-            (walks[ROWS][1], walks[COLS][1]),
-            fastest,
-            min(alignment, nest.vector_limit or alignment),
-            peel is not None and offset - index_of(nest.cols) == peel.row_start,
-            offset.is_contiguous_along(axes[fastest]),
-            (along := sum(_division_cost(a) for a in atoms if axes[fastest] in a.index.axes), divisions - along),
-            passes[node] or 1,
-            distance,
-            share,
-            node in looked_up,
+            tuple(self.numbers[axis] for axis in axes),
+            tuple(Stride(abs(strides[axis].step), strides[axis].run) for axis in axes),
+            alignment_of(index_of(first) if zipped else offset, mask, first, length, hints),
+            offset.is_contiguous_along(first),
+            any(first in value.axes for value in offset.values),
+            node in self.kernel.looked_up,
+            node in self.operands,
+            node in self.direct,
+            0 if is_edge else self._new_bytes(node, buffer, offset),
+            node.op == "load"
+            and node not in self.operands
+            and bool(earlier and earlier.innermost and earlier is not self.stretch),
+            is_atomic / (self.atomics if is_atomic and mask else 1),
         )
+        return self.accesses[node]
 
 
-def _work(nest: Nest, counts: Counter[Expr]) -> Work:
-    totals = [0.0] * 4
-    for node, count in counts.items():
-        has_rows, has_cols = (axis in node.axes or axis.extent == 1 for axis in (nest.rows, nest.cols))
-        if node.op not in ("load", "store", "reduce", "scan") and node.axes:
-            is_broadcast_division = node.op == "div" and node.args[1].axes < node.axes
-            cost = cost_of("broadcast_div" if is_broadcast_division else node.op) * (1 + (node.dtype.itemsize == 8))
-            totals[0 if has_rows and has_cols else 1 if has_rows else 2] += count * cost
-            totals[3] += count * special_cost_of(node.op) * (has_rows and has_cols and not is_broadcast_division)
-    return Work(*totals)
+def profile_of(kernel: Kernel, hints: Hints) -> Profile:
+    return _Reader(kernel, hints).read()
 
 
-def _passes(nest: Nest) -> list[list[Expr]]:
-    """The nodes that each pass over the columns evaluates, if nothing is kept from the pass before."""
-    before = passes_before(nest.nodes, nest.cols)
-    reductions = {node for node in nest.nodes if node.op == "reduce" and nest.cols in node.combined_axes}
-    roots: dict[int, list[Expr]] = {}
-    for node in nest.nodes:
-        if node in reductions:
-            roots.setdefault(before[node] - 1, []).extend(node.args)
-        elif node.op == "store" and (nest.cols in node.axes or not nest.combines):
-            roots.setdefault(before[node], []).append(node)
-    return [walk(roots[number], reductions) for number in sorted(roots)]
+def with_cols(profile: Profile, cols: int) -> Profile:
+    """The same kernel, on rows of another length."""
+    old = {number: dim.extent for number, dim in enumerate(profile.dims) if dim.setting == "col_block"}
 
+    def resized(access: Access) -> Access:
+        lengths = [old.get(dim) for dim in access.dims]
+        strides = (s._replace(run=cols) if n and s.run >= n else s for s, n in zip(access.strides, lengths))
+        return access._replace(strides=tuple(strides), bytes=access.bytes * cols // next(filter(None, lengths), cols))
 
-def _kept_words(nest: Nest, passes: list[list[Expr]]) -> int:
-    most, done = 0, set[Expr]()
-    for number, nodes in enumerate(passes[:-1]):
-        done.update(nodes)
-        later = {node for rest in passes[number + 1 :] for node in rest if node not in done}
-        kept = {source for node in later for source in node.inputs if source in done and len(source.axes) > 1}
-        most = max(most, sum(1 + (node.dtype is torch.float64) for node in kept), nest.rows.extent == 1)
-    return most
-
-
-def _combiner(reduction: Expr) -> str:
-    return PARTIAL_MOMENTS if reduction.data == "moments" and not reduction.args[2].is_const(1) else reduction.data
-
-
-def profile_of(nest: Nest, hints: Hints, peel: Peel | None, copies: int = 1) -> Profile:
-    passes = _passes(nest)
-    counts = Counter(node for nodes in passes for node in nodes)
-    depths: dict[Expr, int] = {}
-    for node in nest.nodes:
-        depths[node] = max((depths[s] for s in node.inputs), default=0) + (node.op == "load" and bool(node.axes))
-    reductions = [node for node in nest.nodes if node.op == "reduce"]
-    reductions = [node for node in reductions if not picked_column(node, nest.cols)] or reductions
-    return Profile(
-        nest.layout,
-        (max(hints(nest.rows.extent), 1), max(hints(nest.cols.extent), 1)),
-        tuple(_accesses(nest, hints, peel, counts)),
-        _work(nest, Counter(nest.nodes)),
-        _work(nest, counts),
-        tuple(_combiner(node) for node in reductions if nest.cols in node.combined_axes),
-        tuple(node.data for node in nest.nodes if node.op == "scan"),
-        sum(nest.rows in node.combined_axes for node in reductions),
-        max(len(passes), 1),
-        _kept_words(nest, passes),
-        max(*depths.values(), 1),
-        peel.width if peel else 0,
-        copies,
-        sum(any(node.op == "store" for node in nodes) for nodes in passes),
-        nest.is_unrolled,
-    )
+    dims = [dim._replace(extent=cols) if number in old else dim for number, dim in enumerate(profile.dims)]
+    stretches = [replace(stretch, accesses=[*map(resized, stretch.accesses)]) for stretch in profile.stretches]
+    return replace(profile, dims=dims, stretches=stretches)

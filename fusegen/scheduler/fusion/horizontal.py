@@ -9,13 +9,13 @@ import sympy
 from fusegen.config import Options
 from fusegen.ir.index import magnitude
 from fusegen.ir.sizes import Hints, Size, canon, is_nonnegative, largest
-from fusegen.scheduler.cost.counts import arguments, traffic
-from fusegen.scheduler.cost.model import least_microseconds
+from fusegen.scheduler.cost.counts import arguments, least_microseconds, traffic
 from fusegen.scheduler.fusion.templates import Pattern, pattern_of, template_of
 from fusegen.scheduler.loops.normal_form import used_indices
 from fusegen.scheduler.plans import Choice, Launch, Layout, Member, Nest, Part, Table
 from fusegen.scheduler.target import Cpu, Gpu, Target
 from fusegen.scheduler.tiling import cpu, gpu
+from fusegen.scheduler.tiling.proposals import peel_of
 
 TABLE_MEMBERS = 8  # fewer are cheaper to pass as arguments
 SHORT_LAUNCHES, FEW_PROGRAMS = 5, 8  # times an empty launch, and for each processor
@@ -53,12 +53,11 @@ def _reach(nests: list[Nest]) -> Size:
     return largest(varying + [fixed] * (fixed >= 2**30 or not varying))
 
 
-def tile(nest: Nest, hints: Hints, target: Target, company: int = 0) -> Part:
-    """`company` counts the elements of all that is launched with the nest."""
+def tile(nest: Nest, hints: Hints, target: Target, other_elements: int = 0) -> Part:
     if isinstance(target, Cpu):
         return cpu.tile(nest, hints, target)
     assert isinstance(target, Gpu)
-    return gpu.tile(nest, hints, target, company)
+    return gpu.tile(nest, hints, target, other_elements)
 
 
 def _table(nests: Sequence[Nest], patterns: Sequence[Pattern], hints: Hints, target: Target) -> Launch:
@@ -66,7 +65,7 @@ def _table(nests: Sequence[Nest], patterns: Sequence[Pattern], hints: Hints, tar
     part = tile(template.nest, template.hints, target, _elements(nests, hints))
     if isinstance(target, Gpu) and part.peel is None and template.nest.rows.extent == 1:
         # The largest member may be a multiple of the vector width where others are not.
-        odd = (gpu.peel_of(nest, hints, target) for nest in nests if hints(nest.cols.extent) % target.vector_bytes)
+        odd = (peel_of(nest, hints, target) for nest in nests if hints(nest.cols.extent) % target.vector_bytes)
         peel = next(filter(None, odd), None)
         part = replace(part, peel=peel if peel and not peel.row_start.const else None)
     members = []
@@ -109,9 +108,7 @@ def _with_siblings_alike(parts: Sequence[Part], hints: Hints) -> list[Part]:
     if largest is None or largest.peel or not largest.candidates:
         return list(parts)
     return [
-        gpu.part_of(part.unexpanded or part.nest, largest.candidates[0].tiling, None)
-        if part is not largest and are_siblings(largest.nest, part.nest)
-        else part
+        Part(part.nest, largest.tiling) if part is not largest and are_siblings(largest.nest, part.nest) else part
         for part in parts
     ]
 
@@ -119,7 +116,10 @@ def _with_siblings_alike(parts: Sequence[Part], hints: Hints) -> list[Part]:
 def _kind(part: Part) -> Hashable:
     """Parts of one kind can share a kernel."""
     nest = part.nest
-    return (nest.rows.extent, part.row_block) if nest.layout is Layout.TRANSPOSED else nest.combines, part.warps
+    return (
+        nest.rows.extent,
+        part.tiling.row_block,
+    ) if nest.layout is Layout.TRANSPOSED else nest.combines, part.tiling.warps
 
 
 def _needs(part: Part) -> set[object]:
@@ -139,9 +139,9 @@ def _is_short(part: Part, gpu: Gpu) -> bool:
     """Whether a product's start, or attention's last wave, is much of its time."""
     if type(part.programs) is not int:
         return False
-    if not part.multiply:
+    if part.nest.walks:
         return part.nest.walks[0].op == "mix" and part.programs <= FEW_PROGRAMS * gpu.processors
-    is_plain = not (part.multiply.copies_loads or part.multiply.copies_stores or part.nest.segment)
+    is_plain = not (part.tiling.copies_loads or part.tiling.copies_stores or part.nest.segment)
     return is_plain and part.candidates[0].microseconds < SHORT_LAUNCHES * least_microseconds(0, gpu)
 
 
@@ -149,7 +149,9 @@ def _short_ones_together(parts: Sequence[Part], options: Options, gpu: Gpu) -> I
     """Of products and of attention's gradients. The longest start first."""
     kinds: dict[Hashable, list[Part]] = {}
     for part in parts:
-        kind = (part.warps, part.multiply and part.stages) if _is_short(part, gpu) else part.nest
+        kind = (
+            (part.tiling.warps, part.tiling.inner_block and part.tiling.stages) if _is_short(part, gpu) else part.nest
+        )
         kinds.setdefault(kind, []).append(part)
     for alike in kinds.values():
         alike.sort(key=lambda part: -part.candidates[0].microseconds)

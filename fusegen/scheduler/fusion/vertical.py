@@ -13,11 +13,10 @@ from fusegen.ir.sizes import Hints
 from fusegen.scheduler.collectives.ties import Ties
 from fusegen.scheduler.cost.counts import access_bytes, arguments, buffer_bytes, traffic
 from fusegen.scheduler.fusion.groups import Group, Refused, joined
-from fusegen.scheduler.fusion.payoff import Deferred, check_column_sums, check_rows
+from fusegen.scheduler.fusion.payoff import Deferred, check_rows
 from fusegen.scheduler.loops.dependencies import in_order, predecessors, users_of, without_dead_code
 from fusegen.scheduler.loops.normal_form import normalize
 from fusegen.scheduler.plans import Context, Refusal, Schedule
-from fusegen.scheduler.target import Target
 
 MAX_MEMBERS = 48
 MAX_NODES = 1000
@@ -74,15 +73,13 @@ def _candidates(loops: list[Loop], hints: Hints) -> list[tuple[Loop, Loop]]:
     return sorted(saved, key=rank)  # type: ignore[arg-type]
 
 
-def _check_pays(group: Group, target: Target, hints: Hints, max_arguments: int, is_first_round: bool) -> None:
+def _check_size(group: Group, max_arguments: int) -> None:
     loops = [member.loop for member in group.members]
     if len(loops) > MAX_MEMBERS or sum(len(loop.nodes) for loop in loops) > MAX_NODES:
         raise Refused("the kernel would grow too large")
     may_be_many = sum(len(loop.reads) + len(loop.writes) for loop in loops) * 4 > max_arguments
     if may_be_many and len(set().union(*map(arguments, loops))) > max_arguments:
         raise Refused("the kernel would take too many arguments")
-    if group.broadcasts or group.sums_rows:
-        check_rows(group, hints, target, is_first_round)
 
 
 def _check_ties(first: Group, second: Group, ties: Ties) -> None:
@@ -155,9 +152,10 @@ def fuse(schedule: Schedule, context: Context) -> Schedule:
                 try:
                     _check_ties(early.group, late.group, ties)
                     group = joined(early.group, late.group)
-                    _check_pays(group, target := context.target_of(pair[0].device), hints, max_arguments, number == 0)
-                    if group.sums_rows and early.group.inner and late.group.inner:
-                        check_column_sums(group, (early.group, late.group), hints, target)
+                    _check_size(group, max_arguments)
+                    if group.broadcasts or group.sums_rows:
+                        target = context.target_of(pair[0].device)
+                        check_rows(group, (early.group, late.group), hints, target, is_first_round=number == 0)
                     graph.merge(early, late, group, graph.between(early, late))
                 except Deferred:
                     refused[pair] = ("", None, None)

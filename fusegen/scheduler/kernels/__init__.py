@@ -1,7 +1,6 @@
 """Turns a tiled nest into the kernel IR."""
 
 from fusegen.ir.kernel.statements import Kernel
-from fusegen.ir.kernel.verify import verify_kernel
 from fusegen.scheduler.kernels.attention import AttentionBuilder
 from fusegen.scheduler.kernels.products import ProductBuilder
 from fusegen.scheduler.kernels.rows import RowBuilder
@@ -10,5 +9,5 @@ from fusegen.scheduler.plans import Launch, Part
 
 def kernel_of(part: Part, launch: Launch) -> Kernel:
     if part.nest.walks:
-        return verify_kernel(AttentionBuilder(part).kernel())
-    return verify_kernel((ProductBuilder if part.multiply else RowBuilder)(part, launch).kernel())
+        return AttentionBuilder(part).kernel()
+    return (ProductBuilder if part.nest.dots else RowBuilder)(part, launch).kernel()

@@ -21,6 +21,7 @@ from fusegen.ir.expr import (
     Expr,
     apply,
     const,
+    grain_of,
     rewrite,
     substitute,
     var,
@@ -30,12 +31,11 @@ from fusegen.ir.expr import (
 from fusegen.ir.index import Axis, index_of, volume
 from fusegen.ir.kernel.statements import PROGRAM, UNBOUNDED, Carry, For, If, Kernel, Let, Statement, Tile, Unpack
 from fusegen.ir.kernel.values import count_of, fill, fold, inside, matmul, narrow, position, quotient, spread, tile
-from fusegen.ir.sizes import divides
-from fusegen.lowering.ops.reducing.masks import conditions_of, kept_by
-from fusegen.scheduler.attention.ranges import grain_of
-from fusegen.scheduler.cost.attention import SMALLEST, formulas_of, padded, ranges_of, score_cols
+from fusegen.ir.sizes import divides, next_power_of_2
+from fusegen.lowering.ops.reducing.masks import conditions_of, kept_by, usual_form
+from fusegen.scheduler.kernels.descriptors import SMALLEST_BLOCK
 from fusegen.scheduler.kernels.tiles import COUNTERS, held_rows
-from fusegen.scheduler.plans import Part
+from fusegen.scheduler.plans import Nest, Part
 
 BAND_BYTES = 16 * 2**20  # of the operands of those heads whose programs run together, which the cache should hold
 FEATURES = 2000  # added to a head's width, the id of its axis
@@ -48,10 +48,22 @@ def _scalars(*names: str) -> tuple[Expr, ...]:
     return tuple(var(name, torch.int64) for name in names)
 
 
+def score_cols(nest: Nest) -> Axis:
+    """The axis that the scores have beside the nest's rows."""
+    first = nest.walks[0]
+    return nest.cols if first.op == "sweep" and nest.cols.extent != 1 else next(iter(first.combined_axes))
+
+
+def ranges_of(walk: Expr) -> tuple[Expr, ...]:
+    return walk.args[WALKS[walk.op] :]
+
+
 class AttentionBuilder:
     def __init__(self, part: Part) -> None:
-        self.part, self.nest, self.formulas = part, part.nest, formulas_of(part.nest)
-        nest, self.numbers = part.nest, itertools.count()
+        self.tiling, self.nest, nest, self.numbers = part.tiling, part.nest, part.nest, itertools.count()
+        formulas = (arg for w in nest.walks for arg in (w.args[:3:2] if w.op == "attend" else w.args[:1]))
+        self.formulas = {formula: usual_form(formula) for formula in formulas}  # what is worked out for each score
+        self.ranges = ranges_of(nest.walks[0])
         (self.walked,), self.cols = nest.walks[0].combined_axes, score_cols(nest)
         self.rows = held_rows(nest.rows)
         self.features = {nest.cols.extent: nest.cols} if nest.cols.extent != 1 and nest.cols != self.cols else {}
@@ -62,19 +74,19 @@ class AttentionBuilder:
         }
 
     def kernel(self) -> Kernel:
-        features = [tile("feature", axis, padded(width)) for width, axis in self.features.items()]
+        features = [tile("feature", axis, max(next_power_of_2(n), SMALLEST_BLOCK)) for n, axis in self.features.items()]
         body = self._sum_over_batch() if self.cols != self.walked else self._along_rows()
         # One number for each block, such as its kind. Triton would pass it through shared memory, between barriers.
         varying = (load for load in self.nest.loads if self.walked in load.axes and load.dtype.itemsize <= 4)
         varying = (load for load in varying if load.dtype is not torch.bool)
-        uniform = frozenset(load for load in varying if grain_of(load, self.walked) % self.part.col_block == 0)
+        uniform = frozenset(load for load in varying if grain_of(load, self.walked) % self.tiling.col_block == 0)
         return Kernel((self.rows, self.cols, *self.features.values()), (*features, *body), looked_up=uniform)
 
     # Tiles
 
     def _find_rows(self, program: Expr) -> tuple[list[Statement], Expr]:
         """Under a causal mask the last queries and the first keys have the most to do, so those start first."""
-        nest, block, (batch, row_tile) = self.nest, self.part.row_block, _scalars("batch", "row_tile")
+        nest, block, (batch, row_tile) = self.nest, self.tiling.row_block, _scalars("batch", "row_tile")
         row_bytes = sum(volume(dot.combined_axes) * dot.args[0].dtype.itemsize for dot in nest.dots) * 2 or 1
         band = quotient(position(BAND_BYTES // row_bytes), position(self.cols.extent))
         band = position(max(band.data, 1)) if band.op == "const" else apply("maximum", band, 1)
@@ -170,16 +182,8 @@ class AttentionBuilder:
 
     def _over_columns(self, start: Expr, stop: Expr, block: int, stages: int, is_inside: bool = False) -> For:
         cols = tile("col", self.cols, block, position(COL_START))
-        return For(
-            "first_col",
-            COL_START,
-            start,
-            stop,
-            position(block),
-            (cols._replace(stop=None) if is_inside else cols,),
-            (),
-            stages,
-        )
+        cols = cols._replace(stop=None) if is_inside else cols
+        return For("first_col", COL_START, start, stop, position(block), (cols,), stages=stages)
 
     def _stores(self, sums: Sums) -> tuple[Statement, ...]:
         totals = {each: sums.get(each) or sums[each.op] for each in self.nest.walks}
@@ -188,15 +192,15 @@ class AttentionBuilder:
 
     def _sum_over_batch(self) -> list[Statement]:
         """For one tile of scores."""
-        block, program = self.part.col_block, position(PROGRAM)
+        block, program = self.tiling.col_block, position(PROGRAM)
         count = count_of(self.cols.extent, block)
         head, first_row = self._find_rows(quotient(program, count))
         cols = tile("col", self.cols, block, apply("int_rem", program, count) * block)
         items = For(
-            "item", self.walked, position(0), position(self.walked.extent), position(1), (), (), self.part.stages
+            "item", self.walked, position(0), position(self.walked.extent), position(1), (), (), self.tiling.stages
         )
         loop, sums = self._loop(items, self.formulas, self._empty_sums())
-        rows = self._hold_rows(first_row, self.part.row_block)
+        rows = self._hold_rows(first_row, self.tiling.row_block)
         return [*head, rows, cols, *self._invariants(), loop, *self._stores(sums)]
 
     def _unmasked(self) -> dict[Expr, Expr]:
@@ -207,29 +211,30 @@ class AttentionBuilder:
 
     def _within_ranges(self) -> tuple[list[Statement], Sums, tuple[Expr, Expr]]:
         """The whole blocks, and then those on either side of them. Also where the first starts and the last stops."""
-        block, stages = self.part.col_block, self.part.stages
+        block, stages = self.tiling.col_block, self.tiling.stages
         first, first_whole, stop_whole, stop = limits = _scalars("first", "first_whole", "stop_whole", "stop")
-        args = *(spread(value, [self.rows]) for value in ranges_of(self.nest)), inside(self.rows), position(block)
+        args = *(spread(value, [self.rows]) for value in self.ranges), inside(self.rows), position(block)
         whole = self._over_columns(first_whole, stop_whole, block, stages, is_inside=True)
-        whole, sums = self._loop(whole, self._unmasked(), self._empty_sums())
+        # A range that moves with the row is taken to be causal.
+        share = 0.5 if any(self.nest.rows in value.axes for value in self.ranges) else 1
+        whole, sums = self._loop(whole._replace(likely=(share, -0.5)), self._unmasked(), self._empty_sums())
         gap, edge = narrow(stop_whole - first_whole), position(COL_START)
         start = narrow(edge + where(edge < first_whole, 0, gap))
         cols = Let(start, "first_col"), tile("col", self.cols, block, start)
-        edges, sums = self._loop(
-            For("edge", COL_START, first, stop - gap, position(block), cols, (), stages), self.formulas, sums
-        )
+        edges = For("edge", COL_START, first, stop - gap, position(block), cols, stages=stages, likely=(0, 1))
+        edges, sums = self._loop(edges, self.formulas, sums)
         return [Unpack(limits, "block_ranges", args), whole, Let(gap, "gap"), edges], sums, (first, stop)
 
     def _everywhere(self) -> tuple[list[Statement], Sums, tuple[Expr, Expr]]:
         """The whole blocks, and then what is left."""
-        block, length, sums = self.part.col_block, position(self.cols.extent), self._empty_sums()
+        block, length, sums = self.tiling.col_block, position(self.cols.extent), self._empty_sums()
         stop_whole = length if divides(block, self.cols.extent) else quotient(length, position(block)) * block
         loops: list[Statement] = []
-        for start, stop, stages in ((position(0), stop_whole, self.part.stages), (stop_whole, length, 1)):
+        for start, stop, stages in ((position(0), stop_whole, self.tiling.stages), (stop_whole, length, 1)):
             if start is not stop:
                 head = self._over_columns(start, stop, block, stages, is_inside=stop is stop_whole)
                 loop, sums = self._loop(head, self.formulas, sums)
-                loops.append(loop)
+                loops.append(loop._replace(likely=(0, 0)) if loops else loop)  # the first stands for both
         return loops, sums, (position(0), length)
 
     def _again(self, first_row: Expr, limits: tuple[Expr, Expr]) -> For:
@@ -238,19 +243,24 @@ class AttentionBuilder:
             each.args[0]: where(kept_by(each), each.args[0], -math.inf if each.op in SOFTMAX_WALKS else 0)
             for each in self.nest.walks
         }
-        loop, sums = self._loop(self._over_columns(*limits, SMALLEST, 1), masked, self._empty_sums(), is_careful=True)
-        stop_row = apply("minimum", first_row + self.part.row_block, position(self.nest.rows.extent))
-        body = self._hold_rows(position(ROW_START), SMALLEST), *self._invariants(), loop, *self._stores(sums)
-        return For("first_row", ROW_START, first_row, stop_row, position(SMALLEST), body, stages=1)
+        loop, sums = self._loop(
+            self._over_columns(*limits, SMALLEST_BLOCK, 1), masked, self._empty_sums(), is_careful=True
+        )
+        stop_row = apply("minimum", first_row + self.tiling.row_block, position(self.nest.rows.extent))
+        body = self._hold_rows(position(ROW_START), SMALLEST_BLOCK), *self._invariants(), loop, *self._stores(sums)
+        return For("first_row", ROW_START, first_row, stop_row, position(SMALLEST_BLOCK), body, stages=1)
 
     def _along_rows(self) -> list[Statement]:
         nest, (body, first_row) = self.nest, self._find_rows(position(PROGRAM))
-        loops, sums, limits = self._within_ranges() if ranges_of(nest) else self._everywhere()
-        body += [self._hold_rows(first_row, self.part.row_block), *self._invariants(), *loops]
+        loops, sums, limits = self._within_ranges() if self.ranges else self._everywhere()
+        body += [self._hold_rows(first_row, self.tiling.row_block), *self._invariants(), *loops]
         if all(kept_by(each) is TRUE and self.formulas[each.args[0]] is each.args[0] for each in nest.walks):
             return [*body, *self._stores(sums)]
         total = functools.reduce(operator.add, [sums[each] for each in nest.walks if each in sums] or [sums["total"]])
         for axis in (axis for axis in (nest.cols, self.rows) if axis in total.axes):
             total = fold("sum", total, axis)
         note = "a NaN may have come from beneath the mask, or from huge scores"
-        return [*body, If(total.ne(total), (self._again(first_row, limits),), self._stores(sums), note=note)]
+        return [
+            *body,
+            If(total.ne(total), (self._again(first_row, limits),), self._stores(sums), note=note, is_rare=True),
+        ]

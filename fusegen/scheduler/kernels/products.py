@@ -1,5 +1,6 @@
 """Builds the kernel of a nest with dots. Each program takes tile after tile, and treats each as any other nest does."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -11,11 +12,30 @@ from fusegen.ir.kernel.statements import PROGRAM, PROGRAMS, Carry, Descriptor, F
 from fusegen.ir.kernel.values import copy, count_of, fill, matmul, position, quotient, rounded, spread, tile
 from fusegen.ir.row_passes import picked_column
 from fusegen.ir.sizes import Size, divides, is_nonnegative, next_power_of_2
-from fusegen.scheduler.cost.blocks import block_of
-from fusegen.scheduler.cost.product_profile import inner_block_of, inner_loops, is_bounded, tile_of
+from fusegen.scheduler.kernels.descriptors import SMALLEST_BLOCK, block_of
 from fusegen.scheduler.kernels.rows import RowBuilder
 from fusegen.scheduler.kernels.tiles import Columns
-from fusegen.scheduler.plans import Launch, Looped, Part
+from fusegen.scheduler.plans import Launch, Nest, Part
+
+
+def inner_loops(nest: Nest) -> list[list[Expr]]:
+    """The dots, by the range of their inner axis and the size of their operands' type."""
+    loops: dict[tuple[object, ...], list[Expr]] = {}
+    # A sum that is finished would take up registers during a later loop, so those of one step come last.
+    for dot in sorted(nest.dots, key=lambda dot: -n if type(n := volume(dot.combined_axes)) is int else -math.inf):
+        loops.setdefault((*dot.combined_axes, *dot.args[2:], dot.args[0].dtype.itemsize), []).append(dot)
+    return list(loops.values())
+
+
+def is_bounded(dot: Expr) -> bool:
+    """True if its range is loaded, so that each step needs masks."""
+    return any(node.op == "load" for node in walk(dot.args[2:]))
+
+
+def _step_of(dot: Expr, most: int) -> int:
+    """A short inner axis takes one step, of no less than the tensor cores need."""
+    length, least = volume(dot.combined_axes), SMALLEST_BLOCK * (2 if dot.args[0].dtype.itemsize == 1 else 1)
+    return max(min(most, next_power_of_2(length)) if type(length) is int else most, least)
 
 
 def _chunk(dot: Expr) -> Size | None:
@@ -27,23 +47,22 @@ def _chunk(dot: Expr) -> Size | None:
 class ProductBuilder(RowBuilder):
     def __init__(self, part: Part, launch: Launch) -> None:
         super().__init__(part, launch)
-        assert part.multiply
-        self.multiply, self.loops = part.multiply, list(inner_loops(part.nest).values())
-        self.steps = {dot: inner_block_of(dot, part.multiply.inner_block) for dot in part.nest.dots}
+        self.loops = inner_loops(self.nest)
+        self.steps = {dot: _step_of(dot, part.tiling.inner_block) for dot in self.nest.dots}
         self.copies: dict[Expr, Expr] = {}  # by access: the copy engine's form of it
         self.kept: set[Expr] = set()  # the dots whose left operand stays in place for all the tiles of its rows
 
     def build(self) -> None:
         nest, is_persistent = self.nest, len(self.launch.parts) == 1  # beside others, it has a program for each tile
         self._describe_all()
-        rows, cols = count_of(nest.rows.extent, self.part.row_block), self.col_programs()
+        rows, cols = count_of(nest.rows.extent, self.tiling.row_block), self.col_programs()
         rows, *tables = self._segment_tables(nest.segment) if nest.segment else (rows,)
         counter = self.counter() if is_persistent else PROGRAM
         with self.nested() as body:
             self._take_tile(position(counter), rows, cols, tables)
             self.each_pass()
         count = rows * cols * position(nest.batch.extent)
-        is_flat = self.multiply.is_flat and not isinstance(self.part.kind, Looped)
+        is_flat = self.tiling.is_flat and not self.tiling.is_looped
         loop = For("tile", counter, position(PROGRAM), count, position(PROGRAMS), tuple(body), is_flat=is_flat)
         self.body += [loop] if is_persistent else body
 
@@ -57,11 +76,11 @@ class ProductBuilder(RowBuilder):
         """How many tiles the rows take, and the vectors in which a tile finds its segment."""
         count = volume(segment.combined_axes)
         axis = self.hold(tile("number", Axis(SEGMENT, count), next_power_of_2(count)))
-        ends, sizes = spread(segment.args[0], [axis]), (count, self.nest.rows.extent, self.part.row_block)
+        ends, sizes = spread(segment.args[0], [axis]), (count, self.nest.rows.extent, self.tiling.row_block)
         return self._unpack("segment_tables", "row_tiles numbers starts stops tiles", ends, *map(position, sizes))
 
     def _take_tile(self, number: Expr, rows: Expr, cols: Expr, tables: Sequence[Expr]) -> None:
-        nest, block = self.nest, position(self.part.row_block)
+        nest, block = self.nest, position(self.tiling.row_block)
         if nest.batch.extent != 1:
             each = self.named("batch_tiles", rows * cols)
             self.body.append(Tile("batch", nest.batch, quotient(number, each)))
@@ -77,12 +96,12 @@ class ProductBuilder(RowBuilder):
 
     def ends_early(self) -> bool:
         cols = self.nest.cols.extent
-        return self.nest.col_span is not None and type(cols) is int and cols % self.part.col_block == 0
+        return self.nest.col_span is not None and type(cols) is int and cols % self.tiling.col_block == 0
 
     def tuned(self, loop: For) -> For:
         if all(map(self._is_one_step, self.nest.dots)):  # a pipeline then also prefetches what the epilogue loads
             return super().tuned(loop)
-        return loop._replace(is_flat=self.multiply.is_flat)
+        return loop._replace(is_flat=self.tiling.is_flat)
 
     # Descriptors
 
@@ -94,12 +113,15 @@ class ProductBuilder(RowBuilder):
             self.copies[access] = copy(descriptor, block.atoms, access.args[0] if access.op == "store" else None)
 
     def _describe_all(self) -> None:
-        nest, rows, cols = self.nest, self.part.row_block, self.part.col_block
-        for dot in (dot for dot in nest.dots if self.multiply.copies_loads and not is_bounded(dot)):
-            for side, box in enumerate([(rows, self.steps[dot]), (self.steps[dot], cols)]):
-                for load in (node for node in walk([dot.args[side]]) if node.op == "load"):
-                    self._describe(load, tile_of(nest, dot, side), box)
-        for store in nest.stores if self.multiply.copies_stores else ():
+        nest, rows, cols = self.nest, self.tiling.row_block, self.tiling.col_block
+        for dot in (dot for dot in nest.dots if self.tiling.copies_loads and not is_bounded(dot)):
+            (inner,), step = dot.combined_axes, self.steps[dot]
+            for operand, *shape in zip(
+                dot.args, [(nest.rows, inner), (inner, nest.cols)], [(rows, step), (step, cols)]
+            ):
+                for load in (node for node in walk([operand]) if node.op == "load"):
+                    self._describe(load, *shape)
+        for store in nest.stores if self.tiling.copies_stores else ():
             self._describe(store, (nest.rows, nest.cols), (rows, cols))
 
     def as_made(self, store: Expr) -> Expr:
@@ -119,7 +141,7 @@ class ProductBuilder(RowBuilder):
     def hoist(self, roots: Sequence[Expr]) -> None:
         super().hoist(roots)
         inner_axes = [dots[0].combined_axes for dots in self.loops]
-        for dots in self.loops if isinstance(self.part.kind, Looped) and not self.kept else ():
+        for dots in self.loops if self.tiling.is_looped and not self.kept else ():
             if self._is_one_step(dots[0]) and inner_axes.count(dots[0].combined_axes) == 1:
                 self._hold_inner(dots[0], position(0), self._stop(dots[0]))
                 for dot in dots:
@@ -170,7 +192,9 @@ class ProductBuilder(RowBuilder):
             at = self.named("chunk_k", first.args[2] + position(counter)) if is_split else position(counter)
             self._hold_inner(first, at, stop)
             sums = [carry._replace(next=self._product(dot, carry.var)) for dot, carry in zip(dots, sums, strict=True)]
-        self.body.append(For("first_k", counter, start, end, position(self.steps[first]), tuple(body), tuple(sums)))
+        loop = For("first_k", counter, start, end, position(self.steps[first]), tuple(body), tuple(sums))
+        groups = self.nest.batch.extent  # which share the axis out, if the dot has bounds
+        self.body.append(loop._replace(likely=(1 / groups, 0)) if first.args[2:] and type(groups) is int else loop)
         return [carry.result for carry in sums]
 
     # Reductions
@@ -190,5 +214,6 @@ class ProductBuilder(RowBuilder):
         with self.nested() as body:
             nexts = super().update(reduction, [carry.var for carry in carries], cols, turn, backwards)
         carries = [carry._replace(next=new) for carry, new in zip(carries, nexts, strict=True)]
-        self.body.append(If(self.any_lane((place >= 0) & (place < self.part.col_block)), (*body,), (), (*carries,)))
+        is_here = self.any_lane((place >= 0) & (place < self.tiling.col_block))
+        self.body.append(If(is_here, tuple(body), carries=tuple(carries), is_rare=True))
         return [carry.result for carry in carries]

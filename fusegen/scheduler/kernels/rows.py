@@ -14,7 +14,7 @@ from fusegen.ir.kernel.statements import Barrier, Carry, Fetch, For, If, Kernel,
 from fusegen.ir.kernel.values import count_of, fill, fold, lane, position, relabel, spread
 from fusegen.ir.row_passes import passes_before, picked_column
 from fusegen.scheduler.kernels.tiles import EDGE, Columns, TileBuilder
-from fusegen.scheduler.plans import Held, Launch, Layout, Looped, Part, Pointwise
+from fusegen.scheduler.plans import Launch, Layout, Part, Tiling
 from fusegen.scheduler.weights.packing import unpacking_loads
 
 
@@ -26,6 +26,11 @@ def _flushing_subnormals(values: State, beneath: State) -> State:
         return apply("quick_exp2", old.args[0] * (1 / math.log(2))) if is_exp else None
 
     return rewrite(values, cheaper, known={value: value for value in beneath})
+
+
+def threads_span_rows(tiling: Tiling) -> bool:
+    """True if a tile is so wide that each thread has all of its rows."""
+    return type(tiling.col_block) is int and tiling.col_block >= 8 * 32 * tiling.warps
 
 
 class RowBuilder(TileBuilder):
@@ -54,7 +59,7 @@ class RowBuilder(TileBuilder):
         row_program = self.find_tile()
         if self.nest.row_span is not None:
             return self._sum_over_rows(row_program)
-        self.hold_rows(row_program * position(self.part.row_block))
+        self.hold_rows(row_program * position(self.tiling.row_block))
         with self._guarded(None) if self.nest.combines else contextlib.nullcontext():
             return self.each_pass()
 
@@ -72,13 +77,12 @@ class RowBuilder(TileBuilder):
             stores = [store for store in wide if (last if self.launch.in_place else self.passes[store]) == number]
             due = [reduction for reduction in reductions if self.passes[reduction] == number + 1]
             self.hoist([*stores, *due])
-            match self.part.kind:
-                case Pointwise():
-                    self._pointwise_pass(stores)
-                case Held():
-                    self._held_pass(due, stores)
-                case Looped():
-                    self._looped_pass(self._without_picks(due), stores, number, last)
+            if not nest.combines:
+                self._pointwise_pass(stores)
+            elif self.tiling.is_looped:
+                self._looped_pass(self._without_picks(due), stores, number, last)
+            else:
+                self._held_pass(due, stores)
         self._store([store for store in nest.stores if store not in wide], None)
 
     def any_lane(self, condition: Expr) -> Expr:
@@ -98,7 +102,7 @@ class RowBuilder(TileBuilder):
 
     def hoist(self, roots: Sequence[Expr]) -> None:
         """Places what is the same all along a row ahead of the row's blocks."""
-        if isinstance(self.part.kind, Looped) or self.part.peel:
+        if self.tiling.is_looped or self.part.peel:
             cols, others = self.nest.cols, set(self.nest.axes) - {self.nest.cols}
             users = [node for node in walk(roots, self.known) if cols in node.axes or node in roots]
             fixed = dict.fromkeys(source for node in users for source in node.inputs if source.axes <= others)
@@ -126,7 +130,7 @@ class RowBuilder(TileBuilder):
         return store
 
     def _pointwise_pass(self, stores: Sequence[Expr]) -> None:
-        cols = self.columns(self.col_program * position(self.part.col_block))
+        cols = self.columns(self.col_program * position(self.tiling.col_block))
         with self._guarded(cols):
             self._store(stores, cols)
         if self.part.peel:
@@ -154,7 +158,7 @@ class RowBuilder(TileBuilder):
         return self.nest.cols in load.axes and not any(node.op in ("reduce", "scan") for node in walk([load]))
 
     def _turns(self) -> Expr:
-        nest, block = self.nest, self.part.col_block
+        nest, block = self.nest, self.tiling.col_block
         turns = count_of(nest.col_span or nest.cols.extent, block)
         if self.ends_early():
             return self.named("turns", apply("minimum", turns, nest.cols.extent // block - self.col_program * turns))
@@ -169,7 +173,7 @@ class RowBuilder(TileBuilder):
         }
         # A later pass starts where the one before it ended, whose data are the likeliest to be in the cache.
         backwards = number % 2 == 1 and not scans
-        first = (turns - 1 - position(turn) if backwards else position(turn)) * position(self.part.col_block)
+        first = (turns - 1 - position(turn) if backwards else position(turn)) * position(self.tiling.col_block)
         first = first if nest.col_span is None else self.col_program * position(nest.col_span) + first
         with self.nested() as body:
             cols, nexts = self.columns(first, is_reread=number != last if last else None), dict[Expr, State]()
@@ -195,11 +199,10 @@ class RowBuilder(TileBuilder):
         """Holds the columns' axis outside their loop, for values that are carried in each lane."""
         with self.nested():
             (axis,) = TileBuilder.columns(self, position(0)).axes
-        return (self.hold(Tile("col", axis, position(0), self.part.col_block)),)
+        return (self.hold(Tile("col", axis, position(0), self.tiling.col_block)),)
 
     def tuned(self, loop: For) -> For:
-        assert isinstance(self.part.kind, Looped)
-        return loop._replace(stages=self.part.stages if self.part.stages != 1 else None, unroll=self.part.kind.unroll)
+        return loop._replace(stages=self.tiling.stages if self.tiling.stages != 1 else None, unroll=self.tiling.unroll)
 
     # Reductions
 
@@ -302,22 +305,21 @@ class RowBuilder(TileBuilder):
         """Goes on from the earlier blocks' state, and gives that after this block."""
         result = [self.let(part, "running") for part in COMBINERS[scan.data].merge(earlier, self._scanned(scan, cols))]
         cols.known.update({pick(scan, number): part for number, part in enumerate(result)})
-        is_last = lane(*cols.axes).eq(self.part.col_block - 1)
+        is_last = lane(*cols.axes).eq(self.tiling.col_block - 1)
         return [self.let(fold("sum", where(is_last, part, 0), *cols.axes), "last") for part in result]
 
     # Sums over rows, beside the work on each row
 
     def _sum_over_rows(self, group: Expr) -> None:
-        nest, part, start, span = self.nest, self.part, self.counter(), position(self.nest.row_span)
+        nest, start, span = self.nest, self.counter(), position(self.nest.row_span)
         self.body.append(Tile("group", nest.row_groups, group := self.named("group", group)))
         first = self.named("first_row", group * span)
         stop = self.named("stop_row", apply("minimum", first + span, position(nest.rows.extent)))
-        is_looped, stores = isinstance(part.kind, Looped), [s for s in nest.stores if self._sums_rows(s.args[0])]
+        is_looped, stores = self.tiling.is_looped, [s for s in nest.stores if self._sums_rows(s.args[0])]
         if self.rows:  # for the sums that are carried in each lane
-            self.hold(Tile("row", nest.rows, position(0), part.row_block))
+            self.hold(Tile("row", nest.rows, position(0), self.tiling.row_block))
         blocks = [] if is_looped else self.whole_row()
-        # A thread that has all of a tile's rows adds them up without the others.
-        rows = () if type(part.col_block) is int and part.col_block >= 8 * 32 * part.warps else self.rows
+        rows = () if threads_span_rows(self.tiling) else self.rows  # such a thread adds them up without the others
         for store in stores:
             zero = const(0, store.args[0].dtype)
             self.sums |= {(store, cols.axes): self.carry("running_sum", zero, (*rows, *cols.axes)) for cols in blocks}
@@ -326,8 +328,10 @@ class RowBuilder(TileBuilder):
             self.is_later_row = self.named("rows_done", position(start) - first) > 0 if is_looped else None
             self.each_pass()
             self.body += [Barrier()] * is_looped  # the next row adds to what this one stored
-        stages, carries = part.stages if part.stages != 1 else None, tuple(self.sums.values())
-        self.body.append(For("row_start", start, first, stop, position(part.row_block), tuple(body), carries, stages))
+        stages, carries = self.tiling.stages if self.tiling.stages != 1 else None, tuple(self.sums.values())
+        self.body.append(
+            For("row_start", start, first, stop, position(self.tiling.row_block), tuple(body), carries, stages)
+        )
         for cols in blocks:
             for store in stores:
                 cols.known[store.args[0]] = fold("sum", self.sums[store, cols.axes].result, *rows)

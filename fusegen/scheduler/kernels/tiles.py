@@ -7,15 +7,17 @@ from typing import NamedTuple
 
 import torch
 
-from fusegen.ir.expr import Expr, apply, rewrite, var, where
+from fusegen.ir.combiners import COMBINERS, PRIMITIVE
+from fusegen.ir.expr import Expr, apply, combine, rewrite, value_of, var, where
 from fusegen.ir.index import Axis, Index, index_of
 from fusegen.ir.kernel.statements import GRID, PROGRAM, PROGRAM_Y, UNBOUNDED, Let, Statement, Tile
 from fusegen.ir.kernel.values import count_of, narrow, position, quotient, tile
 from fusegen.ir.sizes import Size, canon, divides
-from fusegen.scheduler.plans import ROW, Held, Launch, Layout, Part
+from fusegen.scheduler.plans import ROW, Launch, Layout, Nest, Part
 
 LANE, EDGE, SEGMENTS = 2, 3, 4  # the ids of the axes that stand in for the columns of a row that is peeled or divided
 COUNTERS = 3000  # and of the first loop's counter
+VECTOR_BYTES = 16  # of a GPU's widest access
 
 
 class Columns(NamedTuple):
@@ -27,16 +29,51 @@ class Columns(NamedTuple):
     first: Expr
 
 
+def _in_primitives(nest: Nest) -> Nest:
+    """Expands compound reductions into sums and maxima. On a held row, the extra passes load nothing."""
+
+    def fold(combiner: str, element: Expr) -> Expr:
+        if combiner == "sum" and element.is_const(1):
+            return value_of(nest.cols.extent).to(element.dtype)
+        return combine("reduce", combiner, [element], [nest.cols])[0]
+
+    def expand(node: Expr) -> Expr | None:
+        whole = node.args[0] if node.op == "pick" else None
+        if whole is None or whole.op != "reduce" or whole.data in PRIMITIVE:
+            return None
+        return COMBINERS[whole.data].collapse(whole.args, fold)[node.data]
+
+    return nest.rewritten(expand) if nest.combines else nest
+
+
+def vector_limit(part: Part) -> int | None:
+    """Triton spaces a warp's lanes by a store's alignment, even if its mask then allows only narrower vectors."""
+    nest, cols = part.nest, part.nest.cols.extent
+    if part.peel or type(cols) is not int or part.tiling.segments > 1:
+        return nest.vector_limit
+    width = cols & -cols
+    for store in nest.stores:
+        start = store.indices[0] - index_of(nest.cols)
+        is_aligned = all(divides(2 * width, size) for size in (start.const, *(step for _, step in start.terms)))
+        is_narrowed = cols > width > 0 and width * store.dtype.itemsize < VECTOR_BYTES
+        if is_narrowed and is_aligned and nest.cols not in start.axes:
+            return min(width, nest.vector_limit or width)
+    return nest.vector_limit
+
+
 class TileBuilder:
     def __init__(self, part: Part, launch: Launch) -> None:
-        self.part, self.nest, self.launch, self.body = part, part.nest, launch, list[Statement]()
+        self.part, self.tiling, self.launch, self.body = part, part.tiling, launch, list[Statement]()
+        self.nest = part.nest if part.tiling.is_looped else _in_primitives(part.nest)
         self.numbers, self.order = itertools.count(), dict[Axis, None]()
         self.known: dict[Expr, Expr] = {}  # what the nest's reductions have come to
-        self.segments = part.kind.segments if isinstance(part.kind, Held) else 1
+        self.segments, self.vector = part.tiling.segments, vector_limit(part)
         self.col_program = position(0)
         rows = self.nest.rows
-        self.rows: tuple[Axis, ...] = (rows,) if rows.extent != 1 and part.row_block != 1 else ()  # if they are held
-        if part.multiply:
+        self.rows: tuple[Axis, ...] = (
+            (rows,) if rows.extent != 1 and self.tiling.row_block != 1 else ()
+        )  # if they are held
+        if self.nest.dots:
             self.rows = (held_rows(rows),)
 
     # Statements
@@ -80,7 +117,7 @@ class TileBuilder:
         nest, programs = self.nest, self.part.col_programs
         if type(programs) is int:
             return position(programs)
-        count = count_of(nest.cols.extent, nest.col_span or self.part.col_block)
+        count = count_of(nest.cols.extent, nest.col_span or self.tiling.col_block)
         return apply("maximum", count, 2) if nest.col_span else count
 
     def fix_col_program(self, number: Expr) -> None:
@@ -96,14 +133,14 @@ class TileBuilder:
             return row_program if nest.rows.extent != 1 else position(0)
         # Programs that follow each other touch memory that lies side by side.
         is_across = nest.layout is Layout.ACROSS
-        count = count_of(nest.rows.extent, nest.row_span or self.part.row_block) if is_across else self.col_programs()
+        count = count_of(nest.rows.extent, nest.row_span or self.tiling.row_block) if is_across else self.col_programs()
         count = self.named("tiles", count)
         fast, slow = apply("int_rem", program, count), quotient(program, count)
         self.fix_col_program(slow if is_across else fast)
         return fast if is_across else slow
 
     def hold_rows(self, first: Expr, stop: Expr | None = None) -> None:
-        rows, block = self.nest.rows, self.part.row_block
+        rows, block = self.nest.rows, self.tiling.row_block
         if not self.rows:
             self.body += [Tile("row", rows, first)] * (rows.extent != 1)
             return
@@ -123,7 +160,7 @@ class TileBuilder:
 
     def _is_whole(self, first: Expr) -> bool:
         """True if the block of columns that starts there cannot overhang the row."""
-        nest, block = self.nest, self.part.col_block
+        nest, block = self.nest, self.tiling.col_block
         if nest.col_span is not None and not self.ends_early():
             return bool(canon(nest.col_span * nest.col_chunks.extent) == nest.cols.extent)
         return divides(block, nest.cols.extent) or (self.segments > 1 and first.data + block <= nest.cols.extent)
@@ -133,17 +170,17 @@ class TileBuilder:
         if nest.cols.extent == 1:
             return Columns((), index_of(nest.cols), {}, first)
         axis = Axis(SEGMENTS + segment if segment else LANE if part.peel else nest.cols.id, nest.cols.extent)
-        block = tile("lane" if part.peel else "col", axis, part.col_block, first)
-        block = block._replace(vector=part.vector_limit, is_reread=is_reread)
+        block = tile("lane" if part.peel else "col", axis, self.tiling.col_block, first)
+        block = block._replace(vector=self.vector, is_reread=is_reread)
         if part.peel:
             return Columns((self.hold(block._replace(stop=self.width)),), self.head + index_of(axis), {}, first)
         stop = None if self._is_whole(first) else position(nest.cols.extent)
-        is_aligned = nest.col_span is None and type(part.col_block) is int
+        is_aligned = nest.col_span is None and type(self.tiling.col_block) is int
         return Columns((self.hold(block._replace(stop=stop, is_aligned=is_aligned)),), index_of(axis), {}, first)
 
     def whole_row(self) -> list[Columns]:
         """The blocks of a row that is held."""
-        return [self.columns(position(n and n * self.part.col_block), n) for n in range(self.segments)]
+        return [self.columns(position(n and n * self.tiling.col_block), n) for n in range(self.segments)]
 
     def edges(self) -> Columns:
         """The few columns on either side of a peeled row's whole vectors."""
@@ -152,7 +189,7 @@ class TileBuilder:
         stop = position(axis.extent)
         stop = stop if self.nest.col_span is None else where(self.col_program.eq(0), stop, 0)
         size: Size = 2 * self.part.peel.width
-        self.hold(Tile("edge", axis, first, size, stop, gap, vector=self.part.vector_limit))
+        self.hold(Tile("edge", axis, first, size, stop, gap, vector=self.vector))
         return Columns((axis,), index_of(axis), {}, first)
 
     def ends_early(self) -> bool:

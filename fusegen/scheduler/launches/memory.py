@@ -59,8 +59,8 @@ def _reuses(launch: Launch, dying: set[Buffer], writers: Counter[Buffer]) -> dic
 
 def _may_race(part: Part) -> bool:
     """Whether an in-place kernel needs a barrier: one thread may load an element that another overwrites."""
-    nest, elements = part.nest, part.row_block * part.col_block
-    if part.warps != 1 and type(elements) is int and elements < part.warps * WIDEST_WARP:
+    nest, elements = part.nest, part.tiling.row_block * part.tiling.col_block
+    if part.tiling.warps != 1 and type(elements) is int and elements < part.tiling.warps * WIDEST_WARP:
         return True
     for store in nest.stores:
         loads = [load for load in nest.loads if load.buffer.storage is store.buffer.storage]

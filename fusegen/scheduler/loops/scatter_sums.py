@@ -31,6 +31,8 @@ from fusegen.ir.index import Axis, Index, Loaded, flatten, index_of, unflatten, 
 from fusegen.ir.program import Call, Loop, Operation
 from fusegen.ir.sizes import Hints, Size, ceil_quotient, next_power_of_2
 from fusegen.scheduler.cost.counts import buffer_bytes, traffic
+from fusegen.scheduler.cost.model import microseconds
+from fusegen.scheduler.cost.untiled import spread_out
 from fusegen.scheduler.plans import Context, Schedule
 from fusegen.scheduler.target import Gpu, Target
 
@@ -78,12 +80,10 @@ class _Scatter:
         gpu, hints = self.gpu, self.hints
         moved = hints(volume(self.loop.axes)) * self.update.dtype.itemsize
         hottest = hints(volume(self.summed)) / (1 + math.log(hints(self.row.extent)))  # by Zipf's law
-        cycles = (
-            atomics * moved / (gpu.atomic_bytes_per_cycle * gpu.processors) + collisions * hottest * gpu.atomic_cycles
-        )
-        busy = max(cycles / gpu.cycles_per_microsecond, traffic(self.loop, hints) / gpu.bytes_per_microsecond)
+        events = {"bytes": traffic(self.loop, hints), "atomic_bytes": atomics * moved}
+        usage = spread_out(events, {"launches": launches, "scanned_bytes": extra_bytes}, gpu)
         return (
-            busy + launches * gpu.launch_cycles / gpu.cycles_per_microsecond + extra_bytes / gpu.bytes_per_microsecond
+            float(microseconds(usage, gpu)[0]) + collisions * hottest * gpu.atomic_cycles / gpu.cycles_per_microsecond
         )
 
 

@@ -9,7 +9,7 @@ from fusegen.ir.combiners import COMBINERS
 from fusegen.ir.expr import FALSE, TRUE, Expr, apply, combine, rebuild, rewrite, value_of, walk, where
 from fusegen.ir.index import Axis, Div, Index, index_of
 from fusegen.ir.sizes import Hints, ceil_quotient, next_power_of_2
-from fusegen.scheduler.plans import COL, ROW, Held, Layout, Looped, Nest, Part, Pointwise
+from fusegen.scheduler.plans import COL, ROW, Layout, Nest, Part, Tiling
 from fusegen.scheduler.target import Cpu
 
 TOO_SHORT = 6  # for vectors to run along, if the other axis is longer
@@ -92,9 +92,9 @@ def _pointwise(nest: Nest, hints: Hints, target: Cpu) -> Part:
     cols = max(hints(nest.cols.extent), 1)
     if nest.layout is Layout.TRANSPOSED:
         side = next_power_of_2(int(target.tile**0.5))
-        return Part(nest, side // 2, side * 2, 1, Pointwise())
+        return Part(nest, Tiling(side // 2, side * 2))
     is_whole = type(nest.cols.extent) is int and cols <= 2 * target.tile
-    return Part(nest, max(target.tile // cols, 1), cols if is_whole else target.tile, 1, Pointwise())
+    return Part(nest, Tiling(max(target.tile // cols, 1), cols if is_whole else target.tile))
 
 
 def _combining(nest: Nest, hints: Hints, target: Cpu) -> Part:
@@ -106,7 +106,7 @@ def _combining(nest: Nest, hints: Hints, target: Cpu) -> Part:
         row_block = min(max(share, LEAST_ACROSS), most)
     # A held row keeps costly values from one pass for the next.
     is_held = nest.layout is Layout.ALONG and cols <= target.held
-    return Part(_in_primitives(nest), row_block, target.tile, 1, Held() if is_held else Looped(), unexpanded=nest)
+    return Part(_in_primitives(nest), Tiling(row_block, target.tile, is_looped=not is_held))
 
 
 def _owner(offset: Index, axis: Axis) -> int | None:
@@ -133,9 +133,9 @@ def _kept_apart(part: Part, target: Cpu) -> Part | None:
             continue
         unit = math.lcm(*counts)
         if axis == nest.rows:
-            return replace(part, row_block=unit * max(target.tile // (unit * cols), 1), col_block=cols)
+            return part.resized(row_block=unit * max(target.tile // (unit * cols), 1), col_block=cols)
         unit = math.lcm(unit, LEAST_ACROSS)
-        return replace(part, row_block=rows, col_block=unit * ceil_quotient(cols, unit * target.processors))
+        return part.resized(row_block=rows, col_block=unit * ceil_quotient(cols, unit * target.processors))
     return None
 
 

@@ -1,68 +1,17 @@
 """Tiling for GPUs: takes the cost model's first candidate, and makes it hold for every size that a call may have."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-from fusegen.ir.combiners import COMBINERS, PRIMITIVE
-from fusegen.ir.expr import Expr, combine, value_of
-from fusegen.ir.index import Index, index_of
 from fusegen.ir.sizes import Hints, clamp, if_at_most, known_factor, larger, next_power_of_2, quotient
-from fusegen.scheduler.cost.counts import access_bytes
-from fusegen.scheduler.cost.profile import COLS, ROWS, Profile, profile_of
-from fusegen.scheduler.plans import Candidate, Held, Layout, Nest, Part, Peel, Tiling
+from fusegen.scheduler.plans import Candidate, Nest, Part, Tiling
 from fusegen.scheduler.target import Gpu
-from fusegen.scheduler.tiling.candidates import held_limit, narrowest_row_block, ranked
-from fusegen.scheduler.weights.packing import unpacks
+from fusegen.scheduler.tiling.proposals import peel_of
+from fusegen.scheduler.tiling.ranking import ranked, span_step
+from fusegen.scheduler.tiling.rows import held_limit, narrowest_row_block, row_shape
 
 
-def peel_of(nest: Nest, hints: Hints, gpu: Gpu) -> Peel | None:
-    """How to peel the rows' edges, if an unaligned width or start would keep the largest access from vectorising."""
-    runs = [a for a in (*nest.stores, *nest.loads) if a.indices[0].coefficient(nest.cols) == 1 and not a.mask]
-    if not runs or nest.layout in (Layout.ACROSS, Layout.TRANSPOSED) or nest.row_span or nest.has("scan"):
-        return None
-    if nest.vector_limit == 1 or unpacks(nest):
-        return None
-    widest = max(runs, key=lambda access: access_bytes(access, hints) / access.dtype.itemsize)
-    start: Index = widest.indices[0] - index_of(nest.cols)
-    width = gpu.vector_bytes // min(a.dtype.itemsize for a in runs if a.indices == widest.indices)
-    sizes = (nest.cols.extent, start.const, *(step for _, step in start.terms))
-    if all(hints(size) % width == 0 for size in sizes) or nest.cols in start.axes or start.values:
-        return None
-    return Peel(start, width) if hints(nest.cols.extent) >= 2 * width and not nest.exact_chunks else None
-
-
-def _in_primitives(nest: Nest) -> Nest:
-    """Expands compound reductions into sums and maxima. On a held row, the extra passes load nothing."""
-
-    def fold(combiner: str, element: Expr) -> Expr:
-        if combiner == "sum" and element.is_const(1):
-            return value_of(nest.cols.extent).to(element.dtype)
-        return combine("reduce", combiner, [element], [nest.cols])[0]
-
-    def expand(node: Expr) -> Expr | None:
-        whole = node.args[0] if node.op == "pick" else None
-        if whole is None or whole.op != "reduce" or whole.data in PRIMITIVE:
-            return None
-        return COMBINERS[whole.data].collapse(whole.args, fold)[node.data]
-
-    return nest.rewritten(expand)  # type: ignore[return-value]
-
-
-def part_of(nest: Nest, tiling: Tiling, peel: Peel | None, candidates: Sequence[Candidate] = ()) -> Part:
-    kind, row_block, col_block, warps, stages, is_peeled, _, multiply = tiling
-    return Part(
-        _in_primitives(nest) if isinstance(kind, Held) else nest,
-        *(row_block, col_block, warps, kind, peel if is_peeled else None, stages),
-        unexpanded=nest,
-        candidates=tuple(candidates),
-        multiply=multiply,
-    )
-
-
-def profile_on(gpu: Gpu, nest: Nest, hints: Hints, company: int = 0) -> Profile:
-    """`company` counts the elements of all that is launched with the nest."""
-    copies = next_power_of_2(company // max(hints(nest.rows.extent) * hints(nest.cols.extent), 1))
-    return profile_of(nest, hints, peel_of(nest, hints, gpu), copies)
+def part_of(nest: Nest, tiling: Tiling, hints: Hints, gpu: Gpu, candidates: Sequence[Candidate] = ()) -> Part:
+    return Part(nest, tiling, peel_of(nest, hints, gpu) if tiling.is_peeled else None, candidates=tuple(candidates))
 
 
 def _filling_its_warps(nest: Nest, tiling: Tiling, gpu: Gpu) -> Tiling:
@@ -73,58 +22,58 @@ def _filling_its_warps(nest: Nest, tiling: Tiling, gpu: Gpu) -> Tiling:
     return tiling if type(nest.cols.extent) is int else tiling._replace(col_block=tiling.col_block * growth)
 
 
-def _as_it_was_split(nest: Nest, peel: Peel | None) -> Part:
-    """The tiling for which the span was chosen. The members of a table may have had several spans."""
-    tiling, others = nest.candidates[0].tiling, [c for c in nest.candidates if c.tiling.span]
+def _as_ranked(nest: Nest, hints: Hints, gpu: Gpu) -> Part:
+    """With the tiling for which it was generated or split. The members of a table may have had several spans."""
+    best = nest.candidates[0].tiling
+    others = [c for c in nest.candidates if bool(c.tiling.span) == bool(best.span)]
     if nest.col_span is not None:  # a block must not reach into the next program's columns
         factor = known_factor(nest.col_span)
-        tiling = tiling._replace(col_block=min(tiling.col_block, factor & -factor))
+        best = best._replace(col_block=min(best.col_block, factor & -factor))
         others = [c for c in others if factor % c.tiling.col_block == 0]
-    return part_of(nest, tiling, peel, others)
+    elif nest.multiplies and best.span:
+        others = [c for c in others if span_step(nest, best) % span_step(nest, c.tiling) == 0]
+    return part_of(nest, best, hints, gpu, others)
 
 
-def tile(nest: Nest, hints: Hints, gpu: Gpu, company: int = 0) -> Part:
-    """A plan that is right for every size."""
-    if nest.multiplies:
-        best = nest.candidates[0].tiling
-        return part_of(nest, best, None, [c for c in nest.candidates if c.tiling.span == best.span])
-    peel, is_fixed = peel_of(nest, hints, gpu), type(nest.cols.extent) is int
-    if nest.col_span is not None or (nest.row_span is not None and is_fixed):
-        return _as_it_was_split(nest, peel)
-    profile = profile_on(gpu, nest, hints, company)
-    if nest.combines and not is_fixed:  # a loop is for long rows, however short the example's are
-        profile = profile.with_cols(max(profile.extents[COLS], gpu.schedulers * gpu.warp_size * gpu.vector_bytes))
-    candidates = ranked(profile, gpu, may_hold=is_fixed)
+def _unsplit(nest: Nest) -> dict[str, int]:
+    """Column sums are split by then, and are ranked as they were."""
+    return {} if nest.column_sums else {"span": 0}
+
+
+def tile(nest: Nest, hints: Hints, gpu: Gpu, other_elements: int = 0) -> Part:
+    """A plan that is right for every size. `other_elements` is the size of the nests packed into the same launch."""
+    is_fixed, (rows, cols, *_) = type(nest.cols.extent) is int, row_shape(nest, hints)
+    if nest.multiplies or nest.col_span is not None or (nest.row_span is not None and is_fixed):
+        return _as_ranked(nest, hints, gpu)
+    copies = next_power_of_2(other_elements // (rows * cols))
+    if nest.combines and not is_fixed and not nest.sorts:  # a loop is for long rows, however short the example's are
+        long = max(cols, gpu.schedulers * gpu.warp_size * gpu.vector_bytes)
+        candidates = ranked(nest, hints, gpu, copies, long, is_looped=True)
+    else:
+        candidates = ranked(nest, hints, gpu, copies, **_unsplit(nest))
     tiling = candidates[0].tiling
-    return part_of(nest, tiling if nest.combines else _filling_its_warps(nest, tiling, gpu), peel, candidates)
+    return part_of(nest, tiling if nest.combines else _filling_its_warps(nest, tiling, gpu), hints, gpu, candidates)
 
 
 def held_at_any_length(nest: Nest, hints: Hints, gpu: Gpu) -> tuple[Part, int] | None:
     """For a dynamic length: a plan whose blocks each call picks, and the longest row that it is for."""
-    profile, peel = profile_on(gpu, nest, hints), peel_of(nest, hints, gpu)
-    limit, length = held_limit(profile, gpu), profile.extents[COLS]
-    if length > limit and profile.passes == 1 and not profile.column_sums:
+    shape = row_shape(nest, hints)
+    limit, length = held_limit(shape, gpu), shape.cols
+    if length > limit and shape.passes == 1 and not shape.column_sums:
         return None
     # The tile and the elements of a thread are those that suit the example, and stay as the length changes.
-    example = profile.with_cols(min(length, limit))
-    if not (candidates := ranked(example, gpu, may_loop=False)):
+    if not (candidates := ranked(nest, hints, gpu, 1, min(length, limit), is_looped=False, segments=1)):
         return None
-    best = candidates[0].tiling
-    if length <= limit and ranked(profile, gpu, may_hold=False)[0].microseconds < candidates[0].microseconds:
+    looped = ranked(nest, hints, gpu, 1, length, is_looped=True) if length <= limit else []
+    if looped and looped[0].microseconds < candidates[0].microseconds:
         limit = max(next_power_of_2(length) // 2, 2)
-    elements, peel = best.row_block * best.col_block, peel if best.is_peeled else None
-    col_block = larger(
-        next_power_of_2(quotient(nest.cols.extent, peel.width) * peel.width if peel else nest.cols.extent), 2
-    )
-    most_rows = max(next_power_of_2(profile.extents[ROWS] // gpu.processors), best.row_block)
-    row_block = (
-        1
-        if nest.rows.extent == 1
-        else clamp(quotient(elements, col_block), narrowest_row_block(profile, gpu), most_rows)
-    )
+    part = part_of(nest, best := candidates[0].tiling, hints, gpu, candidates)
+    elements, width = best.row_block * best.col_block, part.peel.width if part.peel else 1
+    col_block = larger(next_power_of_2(quotient(nest.cols.extent, width) * width if part.peel else nest.cols.extent), 2)
+    least, most = narrowest_row_block(shape, gpu), max(next_power_of_2(shape.rows // gpu.processors), best.row_block)
+    row_block = 1 if nest.rows.extent == 1 else clamp(quotient(elements, col_block), least, most)
     per_warp = max(elements // best.warps, gpu.warp_size * gpu.vector_bytes)
     warps = clamp(quotient(row_block * col_block, per_warp), 1, gpu.max_warps)
     room = gpu.shared_bytes // (best.stages * max(sum(load.dtype.itemsize for load in nest.loads), 1))
     stages = if_at_most(row_block * col_block, room, best.stages, 1) if best.stages > 1 else 1
-    part = part_of(nest, best, peel, candidates)
-    return replace(part, row_block=row_block, col_block=col_block, warps=warps, stages=stages), limit
+    return part.resized(row_block=row_block, col_block=col_block, warps=warps, stages=stages), limit

@@ -7,16 +7,13 @@ from dataclasses import replace
 from fusegen.ir.expr import Expr, node, padded_load, rewrite
 from fusegen.ir.index import Axis, Index, flatten, index_of, unflatten, volume
 from fusegen.ir.program import Loop
-from fusegen.ir.row_passes import pass_count
 from fusegen.ir.sizes import Hints
-from fusegen.scheduler.cost.counts import access_bytes, traffic
-from fusegen.scheduler.cost.model import least_microseconds
+from fusegen.scheduler.cost.counts import access_bytes, least_microseconds, traffic
 from fusegen.scheduler.loops.normal_form import normalize, unit_stride_votes
 from fusegen.scheduler.loops.separable import separated
 from fusegen.scheduler.plans import BATCH, COL, ROW, Context, Layout, Nest, Schedule
 from fusegen.scheduler.target import Gpu, Target
-from fusegen.scheduler.tiling.candidates import estimate, ranked
-from fusegen.scheduler.tiling.gpu import profile_on
+from fusegen.scheduler.tiling.ranking import ranked
 from fusegen.scheduler.weights.packing import unpacking_loads, unpacks
 
 MINORITY = 8  # a second direction gets a tile axis if it has more than this fraction of the first one's bytes
@@ -51,7 +48,7 @@ def _fastest_last(loop: Loop, hints: Hints) -> list[Axis]:
     return _last(loop.axes, _by_votes(loop, hints)[0][0])
 
 
-def _usual_nest(loop: Loop, hints: Hints) -> Nest:
+def usual_nest(loop: Loop, hints: Hints) -> Nest:
     """The columns of a pointwise loop are the one axis along which most bytes are contiguous."""
     if len(loop.axes) <= 1 and not loop.inner:
         return nest_of(loop, (), loop.axes, Layout.FLAT)
@@ -114,23 +111,21 @@ def _padded_by_masks(nest: Nest) -> Nest:
         load = node("load", select.dtype, found[1:], found[0].indices, found[0].data)
         return node("where", select.dtype, tuple(load if arg is found[0] else arg for arg in select.args))
 
-    return nest.rewritten(masked) if any(map(padded_load, nest.nodes)) else nest  # type: ignore[return-value]
+    return nest.rewritten(masked) if any(map(padded_load, nest.nodes)) else nest
 
 
 def _predicted(nest: Nest, hints: Hints, gpu: Gpu) -> float:
-    return ranked(profile_on(gpu, nest, hints), gpu)[0].microseconds
+    return ranked(nest, hints, gpu)[0].microseconds
 
 
 def estimate_loop(loop: Loop, hints: Hints, gpu: Gpu) -> float:
     """Microseconds, for a loop in normal form."""
-    nest = _fastest(loop, hints, gpu) if loop.inner else _usual_nest(loop, hints)
-    may_split = nest.combines and not nest.has("scan") and pass_count(nest.nodes, nest.cols) == 1
-    return estimate(profile_on(gpu, nest, hints), gpu, may_split)
+    return _predicted(_fastest(loop, hints, gpu) if loop.inner else usual_nest(loop, hints), hints, gpu)
 
 
 def _fastest(loop: Loop, hints: Hints, gpu: Gpu) -> Nest:
     """Other axes may join the columns. That lengthens odd rows, and a tile's rows share what only the columns need."""
-    usual = _usual_nest(loop, hints)
+    usual = usual_nest(loop, hints)
     if usual.layout not in (Layout.FLAT, Layout.ROWS):
         return _for_unpacking(usual, gpu) if unpacks(usual) else _for_atomics(usual, gpu)
     row_axes: list[tuple[Axis, ...]] = []
@@ -148,7 +143,7 @@ def _fastest(loop: Loop, hints: Hints, gpu: Gpu) -> Nest:
 
 
 def _for_cpu(loop: Loop, hints: Hints, cpu: Target) -> Nest:
-    usual = _usual_nest(loop, hints)
+    usual = usual_nest(loop, hints)
     if usual.layout is not Layout.ROWS or _is_aligned(usual, hints, cpu):
         return usual
     order = _fastest_last(loop, hints)

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from fusegen.ir.program import Loop, Operation, Origin, Program
-from fusegen.scheduler.plans import Nest
 
+Step = TypeVar("Step", bound=Loop)
 Makers = dict[str, list[Operation]]
 
 
@@ -33,7 +34,7 @@ def _behind(ends: Iterable[Operation], own: set[Origin], makers: Makers, stops: 
     return found
 
 
-def with_own_origins(steps: Sequence[Nest], makers: Makers) -> list[Nest]:
+def with_own_origins(steps: Sequence[Step], makers: Makers) -> list[Step]:
     """The first step computes what leads to the reductions, and the last what follows from them."""
     if len(steps) == 1:
         return list(steps)

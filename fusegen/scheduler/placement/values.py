@@ -1,4 +1,4 @@
-"""The ways in which a product takes in its neighbours. Each puts a value in the place of the loads of its buffer."""
+"""Puts a value in the place of the loads of its buffer."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,13 +8,11 @@ import torch
 
 from fusegen.ir.buffers import dense_buffer
 from fusegen.ir.dtypes import limits
-from fusegen.ir.expr import Expr, combine, divisions_in, load, rewrite, store, substitute, value_of, walk, where
-from fusegen.ir.index import MAX_DIVISIONS, Axis, Loaded, index_of, volume
+from fusegen.ir.expr import Expr, combine, load, rewrite, store, substitute, value_of, walk, where
+from fusegen.ir.index import Axis, Index, Loaded, index_of, volume
 from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Hints, canon
-from fusegen.scheduler.loops.recompute import coords_at
-
-MAX_PROLOGUE_NODES = 64
+from fusegen.scheduler.loops.normal_form import normalize
 
 
 def joined(loops: Sequence[Loop], like: Loop, stores: Sequence[Expr]) -> Loop:
@@ -22,6 +20,17 @@ def joined(loops: Sequence[Loop], like: Loop, stores: Sequence[Expr]) -> Loop:
     origins = dict.fromkeys(o for loop in sorted(loops, key=lambda loop: loop.position) for o in loop.origins)
     position, fences = max(loop.position for loop in loops), max(loop.fences for loop in loops)
     return Loop(like.outer, like.inner, tuple(stores), tuple(origins), position, fences)
+
+
+def coords_at(store: Expr, offset: Index, hints: Hints) -> dict[Axis, Index] | None:
+    """The point of its loop at which a store that fills a dense buffer writes the given offset."""
+    place, coords, stride = store.indices[0], {}, 1
+    for axis, step in sorted(place.terms, key=lambda term: hints(term[1])):
+        if not isinstance(axis, Axis) or step != stride:
+            return None
+        stride = canon(step * axis.extent)
+        coords[axis] = offset // step if stride == store.buffer.span else offset // step % axis.extent
+    return coords if stride == store.buffer.span and place.const == 0 else None
 
 
 def stored_values(source: Expr, loads: Sequence[Expr], hints: Hints) -> dict[Expr, Expr] | None:
@@ -98,14 +107,51 @@ def with_epilogue(
     return joined([product, reader], reader, rewrite(stores, known=values)), [loop for _, loop in handed]
 
 
-def with_prologue(source: Expr, writer: Loop, product: Loop, hints: Hints) -> Loop | None:
-    """The product with operands that compute what the writer's store would have left in memory."""
-    nodes = walk(source.args)
-    if len(nodes) > MAX_PROLOGUE_NODES or any(node.op in ("reduce", "scan", "dot") for node in nodes):
+def _reduces_rows(loop: Loop) -> bool:
+    combining = [node for node in loop.nodes if node.op in ("reduce", "scan")]
+    is_plain = len(loop.inner) == 1 and type(loop.inner[0].extent) is int and not loop.dots
+    return is_plain and all(node.op == "reduce" and node.combined_axes == set(loop.inner) for node in combining)
+
+
+def _on_shared_axis(
+    writer: Loop, stores: Sequence[Expr], reader: Loop, hints: Hints
+) -> tuple[Sequence[Expr], Loop] | None:
+    """The stores and the reader, with one inner axis for the reductions of both.
+
+    A pointwise reader gains that axis, if it reads each row's result once. Any other has it already, and then the
+    writer's only row is repeated beside each of its own.
+    """
+    if not _reduces_rows(writer) or reader.dots:
         return None
-    loads = [each for each in product.loads if each.buffer is source.buffer]
-    if source.mask or source.data[1] or any(each.axes <= set(product.axes) for each in loads):
+    (old,), loads = writer.inner, [load for load in reader.loads if load.buffer in writer.writes]
+    if reader.inner:
+        is_as_long = _reduces_rows(reader) and reader.inner[0].extent == old.extent
+        moved = rewrite(stores, axes={old: index_of(reader.inner[0])}) if is_as_long else ()
+        written = {(store.buffer, store.indices[0]) for store in moved}
+        is_alike = all((load.buffer, load.indices[0]) in written and not load.mask for load in loads)
+        return (moved, reader) if moved and is_alike and volume(writer.outer) == 1 and reader.outer else None
+    is_plain = all(load.axes == set(reader.axes) and not (load.mask or load.indices[0].values) for load in loads)
+    if stores[1:] or old in stores[0].axes or not (writer.outer and loads and is_plain and covers(loads, hints)):
         return None
-    if (values := stored_values(source, loads, hints)) is None or divisions_in(walk(values.values())) > MAX_DIVISIONS:
+    inner = Axis(max(axis.id for axis in (*reader.axes, *writer.axes)) + 1, old.extent)
+    return rewrite(stores, axes={old: index_of(inner)}), replace(reader, inner=(inner,))
+
+
+def placed(writer: Loop, stores: Sequence[Expr], reader: Loop, hints: Hints) -> Loop | None:
+    """The reader, computing what those of the writer's stores would have left in memory."""
+    combines = any(node.op in ("reduce", "scan") for node in walk(stores))
+    shared = _on_shared_axis(writer, stores, reader, hints) if combines else (stores, reader)
+    if not shared or any(each.mask or each.data[1] for each in stores):
         return None
-    return joined([writer, product], product, rewrite(product.stores, known=values))
+    (stores, reader), known, everywhere = shared, dict[Expr, Expr](), set(reader.axes)
+    for source in stores:
+        loads = [load for load in reader.loads if load.buffer is source.buffer]
+        # Outside a dot's operands, a value that is broadcast or masked is better stored.
+        is_once = all(not load.axes <= everywhere or (load.axes == everywhere and not load.mask) for load in loads)
+        if not (is_once or combines) or (values := stored_values(source, loads, hints)) is None:
+            return None
+        known |= values
+    loop = joined([writer, reader], reader, rewrite(reader.stores, known=known))
+    if any(buffer is source.buffer for read in loop.reads for buffer in read.aliases for source in stores):
+        return None
+    return loop if loop.dots else normalize(loop, hints)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from fusegen.ir.buffers import Buffer
-from fusegen.ir.program import Call, Operation
+from fusegen.ir.program import Call, Loop, Operation
 from fusegen.scheduler.loops.dependencies import users_of
 
 
@@ -51,16 +51,17 @@ class Order:
             return None
         return wanted if earliest < wanted < latest else (max(earliest, latest - 1) + latest) / 2
 
-    def remove(self, operation: Operation) -> None:
-        del self.rank[operation]
-        for buffer in operation.writes:
-            self.writers[buffer].remove(operation)
-        for buffer in dict.fromkeys(_with_aliases(operation.reads)):
-            self.readers[buffer].remove(operation)
+    def replace(self, old: Sequence[Operation], new: dict[Loop, Fraction]) -> None:
+        for operation in old:
+            del self.rank[operation]
+            for users in self._users(operation):
+                users.remove(operation)
+        for operation, rank in new.items():
+            self.rank[operation] = rank
+            for users in self._users(operation):
+                users.append(operation)
 
-    def add(self, operation: Operation, rank: Fraction) -> None:
-        self.rank[operation] = rank
-        for buffer in operation.writes:
-            self.writers[buffer].append(operation)
-        for buffer in dict.fromkeys(_with_aliases(operation.reads)):
-            self.readers[buffer].append(operation)
+    def _users(self, operation: Operation) -> list[list[Operation]]:
+        """The lists that it belongs in."""
+        reads = dict.fromkeys(_with_aliases(operation.reads))
+        return [*(self.writers[buffer] for buffer in operation.writes), *(self.readers[buffer] for buffer in reads)]

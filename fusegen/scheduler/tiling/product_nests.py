@@ -8,12 +8,11 @@ from fusegen.ir.index import Axis
 from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Hints
 from fusegen.scheduler.cost.counts import access_bytes
-from fusegen.scheduler.cost.product_profile import product_profile
 from fusegen.scheduler.loops.normal_form import normalize
 from fusegen.scheduler.plans import Layout, Nest
-from fusegen.scheduler.products.tilings import ranked_products
 from fusegen.scheduler.target import Gpu
 from fusegen.scheduler.tiling.nests import nest_of
+from fusegen.scheduler.tiling.ranking import ranked
 from fusegen.scheduler.weights.packing import unpacked
 
 Axes = frozenset[Axis]
@@ -82,5 +81,5 @@ def product_nests(loop: Loop, hints: Hints) -> list[Nest]:
 
 def fastest(nests: Iterable[Nest], hints: Hints, gpu: Gpu) -> Nest | None:
     """With its candidates."""
-    timed = (replace(nest, candidates=tuple(ranked_products(product_profile(nest, hints), gpu))) for nest in nests)
+    timed = (replace(nest, candidates=tuple(ranked(nest, hints, gpu))) for nest in nests)
     return min((nest for nest in timed if nest.candidates), key=lambda n: n.candidates[0].microseconds, default=None)

@@ -1,0 +1,161 @@
+"""The programs whose nests are timed: the benchmarks' workloads, and products and attention at drawn shapes."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+
+from benchmarks.workload import Setup, Workload
+from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads.decode import skinny
+from benchmarks.workloads.drawn import Draw
+
+GROUPS = ("pointwise", "reduction", "reported", "matmul", "product", "attention", "decode", "token")
+MODELS = ("bert_infer_batch1", "vit_train")
+DRAWN = (
+    (7001, 1),
+    (7002, 1),
+    (7003, 1),
+    (7006, 1),
+    (7007, 1),
+    (7004, 8),
+    (7005, 128),
+)  # seeds, each with what it divides the sizes by
+
+
+@dataclass(frozen=True)
+class Unfilled(Setup):
+    """Nothing runs, so the large tensors need no values."""
+
+    def randn(self, *shape, dtype=torch.bfloat16, grad=False):
+        return torch.empty(shape, dtype=dtype, requires_grad=grad)
+
+
+def product(draw):
+    m = n = k = 2**20
+    while not 2**22 < m * n * k < 2**37 or m * max(n, k) > 2**27:
+        m, n, k = (max(draw.size(*limits) // 16 * 16, 16) for limits in ((16, 65536), (16, 16384), (16, 16384)))
+    k += draw.choice([0] * 9 + [3])
+    dtype = draw.choice([torch.bfloat16] * 6 + [torch.float32, torch.int8, torch.float8_e4m3fn])
+    x, w = (torch.empty(size, k // 16 * 16 if dtype.itemsize == 1 else k, dtype=dtype) for size in (m, n))
+    if dtype.itemsize == 1:
+        one = torch.ones(())
+        scaled = functools.partial(torch._scaled_mm, scale_a=one, scale_b=one, out_dtype=torch.bfloat16)
+        return Workload(lambda x, w: (torch._int_mm if dtype is torch.int8 else scaled)(x, w.t()) * 3, (x, w))
+    x, w = (t if draw.random() < 0.7 else t.t().contiguous().t() for t in (x, w))
+    bias, other, second = (torch.empty(shape, dtype=dtype) for shape in (n, (m, n), w.shape))
+    fn = draw.choice(
+        [
+            lambda x, w: x @ w.t(),
+            lambda x, w: F.linear(x, w, bias).relu(),
+            lambda x, w: F.gelu(F.linear(x, w, bias)),
+            lambda x, w: x @ w.t() + other,
+            lambda x, w: (x @ w.t()) * other.sigmoid(),
+            lambda x, w: F.silu(x @ w.t()) * (x @ second.t()),
+            lambda x, w: F.silu(x) @ w.t(),
+            lambda x, w: (x @ w.t()).float().logsumexp(1),
+            lambda x, w: (x @ w.t()).argmax(1),
+            lambda x, w: F.layer_norm(x @ w.t(), (n,)),
+        ]
+    )
+    return Workload(fn, (x, w))
+
+
+def grouped(draw):
+    """With its gradients, in which the groups divide the inner axis."""
+    count, tokens = draw.choice([8, 16, 64]), draw.size(4096, 65536) // 16 * 16
+    width, hidden = (draw.size(256, 2048) // 64 * 64 for _ in range(2))
+    x, w = (
+        torch.empty(shape, dtype=torch.bfloat16, requires_grad=True)
+        for shape in ((tokens, width), (count, hidden, width))
+    )
+    ends = torch.arange(1, count + 1, dtype=torch.int32) * (tokens // count)
+    return Workload(lambda x, w, ends: torch._grouped_mm(x, w.mT, ends), (x, w, ends), train=True)
+
+
+def tf32_product(draw):
+    m, n, k = (draw.size(256, 8192) // 16 * 16 for _ in range(3))
+    x, w = (torch.empty(size, k) if draw.random() < 0.5 else torch.empty(k, size).t() for size in (m, n))
+    return Workload(lambda x, w: (x @ w.t()).relu(), (x, w))
+
+
+def odd_product(draw):
+    """Its rows are not aligned, which the library takes far longer for."""
+    m, n, k = draw.size(256, 16384), draw.size(256, 8192) | 1, draw.size(64, 4096) | draw.choice([0, 1])
+    return Workload(
+        lambda x, w: (x @ w.t()).relu(), tuple(torch.empty(size, k, dtype=torch.bfloat16) for size in (m, n))
+    )
+
+
+def feed_forward(draw):
+    """A transformer's layer with its gradients, whose epilogues gain little or nothing."""
+    tokens, width = draw.size(2048, 16384) // 64 * 64, draw.choice([512, 768, 1024, 2048])
+    act, shapes = (
+        draw.choice([F.gelu, F.silu, F.relu]),
+        ((tokens, width), (4 * width, width), (4 * width,), (width, 4 * width)),
+    )
+    args = tuple(torch.empty(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes)
+    return Workload(lambda x, up, bias, down: x + F.linear(act(F.linear(x, up, bias)), down), args, train=True)
+
+
+def attention(draw):
+    width, is_decoding = draw.choice([32, 64, 64, 128, 128]), draw.random() < 0.3
+    length = draw.size(512, 16384) if is_decoding else draw.size(128, 4096)
+    batch = max(draw.size(1, 32) if is_decoding else draw.size(2**10, 2**14) // length, 1)
+    dtype, train = draw.choice([torch.bfloat16] * 7 + [torch.float32]), not is_decoding and draw.random() < 0.5
+    shapes = [(16, 1), (4, length), (4, length)] if is_decoding else [(8, length)] * 3
+    args = tuple(torch.empty(batch, *shape, width, dtype=dtype, requires_grad=train) for shape in shapes)
+    bias = torch.empty(8, length, length, dtype=dtype) if not is_decoding and length <= 1024 else None
+    is_causal = not is_decoding and bias is None and draw.random() < 0.7
+    fn = functools.partial(F.scaled_dot_product_attention, attn_mask=bias, is_causal=is_causal, enable_gqa=is_decoding)
+    return Workload(lambda q, k, v: fn(q, k, v), args, train=train)
+
+
+def vector_product(draw):
+    """As in decoding."""
+    x, w = draw.randn(1, width := draw.size(512, 8192) // 64 * 64), draw.randn(draw.size(512, 32768), width)
+    return Workload(lambda x, w: F.silu((F.rms_norm(x, (width,)).float() * w).sum(1)), (x, w))
+
+
+def quantised(draw):
+    workload = skinny(
+        draw.on, draw.choice([1, 1, 4, 16, 16, 32]), draw.size(2048, 16384) // 64 * 64, draw.choice([4, 4, 8])
+    )
+    return replace(workload, args=(workload.args[0], *(layers[:1] for layers in workload.args[1:])))
+
+
+def depthwise(draw):
+    side, channels = draw.size(14, 112), draw.size(32, 512) // 16 * 16
+    x = draw.main(channels, side, side).contiguous(memory_format=torch.channels_last).requires_grad_()
+    args = x, draw.randn(channels, 1, 3, 3, grad=True), draw.randn(channels, grad=True)
+    return Workload(lambda *args: F.silu(F.conv2d(*args, padding=1, groups=channels)), args, train=True)
+
+
+def long_rows(draw):
+    x = draw.main(draw.size(2**14, 2**20))
+    norm = functools.partial(F.layer_norm, normalized_shape=x.shape[1:])
+    return Workload(
+        draw.choice([lambda x: x.softmax(1), lambda x: x / x.norm(dim=1, keepdim=True), lambda x: norm(x)]), (x,)
+    )
+
+
+def sorted_rows(draw):
+    x = draw.randn(math.ceil(2**23 / (width := draw.size(16, 4096))), width)
+    return Workload(lambda x: x.sort().values, (x,))
+
+
+def programs():
+    """Each with its name, a function that builds it, and whether its products and its attention are all generated."""
+    for name, entry in WORKLOADS.items():
+        if (entry.group in GROUPS and name != "llama_decode_16") or name in MODELS:  # whose prefill takes a CPU minutes
+            yield name, functools.partial(entry.build, Unfilled("cpu")), False
+        for seed, shrink in DRAWN * (entry.group == "drawn"):
+            yield f"{name}_{seed}", functools.partial(entry.build, Unfilled("cpu", shrink=shrink, seed=seed)), False
+    counts = {product: 80, grouped: 8, tf32_product: 10, odd_product: 6, feed_forward: 4, attention: 28}
+    for family, count in (
+        counts | {vector_product: 8, quantised: 12, depthwise: 4, long_rows: 10, sorted_rows: 4}
+    ).items():
+        for name in (f"{family.__name__}_{number}" for number in range(count)):
+            yield name, functools.partial(family, Draw(name, Unfilled("cpu"))), True

@@ -1,0 +1,89 @@
+"""Events for work that has no kernel to count from: a library's product, or a loop at the best that it could do."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
+
+from fusegen.ir.expr import Expr
+from fusegen.ir.index import volume
+from fusegen.ir.ops import cost_of
+from fusegen.ir.program import Loop
+from fusegen.ir.sizes import Hints
+from fusegen.scheduler.cost.accesses import alignment_of
+from fusegen.scheduler.cost.counts import access_bytes, instructions, is_plain_product, kind_of, traffic
+from fusegen.scheduler.cost.model import Usage, microseconds
+from fusegen.scheduler.kernels.products import is_bounded
+from fusegen.scheduler.plans import Nest
+from fusegen.scheduler.target import GROUP_ROWS, Gpu, Target
+
+LIBRARY_WHOLE_LENGTH = 4096  # if the card would idle, it splits an inner axis that is longer
+
+
+def spread_out(events: Mapping[str, float], launches: Mapping[str, float], gpu: Gpu) -> Usage:
+    """Of a kernel that shares these events out evenly, with a program on each processor and no waits."""
+    usage = Usage(np.array([gpu.processors]), gpu.schedulers)
+    return usage.add({name: count / gpu.processors for name, count in events.items()}, is_pipelined=1).add(
+        {"loops": 1, **launches}
+    )
+
+
+def _products(dot: Expr, loop: Loop, hints: Hints) -> float:
+    """Multiply-adds. The batch of a dot with bounds shares its inner axis out."""
+    batch = volume(frozenset().union(*(bound.axes for bound in dot.args[2:])))
+    return hints(volume(loop.axes)) * hints(volume(dot.combined_axes)) / max(hints(batch), 1)
+
+
+def least_microseconds_of(loop: Loop, hints: Hints, gpu: Target) -> float:
+    """No tiling is predicted to take less."""
+    everywhere = {axis for axis in loop.axes if axis.extent != 1}
+    if not isinstance(gpu, Gpu):  # a CPU is known only by its peak rates
+        work = instructions(node for node in loop.nodes if node.axes == everywhere) * hints(volume(everywhere))
+        return traffic(loop, hints) / gpu.bytes_per_microsecond + work / gpu.products_per_microsecond
+    threads = gpu.schedulers * gpu.warp_size
+    events: dict[str, float] = Counter(bytes=traffic(loop, hints))
+    for node in (node for node in loop.nodes if node.axes == everywhere and node.op not in ("load", "store")):
+        events[kind_of(node)] += cost_of(node.op) * hints(volume(everywhere)) / threads
+    events["atomic_bytes"] = sum(access_bytes(store, hints) for store in loop.stores if store.data[1])
+    for dot in loop.dots:
+        is_plain = is_plain_product(dtype := dot.args[0].dtype, dot.data)
+        share = 1 / threads if is_plain else dtype.itemsize / 2
+        events["plain_products" if is_plain else "products"] += _products(dot, loop, hints) * share
+    return float(microseconds(spread_out(events, {"launches": 1}, gpu), gpu)[0])
+
+
+def _is_aligned(access: Expr, hints: Hints) -> bool:
+    along = (axis for axis in access.axes if access.indices[0].is_contiguous_along(axis))
+    return any(alignment_of(access.indices[0], None, axis, hints(axis.extent), hints) > 1 for axis in along)
+
+
+def library_usage(bare: Nest, hints: Hints, gpu: Gpu) -> Usage:
+    """It has more tile sizes than we do, and shares the last wave's work out. So it runs near its limits."""
+    (dot,), results = bare.dots, max(hints(volume(bare.axes)), 1)
+    dtype, products = dot.args[0].dtype, _products(dot, bare, hints)
+    is_plain, segments = is_plain_product(dtype, dot.data), volume(bare.segment.combined_axes) if bare.segment else 1
+    name = {1: "fp8" if dtype.is_floating_point else "int8", 2: "half", 4: "tf32"}[dtype.itemsize]
+    matrices = [*bare.stores, *(side for side in dot.args[:2] if side.op == "load")]
+    unaligned = sum(
+        access_bytes(access, hints) for access in matrices if not is_plain and not _is_aligned(access, hints)
+    )
+    events = {
+        "bytes": traffic(bare, hints),
+        "library_plain_products" if is_plain else f"library_{name}_products": products,
+        "library_results": results,
+        "library_grouped_products": products * (segments != 1 or is_bounded(dot)),
+        "library_unaligned_products": products * bool(unaligned),
+        "library_unaligned_bytes": unaligned,
+    }
+    tiles = hints(bare.batch.extent * segments) * np.prod(
+        [-(-hints(a.extent) // GROUP_ROWS) for a in (bare.rows, bare.cols)]
+    )
+
+    # A library's kernels do not start early.
+    launches = {
+        "launches": 1 + gpu.overlapped_cycles / gpu.launch_cycles,
+        "library_calls": 1,
+        f"library_{'plain' if is_plain else name}_steps": min(products / results, LIBRARY_WHOLE_LENGTH)
+        * (tiles < gpu.processors),
+    }
+    return spread_out(events, launches, gpu)

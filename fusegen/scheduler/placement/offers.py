@@ -1,0 +1,259 @@
+"""Offers each stored value to its readers: to recompute it, as a prologue or an epilogue, or as a product's chunks.
+
+A product that takes part in no offer that pays stays a library call.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from fusegen.errors import blame
+from fusegen.ir.buffers import Buffer
+from fusegen.ir.expr import Expr, divisions_in, walk
+from fusegen.ir.index import MAX_DIVISIONS, volume
+from fusegen.ir.program import Call, Loop, Operation, Origin
+from fusegen.ir.sizes import next_power_of_2
+from fusegen.scheduler.collectives.ties import Ties
+from fusegen.scheduler.cost.counts import arguments, least_microseconds, traffic
+from fusegen.scheduler.fusion.vertical import MAX_NODES
+from fusegen.scheduler.loops.dependencies import without_dead_code
+from fusegen.scheduler.placement.order import Order
+from fusegen.scheduler.placement.prices import Offer, Prices
+from fusegen.scheduler.placement.values import joined, placed, with_epilogue
+from fusegen.scheduler.plans import Context, Nest, Schedule
+from fusegen.scheduler.target import Gpu
+from fusegen.scheduler.tiling.origins import makers_of, with_own_origins
+from fusegen.scheduler.tiling.product_nests import product_nests
+from fusegen.scheduler.tiling.proposals import powers
+from fusegen.scheduler.tiling.split import MAX_UNROLLED, Workspace, split, split_axis
+
+MAX_DOTS = 4  # in one kernel; each needs registers for its sums
+NEAREST_READERS = 4
+LEAST_SPAN = 256  # of a product's chunks that its readers add up
+SHORT = 1.8  # times an empty launch: a loop that mostly waits to be launched
+
+
+def _as_plain_loop(loop: Loop) -> Loop:
+    batch = [loop.batch] if isinstance(loop, Nest) and loop.batch.extent != 1 else []
+    return Loop((*batch, *loop.outer), loop.inner, loop.stores, loop.origins, loop.position, loop.fences)
+
+
+class _Placer:
+    def __init__(self, schedule: Schedule, context: Context, is_final: bool) -> None:
+        self.program, self.hints, self.context, self.is_final = (
+            schedule.program,
+            schedule.program.hints,
+            context,
+            is_final,
+        )
+        self.is_forced, self.reasons = context.options.products == "generated", dict[Origin, str]()
+        self.order, self.ties = (
+            Order(self.program.operations),
+            Ties(self.program.operations, context.options.overlap_collectives),
+        )
+        self.pending: list[Operation] = []  # for this round
+        self.calls: dict[Operation, Nest] = {}  # those that may be generated, each with its bare product
+        for call in self.program.operations if is_final and context.options.products != "library" else ():
+            if isinstance(call, Call) and call.as_loop and self._may_generate(call.as_loop):
+                with blame("placement", call.origins):
+                    if bare := product_nests(replace(call.as_loop, position=call.position), self.hints):
+                        self.calls[call] = bare[0]
+        self.prices, self.makers = (
+            Prices(self.hints, context, self.calls),
+            makers_of(self.program) if self.calls else {},
+        )
+
+    def _may_generate(self, loop: Loop) -> bool:
+        target = self.context.target_of(loop.device)
+        return isinstance(target, Gpu) and (self.is_forced or target.has_product_rates)
+
+    def _loop(self, operation: Operation) -> Loop:
+        loop = self.calls.get(operation, operation)
+        assert isinstance(loop, Loop)
+        return _as_plain_loop(loop)
+
+    def _is_product(self, operation: Operation) -> bool:
+        is_generated = isinstance(operation, Nest) and bool(operation.dots) and not operation.walks
+        return operation in self.calls or (is_generated and self.is_final)
+
+    def _is_bare(self, operation: Operation) -> bool:
+        """True for a product that fills one new buffer."""
+        if not isinstance(operation, Nest) or not self._is_product(operation):
+            return operation in self.calls
+        return not (operation.stores[1:] or operation.combines or operation.merges or operation.writes[0].previous)
+
+    def _is_private(self, buffer: Buffer) -> bool:
+        is_versioned = buffer.previous or self.order.later_versions[buffer]
+        return not (self.program.is_visible(buffer) or is_versioned or self.order.writers[buffer][1:])
+
+    def _is_short(self, loop: Operation) -> bool:
+        gpu = self.context.target_of(loop.writes[0].device)
+        if not isinstance(gpu, Gpu) or not isinstance(loop, Loop):
+            return False
+        return least_microseconds(traffic(loop, self.hints), gpu) < SHORT * least_microseconds(0, gpu)
+
+    def _is_allowed(self, offer: Offer) -> bool:
+        if any(self.ties.of([old]) != self.ties.of(offer.old) for old in offer.old if self._is_product(old)):
+            return False  # it would wait for a collective that it can hide
+        limit = self.context.options.max_kernel_args
+        is_large = (
+            len(new.dots) > MAX_DOTS or len(new.nodes) > MAX_NODES or len(arguments(new)) > limit for new in offer.new
+        )
+        return not any(is_large) and all(divisions_in(new.nodes) <= MAX_DIVISIONS for new in offer.new)
+
+    def _settle(self, offers: Iterable[Offer | None]) -> None:
+        """Takes the best offer if it pays, and notes why."""
+        allowed = [offer for offer in offers if offer and self._is_allowed(offer)]
+        is_forced = self.is_forced and all(any(loop.dots for loop in offer.new) for offer in allowed)
+        if not (verdicts := [verdict for offer in allowed if (verdict := self.prices.judged(offer, is_forced))]):
+            return
+        best = verdicts[0] if is_forced else max(verdicts, key=lambda verdict: verdict.gain)
+        (old, new), is_taken = best.offer, is_forced or best.gain > 0
+        ops = ", ".join(dict.fromkeys(origin.node for operation in old for origin in operation.origins))
+        after, before = (f"{time:.1f} us" for time in (best.after, best.before))
+        reason = f"generated: {after}, against {before}" if is_taken else f"called: {before}, against {after} or more"
+        for call in old:
+            if call in self.calls and (is_taken or call.origins[0] not in self.reasons):
+                self.reasons[call.origins[0]] = f"{reason}, for {ops}"
+        if is_taken:
+            self.order.replace(old, new)
+            self.pending += [loop for loop in new if not loop.dots]  # each may now have more to offer
+            self.ties.waits |= dict.fromkeys(new, self.ties.of(old))
+
+    # Offers
+
+    def _into_readers(self, writer: Loop, stores: Sequence[Expr]) -> Offer | None:
+        """Every reader computes what these stores would have left in memory. The offer leaves the writer out."""
+        buffers, ranks = [store.buffer for store in stores], self.order.rank
+        readers = [*dict.fromkeys(reader for buffer in buffers for reader in self.order.readers[buffer])]
+        is_open = all(type(reader) is Loop or self._is_product(reader) for reader in readers)
+        if not (readers and is_open and all(map(self._is_private, buffers))):
+            return None
+        nodes = walk(store.args[0] for store in stores)
+        sources = [node.buffer for node in nodes if node.op == "load"]
+        if any(source.aliases or source.device != writer.device for source in sources):
+            return None
+        # To repeat a reduction saves little but a launch.
+        is_bound = self.is_final and len(stores) == len(writer.stores) and any(map(self._is_short, (writer, *readers)))
+        if not is_bound and any(node.op == "reduce" for node in nodes):
+            return None
+        new = {}
+        for reader in readers:
+            loop = placed(writer, stores, self._loop(reader), self.hints)
+            if not loop or loop.device != writer.device or self.order.place([reader], loop) != ranks[reader]:
+                return None
+            if not {source.storage for source in sources}.isdisjoint(buffer.storage for buffer in loop.writes):
+                return None  # other programs may still need what it overwrites
+            new[loop] = ranks[reader]
+        return Offer(readers, new)
+
+    def _recomputed(self, writer: Loop, stores: Sequence[Expr]) -> Offer | None:
+        if not (offer := self._into_readers(writer, stores)):
+            return None
+        rest = tuple(store for store in writer.stores if store not in stores)
+        kept = {replace(writer, stores=rest): self.order.rank[writer]} if rest else {}
+        return Offer([writer, *offer.old], kept | offer.new)
+
+    def _with_epilogue(self, calls: Sequence[Operation], reader: Loop) -> Offer | None:
+        loop, served = reader, dict[Loop, Loop]()
+        for call in calls:
+            (buffer,) = call.writes
+            others = [other for other in self.order.readers[buffer] if other is not reader]
+            plain = [other for other in others if type(other) is Loop and other not in served and buffer in other.reads]
+            may_drop = self._is_private(buffer) and plain == others
+            if not (merged := with_epilogue(self._loop(call), loop, plain if may_drop else None, self.hints)):
+                return None
+            loop = merged[0]
+            served |= zip(plain, merged[1], strict=False)
+        ranks, rank = self.order.rank, self.order.place([*calls, reader], loop)
+        if rank is None or any(ranks[other] <= rank for other in served):
+            return None
+        return Offer([*calls, reader, *served], {loop: rank} | {served[other]: ranks[other] for other in served})
+
+    def _paired(self, pair: Sequence[Operation]) -> Offer | None:
+        first, second = map(self._loop, pair)
+        operands = [{operand for dot in loop.dots for operand in dot.args[:2]} for loop in (first, second)]
+        if (first.outer, first.inner) != (second.outer, second.inner) or operands[0].isdisjoint(operands[1]):
+            return None
+        loop = joined([first, second], first, first.stores + second.stores)
+        return None if (rank := self.order.place(pair, loop)) is None else Offer(pair, {loop: rank})
+
+    def _in_chunks(self, product: Operation, nest: Nest, span: int) -> Offer | None:
+        steps = split(nest, span, Workspace(f"_{nest.writes[0].name}_partial", nest.device))
+        first = with_own_origins(steps, self.makers)[0]
+        total = replace(steps[1], origins=tuple(origin for origin in nest.origins if origin not in first.origins))
+        if not (offer := self._into_readers(total, total.stores)) or any(loop.dots for loop in offer.new):
+            return None
+        return Offer([product, *offer.old], {_as_plain_loop(first): self.order.rank[product]} | offer.new)
+
+    # Rounds. Each is given every operation in turn.
+
+    def take_in_products(self, reader: Operation) -> None:
+        if type(reader) is Loop:
+            writers = (writer for buffer in reader.reads for writer in self.order.writers[buffer])
+            calls = [call for call in writers if self._is_bare(call) and call.writes[0].device == reader.device]
+            choices = [calls] * (1 < len(calls) <= MAX_DOTS) + [[call] for call in calls[:MAX_DOTS]]
+            self._settle(self._with_epilogue(some, reader) for some in choices)
+
+    def recompute(self, writer: Operation) -> None:
+        """All of its values, or else one."""
+        if type(writer) is Loop and not writer.is_unrolled:
+            choices = dict.fromkeys([writer.stores, *((store,) for store in writer.stores)])
+            self._settle(self._recomputed(writer, stores) for stores in choices)
+
+    def pair_with_sibling(self, product: Operation) -> None:
+        """With an earlier product that shares an operand."""
+        if self._is_product(product):
+            ranks, readers = self.order.rank, (r for buffer in product.reads for r in self.order.readers[buffer])
+            earlier = dict.fromkeys(r for r in readers if self._is_product(r) and ranks[r] < ranks[product])
+            nearest = sorted(earlier, key=ranks.__getitem__)[-NEAREST_READERS:]
+            self._settle(self._paired([other, product]) for other in nearest)
+
+    def generate_alone(self, call: Operation) -> None:
+        if call in self.calls:
+            self._settle([Offer([call], {self._loop(call): self.order.rank[call]})])
+
+    def split_for_readers(self, product: Operation) -> None:
+        """A product that would leave the card idle, or would need a launch to add up its chunks."""
+        nest = self.calls.get(product, product)
+        if not isinstance(nest, Nest) or not self._is_product(product) or nest.combines or nest.is_unrolled:
+            return
+        length = volume([axis]) if (axis := split_axis(nest)) else None
+        is_called = product in self.calls
+        may_gain = (
+            self.prices.weighed(Offer([product], {nest: self.order.rank[product]}), self.hints).gain > 0
+            if is_called
+            else nest.candidates[0].tiling.span
+        )
+        if type(length) is int and may_gain:  # spans are powers of two, so that any tiling's steps divide them
+            spans = powers(max(next_power_of_2(length) // MAX_UNROLLED, LEAST_SPAN), next_power_of_2(length))
+            self._settle(self._in_chunks(product, nest, span) for span in spans if span < length)
+
+
+ROUNDS: tuple[Callable[[_Placer, Operation], None], ...] = (
+    _Placer.take_in_products,
+    _Placer.recompute,
+    _Placer.take_in_products,  # again, for the products that only their prologues have made worth generating
+    _Placer.pair_with_sibling,
+    _Placer.generate_alone,
+    _Placer.split_for_readers,
+)
+
+
+def _place(schedule: Schedule, context: Context, is_final: bool) -> Schedule:
+    placer = _Placer(schedule, context, is_final)
+    for visit in ROUNDS if is_final else [_Placer.recompute]:
+        placer.pending = placer.order.operations()
+        for operation in placer.pending:
+            if operation in placer.order.rank:
+                with blame("placement", operation.origins):
+                    visit(placer, operation)
+    program = without_dead_code(schedule.program.with_operations(placer.order.operations()))
+    return replace(schedule, program=program, verdicts=tuple(placer.reasons.items()))
+
+
+def place_pointwise_values(schedule: Schedule, context: Context) -> Schedule:
+    return _place(schedule, context, is_final=False)
+
+
+def place_values(schedule: Schedule, context: Context) -> Schedule:
+    return _place(schedule, context, is_final=True)

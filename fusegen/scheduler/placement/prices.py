@@ -1,0 +1,91 @@
+"""Weighs operations against the loops that could replace them."""
+
+import contextlib
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+from fusegen.ir.program import Call, Loop, Operation
+from fusegen.ir.sizes import Hints
+from fusegen.scheduler.cost.counts import buffer_bytes
+from fusegen.scheduler.cost.model import microseconds
+from fusegen.scheduler.cost.untiled import least_microseconds_of, library_usage
+from fusegen.scheduler.plans import Context, Nest
+from fusegen.scheduler.target import Gpu
+from fusegen.scheduler.tiling.nests import estimate_loop
+from fusegen.scheduler.tiling.product_nests import fastest, product_nests
+from fusegen.scheduler.tiling.ranking import time_of
+from fusegen.scheduler.tiling.split_reductions import span_of
+
+# The library stays unless a kernel is predicted to win by this factor and this time.
+MODEL_ERROR, LEAST_GAIN = 1.05, 1.0
+LARGE_BYTES = 2**29  # if a change spares a result this large, a doubtful case goes its way
+SIZE_RANGE = 16  # how many times larger or smaller than the example's a dynamic size may well be
+
+
+class Offer(NamedTuple):
+    old: Sequence[Operation]
+    new: dict[Loop, Fraction]  # with their ranks
+
+
+class Verdict(NamedTuple):
+    offer: Offer  # with its products tiled, if it may pay
+    before: float  # microseconds
+    after: float
+    gain: float  # beyond the margin
+
+
+class Prices:
+    def __init__(self, hints: Hints, context: Context, bare: dict[Operation, Nest]) -> None:
+        self.hints, self.target_of, self.bare = hints, context.target_of, bare  # each call's product as a nest
+        # The library adapts to each call's sizes, and a tiling does not. It must not lose there what it gains here.
+        self.other_sizes = [
+            Hints({symbol: max(int(value * factor), 2) for symbol, value in hints.values.items()})
+            for factor in (SIZE_RANGE, 1 / SIZE_RANGE)
+            if hints.values
+        ]
+
+    def _microseconds(self, operation: Operation, hints: Hints, is_exact: bool) -> float:
+        """Unless it is exact, a loop that is not tiled yet takes the least that it could."""
+        loop = self.bare[operation] if isinstance(operation, Call) else operation
+        target = self.target_of(loop.device)
+        if isinstance(target, Gpu) and isinstance(operation, Call):
+            return float(microseconds(library_usage(self.bare[operation], hints, target), target)[0])
+        if isinstance(target, Gpu) and isinstance(loop, Nest) and loop.candidates:
+            taken, tiling = loop.candidates[0]
+            tiling = tiling._replace(span=tiling.span and hints(span_of(loop, self.hints)[0]))
+            return taken if hints is self.hints else time_of(loop, tiling, hints, target)
+        is_exact = is_exact and isinstance(target, Gpu)
+        return estimate_loop(loop, hints, target) if is_exact else least_microseconds_of(loop, hints, target)  # type: ignore[arg-type]
+
+    def weighed(self, offer: Offer, hints: Hints, is_exact: bool = False) -> Verdict:
+        before, after = (sum(self._microseconds(each, hints, is_exact) for each in some) for some in offer)
+        if not any(isinstance(each, Call) for each in offer.old):
+            gpu = self.target_of(offer.old[0].writes[0].device)  # too short a kernel hides no launch behind it
+            hidden = gpu.overlapped_cycles / gpu.cycles_per_microsecond if isinstance(gpu, Gpu) else 0
+            return Verdict(offer, before, after, before - after + hidden * (len(offer.old) - len(offer.new)))
+        results = {buffer for call in offer.old if isinstance(call, Call) for buffer in call.writes}
+        freed = sum(buffer_bytes(buffer, hints) for buffer in results.difference(*(loop.writes for loop in offer.new)))
+        return Verdict(
+            offer, before, after, before - after * MODEL_ERROR ** (-1 if freed > LARGE_BYTES else 1) - LEAST_GAIN
+        )
+
+    def judged(self, offer: Offer, is_forced: bool) -> Verdict | None:
+        """None if no kernel has the form of one of its products. Nothing is tiled unless a gain is possible."""
+        forms = {loop: product_nests(loop, self.hints) for loop in offer.new if loop.dots}
+        if not all(forms.values()):
+            return None
+        untiled = {forms[loop][0] if loop.dots else loop: rank for loop, rank in offer.new.items()}
+        if (hope := self.weighed(offer._replace(new=untiled), self.hints)).gain <= 0 and not is_forced:
+            return hope
+        new: dict[Loop, Fraction] = {}
+        for loop, rank in offer.new.items():
+            if (tiled := fastest(forms[loop], self.hints, self.target_of(loop.device)) if loop.dots else loop) is None:  # type: ignore[arg-type]
+                return None
+            new[tiled] = rank
+        verdict = self.weighed(offer := offer._replace(new=new), self.hints, is_exact=True)
+        for hints in self.other_sizes if forms and verdict.gain > 0 else ():
+            with contextlib.suppress(ZeroDivisionError):  # guards rule those sizes out, as where one divides another
+                if (other := self.weighed(offer, hints)).after - other.before > verdict.gain:
+                    return other
+        return verdict

@@ -1,1 +1,0 @@
-"""Matrix products: which are generated, what fuses with them, and how they are tiled."""

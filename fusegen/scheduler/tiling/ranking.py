@@ -1,0 +1,184 @@
+"""Ranks a nest's tilings, whole and split, by the time that the cost model gives their kernels."""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fusegen.ir.expr import Expr
+from fusegen.ir.index import format_index, volume
+from fusegen.ir.sizes import Hints, next_power_of_2
+from fusegen.scheduler.cost.counts import loaded_bytes, traffic
+from fusegen.scheduler.cost.model import Usage, microseconds
+from fusegen.scheduler.cost.profile import profile_of, with_cols
+from fusegen.scheduler.cost.usage import usage_of
+from fusegen.scheduler.kernels import kernel_of
+from fusegen.scheduler.kernels.descriptors import SMALLEST_BLOCK
+from fusegen.scheduler.kernels.rows import threads_span_rows
+from fusegen.scheduler.plans import Candidate, Launch, Nest, Part, Tiling
+from fusegen.scheduler.target import Gpu
+from fusegen.scheduler.tiling.proposals import LEAST_STEPS, STAGES, peel_of, proposals
+from fusegen.scheduler.tiling.split import Workspace, split, split_axis, state_bytes
+
+KEPT = 8  # candidates, for the dump and the tuner
+PROGRAMS_PER_PROCESSOR = (1, 2, 3, 4, 6, 8, 12, 16, 32)  # that a split aims at
+
+
+def _split_setting(nest: Nest) -> str:
+    return "row_block" if nest.column_sums else "col_block" if nest.combines or nest.walks else "inner_block"
+
+
+def span_step(nest: Nest, tiling: Tiling) -> int:
+    """A program's share of the split axis is a multiple of this."""
+    setting = _split_setting(nest)
+    return getattr(tiling, setting) * {"col_block": tiling.unroll, "inner_block": LEAST_STEPS}.get(setting, 1)
+
+
+def _form(tiling: Tiling, longest_dot: int, has_column_sums: bool) -> Tiling:
+    """Stands for all the tilings whose kernels differ from this one's only in their numbers."""
+    warps, cols = (1 if threads_span_rows(tiling) else 2, 256) if has_column_sums else (1, SMALLEST_BLOCK)
+    inner = tiling.inner_block and (next_power_of_2(longest_dot) if tiling.inner_block >= longest_dot else 32)
+    return Tiling(
+        SMALLEST_BLOCK, cols, warps, STAGES, tiling.is_looped, 1, 1, tiling.is_peeled, inner, False, *tiling[10:12]
+    )
+
+
+def _with_splits(nest: Nest, table: np.ndarray, hints: Hints, gpu: Gpu, copies: int) -> np.ndarray:
+    """A table has a row for each tiling. Column sums are always split."""
+    tilings, setting, axis = Tiling(*table.T), _split_setting(nest), split_axis(nest)
+    if not axis or (nest.combines and not nest.column_sums and not tilings.is_looped[0]):
+        return table
+    rows, cols = (np.ceil(max(hints(a.extent), 1) / n) for a, n in ((nest.rows, tilings[0]), (nest.cols, tilings[1])))
+    programs = (
+        {"row_block": 1, "col_block": rows, "inner_block": rows * cols}[setting]
+        * max(hints(nest.batch.extent), 1)
+        * copies
+    )
+    length, step, found = max(hints(axis.extent), 1), span_step(nest, tilings), [table] * (not nest.column_sums)
+    may_split, previous = setting != "inner_block" or tilings.is_flat == 0, np.zeros(len(table))
+    for each in PROGRAMS_PER_PROCESSOR:
+        span = np.ceil(length / (np.maximum(each * gpu.processors // programs, 1) * step)) * step
+        is_new = may_split & (span != previous) & ((span < length) | bool(nest.column_sums))
+        found.append(np.column_stack([table[:, :-1], span])[is_new])
+        previous = span
+    return np.concatenate(found)
+
+
+def _usage(nest: Nest, form: Tiling, table: np.ndarray, hints: Hints, gpu: Gpu, copies: int, cols: int | None) -> Usage:
+    """With the launches that a split adds."""
+    tilings, setting, axis = Tiling(*table.T), _split_setting(nest), split_axis(nest)
+    first = split(nest, SMALLEST_BLOCK, Workspace("", nest.device))[0] if nest.column_sums else nest
+    assert isinstance(first, Nest)
+    part = Part(first, form, peel_of(nest, hints, gpu) if form.is_peeled else None)
+    profile, scale = profile_of(kernel_of(part, Launch((part,), 0, gpu.language)), hints), 1.0
+    if cols:
+        profile, scale = with_cols(profile, cols), cols / max(hints(nest.cols.extent), 1)
+    usage = usage_of(profile, tilings, setting, gpu)
+    if nest.segment:  # each ends in a tile that is half empty
+        rows = np.ceil(max(hints(nest.rows.extent), 1) / tilings.row_block)
+        usage.programs *= 1 + hints(volume(nest.segment.combined_axes)) // 2 / rows
+    is_split = tilings.span > 0
+    chunks = is_split * np.ceil(hints(axis.extent) / np.maximum(tilings.span, 1)) if axis else 0
+    partial_bytes, is_scan = chunks * state_bytes(nest, hints), nest.has("scan")
+    usage.add(
+        {
+            "bytes": traffic(nest, hints) * scale / usage.programs,
+            "partial_bytes": partial_bytes / usage.programs,
+            "merged_chunks": partial_bytes
+            / min(
+                max(
+                    hints(volume([nest.rows, nest.cols]))
+                    // max(hints(axis.extent) if axis in (nest.rows, nest.cols) else 1, 1)
+                    / 8,
+                    1,
+                ),
+                gpu.processors,
+            ),
+            "merged_bytes": partial_bytes * copies,
+            "scanned_bytes": is_split * is_scan * loaded_bytes(nest.loads, hints),  # first, for each chunk's total
+            "launches": 1,
+            "merges": is_split * (1 + is_scan),
+        }
+    )
+    usage.programs = usage.programs * copies
+    return usage
+
+
+def usages(
+    nest: Nest,
+    tilings: Sequence[Tiling],
+    hints: Hints,
+    gpu: Gpu,
+    copies: int = 1,
+    cols: int | None = None,
+    may_split: bool = False,
+) -> Iterator[tuple[np.ndarray, Usage]]:
+    """For each form of kernel: a table of its tilings, and what they use. So many copies share the launch."""
+    forms: dict[Tiling, list[Tiling]] = {}
+    longest, has_column_sums = (
+        max((hints(volume(d.combined_axes)) for d in nest.dots), default=0),
+        bool(nest.column_sums),
+    )
+    for tiling in tilings:
+        forms.setdefault(_form(tiling, longest, has_column_sums), []).append(tiling)
+    for form, alike in forms.items():
+        table = np.array(alike, dtype=float)
+        table = _with_splits(nest, table, hints, gpu, copies) if may_split else table
+        yield table, _usage(nest, form, table, hints, gpu, copies, cols)
+
+
+def tiling_in(row: Iterable[float]) -> Tiling:
+    return Tiling(*(type(like)(number) for like, number in zip(Tiling(0, 0), row, strict=True)))
+
+
+def time_of(nest: Nest, tiling: Tiling, hints: Hints, gpu: Gpu) -> float:
+    ((_, usage),) = usages(nest, [tiling], hints, gpu)
+    return float(microseconds(usage, gpu)[0])
+
+
+@dataclass(frozen=True)
+class _Job:
+    """Equal for the nests of equal layers, so that those are ranked once."""
+
+    structure: tuple[object, ...]
+    nest: Nest = field(compare=False)
+    hints: Hints = field(compare=False)
+
+
+def _job(nest: Nest, hints: Hints) -> _Job:
+    numbers: dict[object, int] = {node: number for number, node in enumerate(nest.nodes)}
+
+    def facts(node: Expr) -> object:
+        indices = [format_index(i, lambda value: str(numbers[value])) if i.values else i for i in node.indices]
+        data = None if node.op == "const" else node.data
+        if node.op in ("load", "store"):
+            data = numbers.setdefault(node.buffer, len(numbers)), node.buffer.span, node.op == "store" and node.data[1]
+        return node.op, node.dtype, data, *indices, *(numbers[arg] for arg in node.args)
+
+    inner = [whole.combined_axes for whole in (*nest.dots, *nest.walks)]
+    settings = nest.axes, nest.layout, nest.vector_limit, nest.exact_chunks, *hints.values.items()
+    return _Job((*settings, *inner, *map(facts, nest.nodes), *(not b.previous for b in nest.writes)), nest, hints)
+
+
+@functools.lru_cache(maxsize=1024)
+def _ranked(job: _Job, gpu: Gpu, copies: int, cols: int | None) -> list[tuple[np.ndarray, np.ndarray]]:
+    nest, hints = job.nest, job.hints
+    found = usages(
+        nest, proposals(nest, hints, gpu, cols), hints, gpu, copies, cols, may_split=not cols or bool(nest.column_sums)
+    )
+    return [(table, microseconds(usage, gpu)) for table, usage in found]
+
+
+def ranked(
+    nest: Nest, hints: Hints, gpu: Gpu, copies: int = 1, cols: int | None = None, **settings: int
+) -> list[Candidate]:
+    """The best few with those settings, fastest first. There are none if a row must be held and is too long."""
+    if not (found := _ranked(_job(nest, hints), gpu, copies, cols)):
+        return []
+    table, times = map(np.concatenate, zip(*found, strict=True))
+    for name, value in settings.items():
+        table, times = table[is_wanted := getattr(Tiling(*table.T), name) == value], times[is_wanted]
+    # Tilings of one time are the same kernel. If none is expected to fit, the smallest is tried.
+    _, best = np.unique(times.round(6), return_index=True)
+    return [Candidate(float(times[n]), tiling_in(table[n])) for n in best[:KEPT] if n == best[0] or times[n] < np.inf]
