@@ -22,6 +22,7 @@ Without a GPU the workloads run on the CPU, and by default they are the pointwis
 See also `python -m benchmarks.sweep` and `python -m benchmarks.scaling`.
 """
 
+import itertools
 import os
 import sys
 
@@ -35,14 +36,21 @@ from benchmarks.workload import Setup
 from benchmarks.workloads import WORKLOADS
 
 
+def draws(name, seeds):
+    """The label and the seed of each run of a workload. Only the group `drawn` depends on the seed."""
+    if len(seeds) > 1 and WORKLOADS[name].group == "drawn":
+        return [(f"{name}@{seed}", seed) for seed in seeds]
+    return [(name, seeds[0])]
+
+
 def make_trials(args, pairs, scratch):
-    setup = Setup(DEVICE, args.small, args.shrink, args.seed)
     settings = CompileSettings(args.dynamic or None, args.options)
-    root = args.cache or scratch
-    return [
-        Trial(name, backend, setup, settings, os.path.abspath(os.path.join(root, name, backend.replace(":", "-"))))
-        for name, backend in pairs
-    ]
+    trials = []
+    for name, its_pairs in itertools.groupby(pairs, key=lambda pair: pair[0]):
+        for (label, seed), (_, backend) in itertools.product(draws(name, args.seeds), its_pairs):
+            cache = os.path.abspath(os.path.join(args.cache or scratch, label, backend.replace(":", "-")))
+            trials.append(Trial(name, backend, Setup(DEVICE, args.small, args.shrink, seed), settings, cache, label))
+    return trials
 
 
 def run(args, pairs):
@@ -70,8 +78,9 @@ def main(argv=None):
         "python -m benchmarks", __doc__, backends="eager,inductor,fusegen", jobs=min(12, cli.CORES)
     )
     cli.add_kernel_flags(parser)
-    parser.add_argument("--seed", type=int, default=0, help="draws the shapes of the group `drawn` (default: 0)")
-    parser.add_argument("--list", action="store_true", help="name the workloads and run nothing")
+    add = parser.add_argument
+    add("--seed", dest="seeds", type=cli.seeds, default="0", help="for the group `drawn`, as in 7,41-50 (default: 0)")
+    add("--list", action="store_true", help="name the workloads and run nothing")
     args = parser.parse_args(argv)
     if args.load:
         print(report.table(cli.load(parser, args.load, "race"), args.kernels))

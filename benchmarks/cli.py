@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import sys
 import tempfile
 from contextlib import contextmanager
@@ -21,6 +22,18 @@ def positive(text):
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text} is not a positive number")
     return int(text)
+
+
+def seeds(text):
+    """Numbers and ranges, as in `7,401-410`."""
+    found = []
+    for part in text.split(","):
+        match = re.fullmatch(r"(-?\d+)(?:-(\d+))?", part.strip())
+        span = match and range(int(match[1]), int(match[2] or match[1]) + 1)
+        if not span:
+            raise argparse.ArgumentTypeError(f"{part!r} is neither a number nor a rising range such as 401-410")
+        found += span
+    return list(dict.fromkeys(found))
 
 
 def make_parser(prog, description, *, backends, jobs):
@@ -73,8 +86,10 @@ def configure_environment(jobs):
 
 def recorded_settings(args):
     """The flags that bear on the figures."""
-    keys = ("jobs", "dynamic", "small", "shrink", "seed", "options")
+    keys = ("jobs", "dynamic", "small", "shrink", "options")
     settings = {key: vars(args)[key] for key in keys if key in args}
+    if "seeds" in args:
+        settings["seed"] = args.seeds if len(args.seeds) > 1 else args.seeds[0]
     return settings | {"kept_caches": bool(getattr(args, "cache", None))}
 
 

@@ -16,8 +16,12 @@ WARM_UP_CALLS = 4 if ON_GPU else 2
 class Trial(DeviceUser):
     """One backend on one workload. Its methods run in a worker, and each returns fields of the result's row."""
 
-    def __init__(self, name, backend, setup, settings, cache):
+    def __init__(self, name, backend, setup, settings, cache, label=None):
         self.name, self.backend, self.setup, self.settings, self.cache = name, backend, setup, settings, cache
+        self.label = label or name  # tells apart the draws of one workload
+
+    def new_row(self):
+        return {"workload": self.label, "group": WORKLOADS[self.name].group, "backend": self.backend}
 
     def prepare(self):
         configure_process(self.cache)
@@ -65,7 +69,7 @@ class Trial(DeviceUser):
 
 def run_batch(context, trials, patience_s):
     """One row for each trial."""
-    rows = [{"workload": t.name, "group": WORKLOADS[t.name].group, "backend": t.backend} for t in trials]
+    rows = [trial.new_row() for trial in trials]
     with workers_for(context, trials) as workers:
 
         def record(worker, row, fields):

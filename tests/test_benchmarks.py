@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks import __main__ as race
-from benchmarks import report
+from benchmarks import cli, report
 from benchmarks.backends import CompileSettings
 from benchmarks.checking import WrongResult, build_seeded, check_against_eager, first_calls, make_step
 from benchmarks.race import Trial
@@ -112,6 +112,36 @@ def test_unknown_workload_is_refused_with_the_valid_ones(capsys):
     with pytest.raises(SystemExit):
         race.main(["--only", "softmax_5k"])
     assert "softmax_4k" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("text", "seeds"), [("401", [401]), ("-1", [-1]), ("7,3-5,4", [7, 3, 4, 5])])
+def test_seeds_are_numbers_and_ranges(text, seeds):
+    assert cli.seeds(text) == seeds
+
+
+@pytest.mark.parametrize("text", ["", "5-3", "1,,2", "1-", "many"])
+def test_other_seeds_are_refused(text, capsys):
+    with pytest.raises(SystemExit):
+        race.main(["--seed", text])
+    assert "rising range" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("seeds", "draws"),
+    [("3", [("bias_gelu", 3), ("scan_1", 3)]), ("3-4", [("bias_gelu", 3), ("scan_1@3", 3), ("scan_1@4", 4)])],
+)
+def test_only_drawn_workloads_run_for_each_seed(seeds, draws, monkeypatch, tmp_path):
+    trials = []
+
+    def plan(args, pairs):
+        trials.extend(race.make_trials(args, pairs, tmp_path))
+        return Results("race", MACHINE, {})
+
+    monkeypatch.setattr(race, "run", plan)
+    race.main(["--only", "bias_gelu,scan_1", "--backends", "eager,fusegen", "--seed", seeds])
+    planned = [(trial.new_row()["workload"], trial.setup.seed, trial.backend) for trial in trials]
+    assert planned == [(*draw, backend) for draw in draws for backend in ("eager", "fusegen")]
+    assert len({trial.cache for trial in trials}) == len(trials)
 
 
 def test_each_sweep_family_meets_both_dtypes_at_odd_and_even_widths():
