@@ -17,6 +17,11 @@ own. A batch of pairs compiles side by side and is checked; then each is timed a
   error     the worst relative L2 distance from eager, over outputs, gradients and changes of state;
             past 0.1 (0.3 with dropout, or the workload's own) the row fails, and so does the run
 
+    python -m benchmarks --survey --only drawn,matmul --seed 401-410 --backends inductor,fusegen
+
+A survey is for hundreds of rows. Its workers are reused, and each is timed while the others are paused. It gives no
+wall and no first, and its speed-up is in kernel time. With several seeds, a drawn workload has a row for each.
+
 Without a GPU the workloads run on the CPU, and by default they are the pointwise and reduction ones, an eighth as tall.
 
 See also `python -m benchmarks.sweep` and `python -m benchmarks.scaling`.
@@ -24,12 +29,15 @@ See also `python -m benchmarks.sweep` and `python -m benchmarks.scaling`.
 
 import itertools
 import os
+import signal
 import sys
+from contextlib import closing
 
 from benchmarks import cli, report
 from benchmarks.backends import CompileSettings
-from benchmarks.race import Trial, run_batch
+from benchmarks.race import Trial, run_race
 from benchmarks.results import Results, describe_machine
+from benchmarks.survey import run_survey
 from benchmarks.timing import DEVICE, ON_GPU
 from benchmarks.workers import start_fork_server, usable_context
 from benchmarks.workload import Setup
@@ -48,27 +56,40 @@ def make_trials(args, pairs, scratch):
     trials = []
     for name, its_pairs in itertools.groupby(pairs, key=lambda pair: pair[0]):
         for (label, seed), (_, backend) in itertools.product(draws(name, args.seeds), its_pairs):
-            cache = os.path.abspath(os.path.join(args.cache or scratch, label, backend.replace(":", "-")))
+            # Compilers remember their folders, so a worker that is reused cannot move to another.
+            folder = "survey" if args.survey else os.path.join(label, backend.replace(":", "-"))
+            cache = os.path.abspath(os.path.join(args.cache or scratch, folder))
             trials.append(Trial(name, backend, Setup(DEVICE, args.small, args.shrink, seed), settings, cache, label))
     return trials
 
 
+def record(args, results, rows):
+    """Print rows as they come. A run that is cut short still saves those that it printed."""
+    try:
+        for row in rows:
+            results.rows.append(row)
+            print(report.row_lines(results, row, args.kernels), flush=True)
+            if args.json and len(results.rows) % args.jobs == 0:
+                results.save(args.json)
+    finally:
+        if args.json and results.rows:
+            results.save(args.json)
+
+
 def run(args, pairs):
-    cli.configure_environment(args.jobs)
+    cli.configure_environment(args.jobs, args.survey)
     libraries = list(dict.fromkeys(module for name, _ in pairs for module in WORKLOADS[name].imports))
     context = start_fork_server(libraries)
     results = Results("race", describe_machine(), cli.recorded_settings(args))
     if libraries:
         context = usable_context(context)
     print(report.banner(results), report.heading(), sep="\n", flush=True)
-    with cli.scratch_folder() as scratch:
-        trials = make_trials(args, pairs, scratch)
-        for start in range(0, len(trials), args.jobs):
-            for row in run_batch(context, trials[start : start + args.jobs], args.patience):
-                results.rows.append(row)
-                print(report.row_lines(results, row, args.kernels), flush=True)
-            if args.json:
-                results.save(args.json)
+    run_trials = run_survey if args.survey else run_race
+    with (
+        cli.scratch_folder() as scratch,
+        closing(run_trials(context, make_trials(args, pairs, scratch), args.jobs, args.patience)) as rows,
+    ):
+        record(args, results, rows)
     print(f"\n{report.summary(results)}")
     return results
 
@@ -80,6 +101,7 @@ def main(argv=None):
     cli.add_kernel_flags(parser)
     add = parser.add_argument
     add("--seed", dest="seeds", type=cli.seeds, default="0", help="for the group `drawn`, as in 7,41-50 (default: 0)")
+    add("--survey", action="store_true", help="reuse the workers: far quicker, but no wall times or first calls")
     add("--list", action="store_true", help="name the workloads and run nothing")
     args = parser.parse_args(argv)
     if args.load:
@@ -102,4 +124,5 @@ def main(argv=None):
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwind, or paused workers would stay so
     sys.exit(main())

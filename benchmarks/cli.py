@@ -79,14 +79,15 @@ def load(parser, path, kind):
         parser.error(str(error))
 
 
-def configure_environment(jobs):
+def configure_environment(jobs, survey=False):
     """Settings that workers inherit. Call this before the fork server starts."""
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(4, CORES // jobs)))
+    threads = 1 if survey else max(4, CORES // jobs)  # a survey's workers fill the cores themselves
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(threads))
 
 
 def recorded_settings(args):
     """The flags that bear on the figures."""
-    keys = ("jobs", "dynamic", "small", "shrink", "options")
+    keys = ("jobs", "dynamic", "small", "shrink", "options", "survey")
     settings = {key: vars(args)[key] for key in keys if key in args}
     if "seeds" in args:
         settings["seed"] = args.seeds if len(args.seeds) > 1 else args.seeds[0]

@@ -90,3 +90,9 @@ def run_batch(context, trials, patience_s):
             one_at_a_time("time_kernels")
         one_at_a_time("check_again")
     return rows
+
+
+def run_race(context, trials, jobs, patience_s):
+    """Yield one row for each trial."""
+    for start in range(0, len(trials), jobs):
+        yield from run_batch(context, trials[start : start + jobs], patience_s)

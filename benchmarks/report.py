@@ -19,13 +19,15 @@ def banner(results):
     shrink = results.settings.get("shrink", 1)
     sizes = ", small sizes" if results.settings.get("small") else f", leading sizes over {shrink}" * (shrink > 1)
     if not results.on_gpu:
-        return f"{line}{sizes}\nNo GPU: these are times on the CPU."
-    return f"{line}, copy {machine['copy_bytes_per_us'] / 1e6:.2f} TB/s{sizes}"
+        note = "a survey only checks the results" if results.is_survey else "these are times on the CPU"
+        return f"{line}{sizes}\nNo GPU: {note}."
+    note = "\nA survey: speed-ups are in kernel time. It takes no wall times or first calls." * results.is_survey
+    return f"{line}, copy {machine['copy_bytes_per_us'] / 1e6:.2f} TB/s{sizes}{note}"
 
 
 def speed_figure(results):
-    """The time by which backends are compared: the sweep measures only its kernels."""
-    return "gpu_us" if results.kind == "sweep" and results.on_gpu else "wall_us"
+    """The time by which backends are compared: a sweep and a survey measure only their kernels."""
+    return "gpu_us" if (results.kind == "sweep" or results.is_survey) and results.on_gpu else "wall_us"
 
 
 def heading():

@@ -31,6 +31,11 @@ class Results:
         return self.machine["device"] == "cuda"
 
     @property
+    def is_survey(self):
+        """A race in reused workers, whose rows have no wall times and no first calls."""
+        return self.settings.get("survey", False)
+
+    @property
     def backends(self):
         return list(dict.fromkeys(row["backend"] for row in self.rows))
 

@@ -11,6 +11,9 @@ ON_GPU = DEVICE == "cuda"
 LOOP_SECONDS = 0.04
 LOOPS, LEAST_CALLS = 7, 3 if ON_GPU else 1  # on a CPU, one call can take a second
 
+# A GPU that is shared goes to each process for a millisecond or two at a time.
+HELD_UP_SECONDS, QUIET_SECONDS = 0.0005, 0.005
+
 
 def synchronize():
     if ON_GPU:
@@ -59,6 +62,19 @@ def kernel_profile(step, calls=5):
 def start_profiler():
     """Pay for the profiler's slow first use, which processes can do side by side."""
     kernel_profile(lambda: torch.zeros(1, device=DEVICE), calls=1)
+
+
+def device_falls_quiet(round_trip, patience_s=3):
+    """Wait out other processes' kernels, which show as delays in `round_trip`, a tiny launch that is waited for."""
+    start = now = last_delay = time.perf_counter()
+    while now - last_delay < QUIET_SECONDS:
+        if now - start > patience_s:
+            return False
+        round_trip()
+        before, now = now, time.perf_counter()
+        if now - before > HELD_UP_SECONDS:
+            last_delay = now
+    return True
 
 
 def copy_bandwidth():

@@ -3,10 +3,11 @@
 import multiprocessing
 import multiprocessing.forkserver
 import os
+import signal
 import sys
 import time
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -61,9 +62,21 @@ class Worker:
                 self.end("the process died")
         return {"failed": self.ended}
 
-    def call(self, method, *args):
+    def call(self, method, *args, patience_s=TIMING_PATIENCE_S):
         self.request(method, *args)
-        return self.reply(time.monotonic() + TIMING_PATIENCE_S)
+        return self.reply(time.monotonic() + patience_s)
+
+    def pause(self):
+        """Kernels that it has queued still run, and so do its subprocesses."""
+        self.send_signal(signal.SIGSTOP)
+
+    def resume(self):
+        self.send_signal(signal.SIGCONT)
+
+    def send_signal(self, number):
+        if self.process.is_alive():
+            with suppress(ProcessLookupError):
+                os.kill(self.process.pid, number)
 
     def end(self, reason):
         self.ended = self.ended or reason
@@ -77,6 +90,18 @@ def call_together(workers, method, patience_s):
     return [worker.reply(deadline) for worker in workers]
 
 
+def dismiss(workers):
+    """Return once these processes are gone, and with them their kernels and their memory on the device."""
+    for worker in workers:
+        worker.pipe.close()
+    deadline = time.monotonic() + EXIT_PATIENCE_S
+    for worker in workers:
+        worker.process.join(max(0, deadline - time.monotonic()))
+        worker.end("finished")
+    for worker in workers:
+        worker.process.join(TIMING_PATIENCE_S)
+
+
 @contextmanager
 def workers_for(context, targets):
     workers = []
@@ -85,14 +110,7 @@ def workers_for(context, targets):
             workers.append(Worker(context, target))
         yield workers
     finally:
-        for worker in workers:
-            worker.pipe.close()
-        deadline = time.monotonic() + EXIT_PATIENCE_S
-        for worker in workers:
-            worker.process.join(max(0, deadline - time.monotonic()))
-            worker.end("finished")
-        for worker in workers:
-            worker.process.join(TIMING_PATIENCE_S)
+        dismiss(workers)
 
 
 class DeviceUser:
