@@ -85,6 +85,7 @@ MASKS = {
     "float_ones": ("kept", lambda n, x: lower(n).float()),
     "many_sequences": ("kept", lambda n, x: packed(torch.arange(n) * 2)),
     "overflow": ("kept", lambda n, x: torch.arange(n) * 2**62 <= rows(n) * 2**62),
+    "overflow_by_a_size": ("kept", lambda n, x: torch.arange(n)[None] * n * 2**30 * 2**30 >= 0),
     "narrow_integers": ("kept", lambda n, x: (torch.arange(n) * 99).to(torch.int8) <= (rows(n) * 99).to(torch.int8)),
     "assigned": ("kept", written(lambda mask, x: mask.__setitem__((0, 1), True))),
     "view_written": ("kept", written(lambda mask, x: mask[0].fill_(True))),

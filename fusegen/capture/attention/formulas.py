@@ -2,6 +2,9 @@
 
 A formula takes a proof context and symbolic coordinates, and gives the element there: a Python number, a sympy
 integer expression, or None if it cannot tell. What it gives holds for all values of the coordinates and the sizes.
+
+The lowering cannot stand in for this: its index algebra ignores that int64 wraps, so it would prove false things, and
+it folds neither `==` of positions, `cumsum` nor a `cat` of ramps, which the causal masks of transformers need.
 """
 
 from collections.abc import Callable, Sequence
