@@ -1,4 +1,4 @@
-"""Plans programs for an H200, with no GPU, and keeps some of the nests that the scheduler asked the cost model about."""
+"""Plans programs for an H200, with no GPU, and keeps some of the nests that the cost model was asked about."""
 
 import contextlib
 import random
@@ -14,9 +14,9 @@ from fusegen.ir.index import index_of, volume
 from fusegen.ir.program import Call
 from fusegen.ir.sizes import Hints
 from fusegen.scheduler.kernels.attention import ranges_of
-from fusegen.scheduler.tiling.product_nests import product_nests
 from fusegen.scheduler.target import TARGETS
 from fusegen.scheduler.tiling import ranking
+from fusegen.scheduler.tiling.product_nests import product_nests
 from fusegen.scheduler.tiling.proposals import proposals
 
 MOST_NESTS, MOST_CALLS = 10, 4  # of one program
@@ -92,7 +92,11 @@ def cases_of(name, workload, is_generated, seen):
     """`seen` has the structures of earlier programs' nests, which are not taken again."""
     graphs, jobs = _plan(workload, {"products": "generated", "attention": "generated"} if is_generated else {})
     is_static = not any(stages.program.hints.values for stages in graphs)
-    nests = [(_without_loaded_ranges(nest), None) for job, nest in jobs.items() if job not in seen and is_static and _can_be_timed(nest)]
+    nests = [
+        (_without_loaded_ranges(nest), None)
+        for job, nest in jobs.items()
+        if job not in seen and is_static and _can_be_timed(nest)
+    ]
     seen.update(jobs)
     draw, calls = random.Random(name), _calls(graphs, Hints({})) if is_static else []
     chosen = draw.sample(nests, min(len(nests), MOST_NESTS)) + draw.sample(calls, min(len(calls), MOST_CALLS))

@@ -1,12 +1,12 @@
 """What the printers of all targets hand to the wrapper, and the header that describes a kernel to its reader."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from fusegen.codegen.text import comment
-from fusegen.ir.buffers import Buffer
+from fusegen.codegen.text import Names, comment
+from fusegen.ir.buffers import Buffer, View
 from fusegen.ir.dtypes import short_name
 from fusegen.ir.program import Origin
 from fusegen.ir.sizes import Hints, Size, is_size
@@ -24,6 +24,41 @@ class InMemory(NamedTuple):
 
     number: Any  # a View or a sympy expression
     dtype: torch.dtype
+
+
+class Draw(NamedTuple):
+    """The number of a random draw. It is passed in, so that equal layers share their kernels."""
+
+    number: int
+
+
+class Constexpr(NamedTuple):
+    """A parameter that each call computes. The kernel is built once for each value."""
+
+    name: str
+    value: Size
+
+
+class Parameters:
+    """Names for what a function is passed, in the order of first use."""
+
+    def __init__(self, names: Names, written: Iterable[Buffer] = ()) -> None:
+        self.names, self.passed, self.written = names, dict[Any, str](), {buffer.storage for buffer in written}
+
+    def _wish(self, thing: Any) -> str:
+        if isinstance(thing, Buffer):
+            return f"{thing.label}{'_out' * (thing in self.written)}_ptr"
+        if isinstance(thing, View | Draw):
+            return thing.buffer.label if isinstance(thing, View) else "draw"
+        return "n" if is_size(thing) else "scalar"
+
+    def __call__(self, thing: Any) -> str:
+        if thing not in self.passed:
+            self.passed[thing] = thing.name if isinstance(thing, Constexpr) else self.names.fresh(self._wish(thing))
+        return self.passed[thing]
+
+    def ordered(self) -> list[Any]:
+        return sorted(self.passed, key=lambda thing: (not isinstance(thing, Buffer), isinstance(thing, Constexpr)))
 
 
 class Printed(NamedTuple):

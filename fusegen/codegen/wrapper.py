@@ -21,6 +21,12 @@ from fusegen.scheduler.cost.counts import traffic
 from fusegen.scheduler.plans import Allocate, Choice, Free, Launch, Schedule
 
 MANY_CALLS = 2
+HEAD = """import torch
+
+from fusegen import runtime
+from fusegen.runtime import empty_cpu, empty_cuda, view
+
+kernels = runtime.Kernels(__file__)"""
 
 
 class Generated(NamedTuple):
@@ -83,27 +89,9 @@ class _Wrapper:
         numbers = self.numbers.function()
         body = [*self._receive_inputs(), *self.lines.lines]
         imports = ["import math"] * any("math." in line for line in (*numbers, *body))
-        imports += [
-            "import torch",
-            "",
-            "from fusegen import runtime",
-            "from fusegen.runtime import empty_cpu, empty_cuda, view",
-        ]
-        source = "\n".join(
-            [
-                *imports,
-                "",
-                "kernels = runtime.Kernels(__file__)",
-                str(self.top),
-                "",
-                *numbers,
-                *["@runtime.below_autograd"] * self.is_untracked,
-                f"def call(args{', loaded=None' * bool(self.numbers.loaded)}):",
-                *body,
-                "",
-            ]
-        )
-        self.generated.files["wrapper.py"] = source
+        head = [*imports, HEAD, str(self.top), "", *numbers, *["@runtime.below_autograd"] * self.is_untracked]
+        signature = f"def call(args{', loaded=None' * bool(self.numbers.loaded)}):"
+        self.generated.files["wrapper.py"] = "\n".join([*head, signature, *body, ""])
         return self.generated
 
     # Values
@@ -138,11 +126,8 @@ class _Wrapper:
         text = view.buffer.storage.name
         if (view.shape, view.strides, view.offset) != (view.buffer.shape, view.buffer.strides, 0):
             layout = f"{self._sizes(view.shape)}, {self._sizes(view.strides)}"
-            text = (
-                f"{text}.as_strided({layout})"
-                if view.offset == 0
-                else f"view({text}, {layout}, {self._size(view.offset)})"
-            )
+            offset = self._size(view.offset)
+            text = f"{text}.as_strided({layout})" if view.offset == 0 else f"view({text}, {layout}, {offset})"
         return f"{text}.view({view.dtype})" if view.dtype else text
 
     def _argument(self, arg: Any) -> str:
@@ -186,14 +171,10 @@ class _Wrapper:
         layout = f"{self._sizes(buffer.shape)}, {self._sizes(buffer.strides)}"
         if old in self.program.given:
             source = f"runtime.recycle_saved({old}, {layout})"
-        elif old and self.is_untracked and (old.shape, old.strides) != (buffer.shape, buffer.strides):
-            source = f"{old}.as_strided({layout})"
+        elif old and (old.shape, old.strides) == (buffer.shape, buffer.strides):
+            source = old.name
         elif old:
-            source = (
-                old.name
-                if (old.shape, old.strides) == (buffer.shape, buffer.strides)
-                else f"runtime.recycle({old.name}, {layout})"
-            )
+            source = f"{old}.as_strided({layout})" if self.is_untracked else f"runtime.recycle({old}, {layout})"
         elif buffer.device.type == "cpu" or self.gpus == [buffer.device]:
             source = f"empty_{buffer.device.type}({layout}, {buffer.dtype})"
         else:

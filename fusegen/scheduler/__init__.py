@@ -12,15 +12,13 @@ from fusegen.scheduler.collectives.times import time_collectives
 from fusegen.scheduler.fusion.vertical import fuse
 from fusegen.scheduler.launches.memory import plan_memory
 from fusegen.scheduler.launches.order import order_and_pack
-from fusegen.scheduler.launches.overlap import overlap_launches
 from fusegen.scheduler.loops.dependencies import drop_dead_code
 from fusegen.scheduler.loops.inline import inline
 from fusegen.scheduler.loops.layouts import choose_layouts
-from fusegen.scheduler.loops.lookup_tables import add_lookup_tables
 from fusegen.scheduler.loops.scatter_sums import combine_scatter_sums
 from fusegen.scheduler.loops.small_reductions import simplify_reductions
 from fusegen.scheduler.loops.split_ranges import split_ranges
-from fusegen.scheduler.loops.stencils import unroll_stencils
+from fusegen.scheduler.loops.unrolling import unroll_stencils
 from fusegen.scheduler.placement.offers import place_pointwise_values, place_values
 from fusegen.scheduler.plans import Context, Schedule
 from fusegen.scheduler.tiling.nests import arrange_nests
@@ -47,13 +45,11 @@ PASSES: tuple[Callable[[Schedule, Context], Schedule], ...] = (
     split_ranges,  # after fusion, which needs whole loops; it leaves every loop in normal form
     unpack_weights,  # needs each field of a packed weight spelled out, as the pass before leaves them
     place_values,  # needs the loops as they would run beside library calls, to compare the two
-    add_lookup_tables,  # needs the original axes, which the next pass flattens
     arrange_nests,  # needs normal form; from here on each loop is a Nest of rows and columns
     split_reductions,  # needs nests, and adds the loops that merge partial results
     overlap_collectives,  # needs every nest; it renumbers the positions, which the order of launches then follows
     verify_program,  # the program does not change after this
     order_and_pack,  # needs every nest; it tiles them, and turns them into launches
     plan_memory,  # needs the final order, to know each buffer's last use
-    overlap_launches,  # needs launches
     time_collectives,  # needs the final order
 )

@@ -22,7 +22,6 @@ class Target:
     max_grid_y: int = 65535
     # For weighing work against communication. The defaults are those of a few CPU cores, and of gloo between them.
     bytes_per_microsecond: float = 1e4  # the peak of the whole memory
-    products_per_microsecond: float = 5e4  # multiply-adds
     link_bytes_per_microsecond: float = 1e3
     link_microseconds: float = 100  # for a collective of no bytes
 
@@ -46,8 +45,7 @@ class Gpu(Target):
     max_threads: int = 2048
     registers: int = 65536
     shared_bytes: int = 227 * 2**10  # for one program
-    # Of cuBLAS in half precision, and of NCCL over NVLink between eight cards.
-    products_per_microsecond: float = 3.9e8
+    # Of NCCL over NVLink between eight cards.
     link_bytes_per_microsecond: float = 3e5
     link_microseconds: float = 15
     # Limits.
@@ -66,6 +64,9 @@ class Gpu(Target):
     overlapped_cycles: float = 0  # that programmatic dependent launch takes off those, where it is used
 
     def with_overlap(self) -> "Gpu":
+        """A kernel's programs start as those of the one before it end, and wait on the GPU. No kernel lets the next
+        start sooner: its programs would crowd on the processors that are free first, which costs more than it gains.
+        """
         if self.card and (self.card.backend != "cuda" or int(self.card.arch) < 90):
             return self
         return replace(self, launch_cycles=0.8 * self.launch_cycles, overlapped_cycles=0.2 * self.launch_cycles)
@@ -75,6 +76,7 @@ class Gpu(Target):
 class Cpu(Target):
     """A program is a task for a thread, and holds a row in its core's own cache. Sizes are in elements."""
 
+    instructions_per_microsecond: float = 5e4  # on single elements, over all of its cores
     tile: int = 16384  # what one task takes on
     held: int = 2**18  # 32-bit values that stay in a core's cache
     chunk: int = 16384  # the least that is worth a task of its own in a split reduction

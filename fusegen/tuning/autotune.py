@@ -36,7 +36,7 @@ NEAR_BEST = 1.05
 
 def _integer_ranges(nests: Iterable[Nest], hints: Hints) -> dict[Buffer, tuple[int, bool]]:
     """For each tensor of positions: the extent that its values lie in, and whether they are the ends of groups."""
-    found = {}
+    found: dict[Buffer, tuple[int, bool]] = {}
     for nest in nests:
         limits = [(node.args[0], node.indices[0].const, False) for node in nest.nodes if node.op == "checked"]
         limits += [(nest.segment.args[0], nest.rows.extent, True)] if nest.segment else []

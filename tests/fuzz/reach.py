@@ -45,7 +45,7 @@ OF_LAUNCHES = {
 }
 # These only check or order, or they serve collectives and CUDA graphs, which have tests of their own.
 _NOT_REWRITES = """
-    verify_program order_and_pack plan_memory overlap_launches arrange_nests
+    verify_program order_and_pack plan_memory arrange_nests
     overlap_collectives time_collectives bucket_collectives reduce_in_memory_order drop_second_waits
 """.split()
 

@@ -5,10 +5,12 @@ import re
 import pytest
 import torch
 
+from fusegen.codegen.expressions import Code
+from fusegen.codegen.kernels import Parameters
 from fusegen.codegen.text import Lines, Names
 from fusegen.codegen.triton.spelling import signature_name
 from fusegen.codegen.triton.statements import KernelPrinter
-from fusegen.codegen.triton.values import Code, Emitter
+from fusegen.codegen.triton.values import Emitter
 from fusegen.ir.buffers import dense_buffer
 from fusegen.ir.expr import apply, const, load, store, var
 from fusegen.ir.index import Axis, Loaded, flatten, index_of
@@ -50,7 +52,7 @@ class Memory:
 
     def run(self, kernel, programs):
         lines, (device,) = Lines(1), {x.device for x in self.tensors.values()}
-        emit = Emitter(lines, Names(), lambda buffer: f"{buffer.name}_ptr", kernel.nodes, device, "tl.int32")
+        emit = Emitter(lines, Parameters(Names()), kernel.nodes, device, "tl.int32")
         KernelPrinter(verify_kernel(kernel), emit).write(Code("tl.program_id(0)"))
         signature = " ".join(f"*{signature_name(x.dtype)}" for x in self.tensors.values())
         source = HEAD.format(signature, ", ".join(f"{name}_ptr" for name in self.tensors)) + str(lines)

@@ -7,51 +7,35 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 
-from fusegen.codegen.cpp.body import Body
-from fusegen.codegen.cpp.spelling import PRODUCT, RESERVED, add_call, braces, type_name
-from fusegen.codegen.cpp.values import size_code
-from fusegen.codegen.kernels import NAME, Printed
-from fusegen.codegen.text import Lines, Names
+from fusegen.codegen.cpp.spelling import LowerCaseNames, add_call, braces, type_name
+from fusegen.codegen.cpp.statements import KernelPrinter
+from fusegen.codegen.cpp.values import spelled_out
+from fusegen.codegen.expressions import PRODUCT
+from fusegen.codegen.kernels import NAME, Parameters, Printed
+from fusegen.codegen.text import Lines
 from fusegen.ir.buffers import Buffer
+from fusegen.ir.kernel.verify import verify_kernel
 from fusegen.ir.sizes import Size, canon, is_nonnegative, is_size
+from fusegen.scheduler.kernels import kernel_of
 from fusegen.scheduler.plans import Launch, Part
 
 NARROW_REACH = 2**31 - 2**26  # leaves room for the lanes beyond a row's end
 LARGE_BYTES = 4 * 2**20
 
 
-class _Parameters:
-    """Names for what a function is passed, in the order of first use."""
+def _type_of(thing: Any, parameters: Parameters) -> str:
+    if isinstance(thing, Buffer):
+        return f"{'const ' * (thing not in parameters.written)}{type_name(thing.dtype)}*"
+    return "double" if isinstance(thing, sympy.Expr) and not is_size(thing) else "Index"
 
-    def __init__(self, written: Sequence[Buffer]) -> None:
-        self.names = Names(RESERVED)
-        self.passed: dict[Any, str] = {}
-        self.written = {buffer.storage for buffer in written}
 
-    def __call__(self, thing: Any) -> str:
-        if thing not in self.passed:
-            if isinstance(thing, Buffer):
-                wish = f"{thing.label.lower()}{'_out' * (thing in self.written)}_ptr"
-            else:
-                wish = "n" if is_size(thing) else "scalar"
-            self.passed[thing] = self.names.fresh(wish)
-        return self.passed[thing]
-
-    def ordered(self) -> list[Any]:
-        return sorted(self.passed, key=lambda thing: not isinstance(thing, Buffer))
-
-    def type_of(self, thing: Any) -> str:
-        if isinstance(thing, Buffer):
-            return f"{'const ' * (thing not in self.written)}{type_name(thing.dtype)}*"
-        return "double" if isinstance(thing, sympy.Expr) and not is_size(thing) else "Index"
-
-    def declared(self) -> list[str]:
-        return [f"{self.type_of(thing)} {self.passed[thing]}" for thing in self.ordered()]
+def _declared(parameters: Parameters) -> list[str]:
+    return [f"{_type_of(thing, parameters)} {parameters(thing)}" for thing in parameters.ordered()]
 
 
 class _Function(NamedTuple):
     name: str
-    parameters: _Parameters
+    parameters: Parameters
 
 
 def _define(launch: Launch, out: Lines) -> list[_Function]:
@@ -60,11 +44,11 @@ def _define(launch: Launch, out: Lines) -> list[_Function]:
     names: dict[tuple[str, ...], str] = {}
     functions = []
     for part in launch.parts:
-        lines, parameters = Lines(1), _Parameters(part.nest.writes)
-        Body(part, lines, parameters.names, parameters, index_type).write(launch.in_place)
-        if (key := (*parameters.declared(), *lines.lines)) not in names:
+        lines, parameters = Lines(1), Parameters(LowerCaseNames(), part.nest.writes)
+        KernelPrinter(verify_kernel(kernel_of(part, launch), any_block=True), lines, parameters, index_type).write()
+        if (key := (*_declared(parameters), *lines.lines)) not in names:
             names[key] = "compute" if len(launch.parts) == 1 else f"part_{len(names)}"
-            declared = ["Index program", *parameters.declared()]
+            declared = ["Index program", *_declared(parameters)]
             add_call(out, f"FG_PROGRAM void {names[key]}(", declared, ") {")
             out.add(*lines.lines, "}", "")
         functions.append(_Function(names[key], parameters))
@@ -80,7 +64,7 @@ class _Entry:
 
     def __init__(self, launch: Launch, functions: Sequence[_Function]) -> None:
         self.launch, self.functions, self.lines = launch, functions, Lines(1)
-        self.parameters = _Parameters([buffer for part in launch.parts for buffer in part.nest.writes])
+        self.parameters = Parameters(LowerCaseNames(), (b for part in launch.parts for b in part.nest.writes))
         self.starts = [] if launch.table else list(itertools.accumulate((p.programs for p in launch.parts), initial=0))
         self.columns = launch.table.columns_among(functions[0].parameters.ordered()) if launch.table else ()
 
@@ -92,10 +76,10 @@ class _Entry:
         if launch.table:
             elements = f"args.launch.programs * {launch.parts[0].tiling.col_block}"
         else:
-            elements = size_code(canon(sum(map(_elements, launch.parts))), self._argument).text
+            elements = spelled_out(canon(sum(map(_elements, launch.parts))), self._argument).text
             for buffer in launch.writes:
                 if not buffer.previous and not is_nonnegative(LARGE_BYTES - 1 - buffer.span * buffer.dtype.itemsize):
-                    span = size_code(buffer.span, self._argument).text
+                    span = spelled_out(buffer.span, self._argument).text
                     self.lines.add(f"fg::prefer_huge_pages({self._argument(buffer)}, {span});")
         head = f"return fg::run(args.launch, {'fg::ONE_THREAD' if launch.needs_one_thread else elements}, "
         with braces(self.lines, f"{head}[&](Index program)", "});"):
@@ -103,10 +87,10 @@ class _Entry:
 
     def _call_part(self) -> None:
         for function, start, stop in zip(self.functions, self.starts, self.starts[1:]):
-            number = f"program - {size_code(canon(start), self._argument).within(PRODUCT)}" if start else "program"
+            number = f"program - {spelled_out(canon(start), self._argument).within(PRODUCT)}" if start else "program"
             head = f"{function.name}("
             if function is not self.functions[-1]:
-                head = f"if (program < {size_code(canon(stop), self._argument).text}) return {head}"
+                head = f"if (program < {spelled_out(canon(stop), self._argument).text}) return {head}"
             arguments = [number, *map(self._argument, function.parameters.ordered())]
             add_call(self.lines, head, arguments, ");")
 
@@ -115,7 +99,7 @@ class _Entry:
         table, (name, parameters) = self.launch.table, self.functions[0]
         assert table
         first = len(table.buffers)
-        columns = {b: f"({parameters.type_of(b)})member[{n}]" for n, b in enumerate(table.buffers)}
+        columns = {b: f"({_type_of(b, parameters)})member[{n}]" for n, b in enumerate(table.buffers)}
         for n, symbol in enumerate(self.columns, first + 1):
             columns[symbol] = f"member[{n}]" if symbol.is_integer else f"fg::as_double(member[{n}])"
         self.lines.add(f"const Index* member = args.table + args.owners[program] * {len(columns) + 1};")
@@ -128,7 +112,7 @@ def print_kernel(launch: Launch) -> Printed:
     out.add('#include "fusegen.h"', "", f"namespace {NAME} {{", "using namespace fg;", "")
     entry = _Entry(launch, _define(launch, out))
     entry.write()
-    fields = entry.parameters.declared()
+    fields = _declared(entry.parameters)
     if launch.table:
         fields = ["const Index* table", "const int32_t* owners", *fields, "Index aligned"]
     with braces(out, "struct Arguments", "};"):

@@ -3,16 +3,16 @@
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from fusegen.codegen.text import Lines
+from fusegen.codegen import expressions
+from fusegen.codegen.expressions import ATOM, COMPARE, SUM, UNARY, Code, call, infix
+from fusegen.codegen.text import Lines, Names
 from fusegen.ir.dtypes import NARROW_FLOATS, Number, short_name
 
-# From loose to tight. Mixtures of bitwise operators and comparisons always get brackets.
-BITS, SUM, PRODUCT, UNARY, ATOM = range(5)
+BITS = COMPARE  # C++ ranks bitwise operators and comparisons otherwise than Python, so mixtures always get brackets
 
 RESERVED = """alignas alignof and_eq asm auto bitand bitor bool case catch char compl concept const consteval constexpr
 constinit const_cast decltype default delete do double dynamic_cast enum errno explicit export extern false float
@@ -22,24 +22,8 @@ thread_local throw true typedef typeid typename typeof union unsigned using virt
 char8_t char16_t char32_t co_await co_return co_yield int8_t int16_t int32_t int64_t uint8_t uint16_t uint32_t uint64_t
 bfloat16 float16 float8_e4m3fn float8_e5m2 fg program lanes args launch member table owners aligned distance""".split()
 
-INFIX = {
-    "add": ("+", SUM),
-    "sub": ("-", SUM),
-    "mul": ("*", PRODUCT),
-    "div": ("/", PRODUCT),
-    "quick_div": ("/", PRODUCT),
-    "int_div": ("/", PRODUCT),
-    "int_rem": ("%", PRODUCT),
-    "and": ("&", BITS),
-    "or": ("|", BITS),
-    "xor": ("^", BITS),
-    "shift_left": ("<<", BITS),
-    "shift_right": (">>", BITS),
-    "eq": ("==", BITS),
-    "ne": ("!=", BITS),
-    "lt": ("<", BITS),
-    "le": ("<=", BITS),
-}
+INFIX = {op: (symbol, binds if binds >= SUM else BITS) for op, (symbol, binds) in expressions.INFIX.items()}
+INFIX |= dict.fromkeys(("div", "int_div"), INFIX["quick_div"])
 PREFIX = {"neg": "-", "not": "~"}
 ON_MASKS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
 MAY_OVERFLOW = {"add", "sub", "mul", "neg", "abs", "not", "shift_left", "int_div"}  # an integer narrower than its lane
@@ -55,22 +39,14 @@ _VECTORS = {
 }
 
 
-class Code(NamedTuple):
-    text: str
-    binds: int = ATOM
+class LowerCaseNames(Names):
+    """So that none is a macro's or a type's."""
 
-    def within(self, precedence: int) -> str:
-        return self.text if self.binds >= precedence else f"({self.text})"
+    def __init__(self) -> None:
+        super().__init__(RESERVED)
 
-
-def infix(left: Code, operator: str, right: Code, binds: int) -> Code:
-    if binds == BITS:
-        return Code(f"{left.within(SUM)} {operator} {right.within(SUM)}", BITS)
-    return Code(f"{left.within(binds)} {operator} {right.within(binds + 1)}", binds)
-
-
-def call(name: str, *args: Code | str) -> Code:
-    return Code(f"{name}({', '.join(arg if isinstance(arg, str) else arg.text for arg in args)})")
+    def fresh(self, wish: str) -> str:
+        return super().fresh(wish.lower())
 
 
 @contextlib.contextmanager
@@ -112,7 +88,7 @@ def literal(value: Number, dtype: torch.dtype) -> Code:
         text = "fg::NAN" if math.isnan(value) else f"{'-' * (value < 0)}fg::INFINITY"
     else:
         text = repr(value) if dtype is torch.float64 else f"{np.float32(value)!s}f"
-    return Code(text, UNARY if text[0] == "-" else ATOM)
+    return Code(text, binds=UNARY if text[0] == "-" else ATOM)
 
 
 def constant(value: Number, dtype: torch.dtype) -> Code:

@@ -3,25 +3,37 @@
 from __future__ import annotations
 
 from collections import ChainMap, Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from fusegen.codegen.cpp import spelling
-from fusegen.codegen.cpp.lanes import Lanes
-from fusegen.codegen.cpp.spelling import ATOM, BITS, PRODUCT, SUM, UNARY, Code, add_call, call, infix, vector_name
-from fusegen.codegen.text import Lines, Names
+from fusegen.codegen.cpp.spelling import BITS, add_call, vector_name
+from fusegen.codegen.expressions import (
+    ATOM,
+    MAX_INLINE,
+    PRODUCT,
+    SUM,
+    BaseEmitter,
+    Code,
+    call,
+    infix,
+    label_of,
+    prefix,
+    size_code,
+)
+from fusegen.codegen.kernels import Parameters
+from fusegen.codegen.text import Lines
 from fusegen.ir.dtypes import NARROW_FLOATS
 from fusegen.ir.expr import Expr, atoms_of, walk
-from fusegen.ir.index import Atom, Axis, Div, Index, Loaded, index_of
+from fusegen.ir.index import Atom, Axis, Index, Loaded, index_of
 from fusegen.ir.ops import OPS
-from fusegen.ir.sizes import Size, is_size, split_size
+from fusegen.ir.sizes import Size, is_size
+from fusegen.scheduler.kernels.lanes import Lanes
 
-MAX_INLINE = 56  # characters
 ALL = Code("fg::all")
-_LABELS = {"negative": "inside", "index": "position", "where": "chosen", "pick": "total"}
 
 
 @dataclass(frozen=True)
@@ -35,38 +47,27 @@ class Scope:
         return replace(self, known=self.known.new_child(), **changes)
 
 
-def label(node: Expr) -> str:
-    while node.op == "cast":
-        node = node.args[0]
-    if node.op == "load":
-        return node.buffer.label
-    return _LABELS.get(node.op, node.op.removeprefix("quick_"))
+def spelled_out(size: Size, parameter: Callable[[Any], str]) -> Code:
+    """Sums and products of sizes are worked out in the kernel."""
 
-
-def size_code(size: Size, parameter: Callable[[Any], str]) -> Code:
-    if type(size) is int:
-        return Code(str(size), ATOM if size >= 0 else UNARY)
-    factor, core, offset = split_size(size)
-    if (core.is_Add or core.is_Mul) and all(map(is_size, core.args)):
+    def of_core(core: Any) -> Code:
+        if not ((core.is_Add or core.is_Mul) and all(map(is_size, core.args))):
+            return Code(parameter(core))
         operator, binds = ("+", SUM) if core.is_Add else ("*", PRODUCT)
-        parts = (size_code(int(arg) if arg.is_Integer else arg, parameter) for arg in core.args)
-        code = Code(f" {operator} ".join(part.within(binds) for part in parts), binds)
-    else:
-        code = Code(parameter(core))
-    code = code if factor == 1 else infix(size_code(factor, parameter), "*", code, PRODUCT)
-    return code if offset == 0 else infix(code, "+-"[offset < 0], Code(str(abs(offset))), SUM)
+        parts = (size_code(int(arg) if arg.is_Integer else arg, of_core) for arg in core.args)
+        return Code(f" {operator} ".join(part.within(binds) for part in parts), binds=binds)
+
+    return size_code(size, of_core)
 
 
-class Emitter:
-    """Writes one body's statements. `parameter` names what is passed in: a Buffer, a host's number, or a size."""
+class Emitter(BaseEmitter):
+    namespace, quotient = "fg::", "/"
 
     def __init__(
-        self, lines: Lines, names: Names, parameter: Callable[[Any], str], nodes: Sequence[Expr], lanes: Lanes,
-        index_type: torch.dtype,
-    ) -> None:  # fmt: skip
-        self.lines, self.names, self.parameter, self.lanes = lines, names, parameter, lanes
-        self.index_type = index_type  # of indices that need a lane each
-        self.uses = Counter(source for node in nodes for source in node.inputs)
+        self, lines: Lines, parameters: Parameters, nodes: Sequence[Expr], lanes: Lanes, index_type: torch.dtype
+    ) -> None:
+        super().__init__(lines, parameters, nodes)
+        self.lanes, self.index_type = lanes, index_type  # the type is that of indices which need a lane each
         self.streams: dict[Expr, str] = {}  # by draw of random bits: the batch that serves it
         self.staged: dict[Expr, Code] = {}  # by load: where a transposed copy has its elements
         self._printers: dict[str, Callable[[Expr, Scope], Code]] = {
@@ -78,16 +79,13 @@ class Emitter:
             "checked": self._checked,
             "random": self._random,
             "cast": self._cast,
-            "bitcast": lambda node, scope: spelling.reinterpreted(
-                scope.known[node.args[0]], node.args[0].dtype, node.dtype
-            ),
+            "spread": lambda node, scope: scope.known[node.args[0]],
+            "fill": lambda node, scope: call("fg::where", scope.lanes, *(scope.known[arg] for arg in node.args)),
+            "bitcast": self._bitcast,
         }
 
-    def fresh(self, wish: str) -> str:
-        return self.names.fresh(wish.lower())
-
     def declare(self, type_: str, wish: str, code: Code) -> Code:
-        name = self.fresh(wish)
+        name = self.names.fresh(wish)
         self.lines.add(f"{type_} {name} = {code.text};")
         return Code(name)
 
@@ -101,7 +99,7 @@ class Emitter:
             code = self._printers.get(node.op, self._apply)(node, scope)
             is_named = max(local[node], self.uses[node]) > 1 or len(code.text) > MAX_INLINE * (1 + (node.op == "cast"))
             if node.op in ("load", "checked") or (is_named and node.op != "const"):
-                code = self.named(vector_name(node.dtype), label(node), code)
+                code = self.named(vector_name(node.dtype), label_of(node), code)
             scope.known[node] = code
         return [scope.known[root] for root in roots]
 
@@ -113,7 +111,7 @@ class Emitter:
         inside = [node for node in walk(roots, scope.known) if node in lanes.varying or node in roots]
         for source in dict.fromkeys(source for node in inside for source in node.inputs):
             if source not in lanes.varying and source.op != "const":
-                scope.known[source] = self.named(vector_name(source.dtype), label(source), self.value(source, scope))
+                scope.known[source] = self.named(vector_name(source.dtype), label_of(source), self.value(source, scope))
         for atom in atoms_of(inside):
             if lanes.atom_step(atom) == 0:
                 self._atom(atom, scope)
@@ -121,12 +119,7 @@ class Emitter:
     # Indices
 
     def size(self, size: Size) -> Code:
-        return size_code(size, self.parameter)
-
-    def _divided(self, atom: Any, dividend: Code) -> Code:
-        if atom.index.is_at_least(0):
-            return infix(dividend, "/" if isinstance(atom, Div) else "%", self.size(atom.by), PRODUCT)
-        return call("fg::floor_div" if isinstance(atom, Div) else "fg::floor_mod", dividend, self.size(atom.by))
+        return spelled_out(size, self.parameter)
 
     def _atom(self, atom: Atom, scope: Scope) -> Code:
         if isinstance(atom, Axis):
@@ -136,32 +129,20 @@ class Emitter:
                 code = Code(f"{self.value(atom.value, scope).within(ATOM)}[0]")
             else:
                 dividend = self.index(atom.index, scope)
-                code = self._divided(atom, dividend if atom.index.is_at_least(0) else call("Index", dividend))
+                code = self.divided(atom, dividend if atom.index.is_at_least(0) else call("Index", dividend))
             scope.known[atom] = self.named("Index", "coord", code)
         return scope.known[atom]
 
-    def _sum(self, terms: Iterable[tuple[Code, Size]], const: Size) -> Code:
-        total: Code | None = None
-        for term, step in sorted(terms, key=lambda term: type(term[1]) is int and term[1] < 0):
-            subtracts = total is not None and type(step) is int and step < 0
-            step = -step if subtracts else step
-            term = term if step == 1 else infix(term, "*", self.size(step), PRODUCT)
-            total = term if total is None else infix(total, "+-"[subtracts], term, SUM)
-        if total is None or const == 0:
-            return total or self.size(const)
-        subtracts = type(const) is int and const < 0
-        return infix(total, "+-"[subtracts], self.size(-const if subtracts else const), SUM)
-
     def index(self, index: Index, scope: Scope) -> Code:
         """Its value in lane 0."""
-        return self._sum([(self._atom(atom, scope), step) for atom, step in index.terms], index.const)
+        return self.sum(index.terms, index.const, lambda atom: self._atom(atom, scope))
 
     def _atom_in_lanes(self, atom: Any, scope: Scope) -> Code:
         if (key := ("lanes", atom)) not in scope.known:
             if isinstance(atom, Loaded):
                 code = spelling.converted(self.value(atom.value, scope), atom.value.dtype, self.index_type)
             else:
-                code = self._divided(atom, self.index_in_lanes(atom.index, scope))
+                code = self.divided(atom, self.index_in_lanes(atom.index, scope))
             scope.known[key] = self.named(vector_name(self.index_type), "coords", code)
         return scope.known[key]
 
@@ -174,7 +155,7 @@ class Emitter:
             terms.append((call(ramp, self.index(even, scope), *[self.size(step)] * (step != 1)), 1))
         elif even != index_of(0) or not terms:
             terms.append((call(vector_name(self.index_type), self.index(even, scope)), 1))
-        return self._sum(terms, 0)
+        return self.sum(terms, 0, lambda code: code)
 
     def _position(self, index: Index, dtype: torch.dtype, scope: Scope) -> Code:
         if self.lanes.step(index) == 0:
@@ -254,6 +235,9 @@ class Emitter:
     def _scalar(self, node: Expr, scope: Scope) -> Code:
         return self._spread(Code(self.parameter(node.data)), node.dtype)
 
+    def _bitcast(self, node: Expr, scope: Scope) -> Code:
+        return spelling.reinterpreted(scope.known[node.args[0]], node.args[0].dtype, node.dtype)
+
     def _random(self, node: Expr, scope: Scope) -> Code:
         seed, draw = (scope.known[arg] for arg in node.args)
         if node in self.streams:
@@ -285,7 +269,7 @@ class Emitter:
             symbol, binds = spelling.INFIX[op]
             code = infix(codes[0], symbol, codes[1], binds)
         elif op in spelling.PREFIX:
-            code = Code(spelling.PREFIX[op] + codes[0].within(ATOM), UNARY)
+            code = prefix(spelling.PREFIX[op], codes[0])
         else:
             assert op in OPS, op
             code = call(f"fg::{op}", *codes)

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 
-from fusegen.codegen.kernels import NAME, InMemory, Printed
+from fusegen.codegen.expressions import PRODUCT, Code
+from fusegen.codegen.kernels import NAME, Constexpr, Draw, InMemory, Parameters, Printed
 from fusegen.codegen.text import Lines, Names
 from fusegen.codegen.triton.spelling import signature_name, type_name
 from fusegen.codegen.triton.statements import KernelPrinter, program_id
-from fusegen.codegen.triton.values import Code, Draw, Emitter
+from fusegen.codegen.triton.values import Emitter
 from fusegen.ir.buffers import Buffer, View
 from fusegen.ir.kernel.verify import verify_kernel
 from fusegen.ir.sizes import Size, canon, if_at_most, is_size, symbols_in
@@ -33,42 +34,8 @@ _IMPORTS = {
 INT32_MAX = 2**31 - 1
 
 
-class _Constant(NamedTuple):
-    """A constexpr parameter that each call computes. The kernel is built once for each value."""
-
-    name: str
-    value: Size
-
-
-class _Parameters:
-    """Names for what a function is passed, in the order of first use."""
-
-    def __init__(self, written: Sequence[Buffer] = ()) -> None:
-        self.names = Names(_RESERVED)
-        self.passed: dict[Any, str] = {}
-        self.written = {buffer.storage for buffer in written}
-
-    def __call__(self, thing: Any) -> str:
-        if thing not in self.passed:
-            if isinstance(thing, _Constant):
-                self.passed[thing] = thing.name
-            elif isinstance(thing, Draw):
-                self.passed[thing] = self.names.fresh("draw")
-            elif isinstance(thing, Buffer):
-                self.passed[thing] = self.names.fresh(f"{thing.label}{'_out' * (thing in self.written)}_ptr")
-            else:
-                self.passed[thing] = self.names.fresh(
-                    thing.buffer.label if isinstance(thing, View) else "n" if is_size(thing) else "scalar"
-                )
-        return self.passed[thing]
-
-    def ordered(self) -> list[Any]:
-        return sorted(
-            self.passed, key=lambda thing: 0 if isinstance(thing, Buffer) else 2 if isinstance(thing, _Constant) else 1
-        )
-
-    def declared(self) -> list[str]:
-        return [self.passed[thing] + ": tl.constexpr" * isinstance(thing, _Constant) for thing in self.ordered()]
+def _declared(parameters: Parameters) -> list[str]:
+    return [parameters(thing) + ": tl.constexpr" * isinstance(thing, Constexpr) for thing in parameters.ordered()]
 
 
 def _signature(thing: Any) -> str:
@@ -77,12 +44,12 @@ def _signature(thing: Any) -> str:
     if isinstance(thing, View):
         dtype = thing.buffer.dtype
         return "i64" if not dtype.is_floating_point else "fp64" if dtype is torch.float64 else "fp32"
-    if isinstance(thing, _Constant | Draw):
+    if isinstance(thing, Constexpr | Draw):
         return "i32" if isinstance(thing, Draw) else "constexpr"
     return "size" if is_size(thing) else "fp64" if isinstance(thing, sympy.Expr) else "i64"
 
 
-def _load_free_numbers(launch: Launch, parameters: _Parameters) -> list[str]:
+def _load_free_numbers(launch: Launch, parameters: Parameters) -> list[str]:
     """Turns the parameters that follow from free inputs into pointers. The lines give each its old name and type."""
     lines, passed = [], parameters.passed
     types = {
@@ -100,27 +67,27 @@ def _load_free_numbers(launch: Launch, parameters: _Parameters) -> list[str]:
 
 class _Function(NamedTuple):
     lines: list[str]
-    parameters: _Parameters
+    parameters: Parameters
     checks_bounds: bool
     described: Collection[Buffer] = ()  # the inputs that it makes tensor descriptors of
     columns: tuple[Size, ...] = ()  # the numbers that it loads from a table
 
 
-def _index_type(launch: Launch, parameters: _Parameters, lines: Lines) -> str:
+def _index_type(launch: Launch, parameters: Parameters, lines: Lines) -> str:
     if type(launch.reach) is int:
         return "tl.int64" if launch.reach > INT32_MAX else "tl.int32"
-    wide = parameters(_Constant("WIDE", if_at_most(launch.reach, INT32_MAX, 0, 1)))
+    wide = parameters(Constexpr("WIDE", if_at_most(launch.reach, INT32_MAX, 0, 1)))
     lines.add(f"INDEX: tl.constexpr = tl.int64 if {wide} else tl.int32")
     return "INDEX"
 
 
 def _body(part: Part, launch: Launch, is_kernel: bool) -> _Function:
     kernel, lines = verify_kernel(kernel_of(part, launch)), Lines(1)
-    parameters = _Parameters([buffer for buffer in part.nest.writes if not buffer.previous])
+    parameters = Parameters(Names(_RESERVED), [buffer for buffer in part.nest.writes if not buffer.previous])
     index_type = _index_type(launch, parameters, lines)
-    emit = Emitter(lines, parameters.names, parameters, kernel.nodes, part.nest.device, index_type)
+    emit = Emitter(lines, parameters, kernel.nodes, part.nest.device, index_type)
     settings = {"ROWS": part.tiling.row_block, "COLS": part.tiling.col_block, "STAGES": part.tiling.stages}
-    emit.constants = {n: parameters(_Constant(name, n)) for name, n in settings.items() if type(n) is not int}
+    emit.constants = {n: parameters(Constexpr(name, n)) for name, n in settings.items() if type(n) is not int}
     KernelPrinter(kernel, emit).write(program_id(0, index_type) if is_kernel else Code("program"))
     described = {node.data.buffer for node in kernel.nodes if node.op == "copy"}
     return _Function(lines.lines, parameters, emit.checks_bounds, described)
@@ -133,16 +100,16 @@ def _define(out: Lines, name: str, parameters: Sequence[str], body: Sequence[str
 
 
 def _side_by_side(launch: Launch, out: Lines) -> tuple[_Function, Size]:
-    lines, parameters = Lines(1), _Parameters()
+    lines, parameters = Lines(1), Parameters(Names(_RESERVED))
     index_type = _index_type(launch, parameters, lines)
-    emit = Emitter(lines, parameters.names, parameters, (), launch.parts[0].nest.device, index_type)
+    emit = Emitter(lines, parameters, (), launch.parts[0].nest.device, index_type)
     bodies = [_body(part, launch, is_kernel=False) for part in launch.parts]
     names: dict[tuple[str, ...], str] = {}
     calls = []
     for body in bodies:
-        if (key := (*body.parameters.declared(), *body.lines)) not in names:
+        if (key := (*_declared(body.parameters), *body.lines)) not in names:
             names[key] = parameters.names.fresh(f"part_{len(names)}")
-            _define(out, names[key], ["program", *body.parameters.declared()], body.lines)
+            _define(out, names[key], ["program", *_declared(body.parameters)], body.lines)
             out.add("", "")
         calls.append((names[key], [parameters(thing) for thing in body.parameters.ordered()]))
     counts = (part.col_programs if launch.shares_y else part.programs for part in launch.parts)
@@ -150,7 +117,7 @@ def _side_by_side(launch: Launch, out: Lines) -> tuple[_Function, Size]:
 
     def choose(low: int, high: int) -> None:
         if high - low == 1:
-            number = f"program - {emit.size(starts[low]).within(6)}" if low else "program"
+            number = f"program - {emit.size(starts[low]).within(PRODUCT)}" if low else "program"
             lines.add_call(f"{calls[low][0]}(", [number, *calls[low][1]], ")")
             return
         middle = (low + high) // 2
@@ -168,27 +135,25 @@ def _from_table(launch: Launch, out: Lines) -> _Function:
     """A member's row holds its addresses, then its first program, then its numbers."""
     table, body = launch.table, _body(launch.parts[0], launch, is_kernel=False)
     assert table
-    _define(out, "update_member", ["program", *body.parameters.declared()], body.lines)
+    _define(out, "update_member", ["program", *_declared(body.parameters)], body.lines)
     out.add("", "")
-    lines, parameters = Lines(1), _Parameters()
+    lines, parameters = Lines(1), Parameters(Names(_RESERVED))
     parameters.names.fresh("update_member")
     index_type = _index_type(launch, parameters, lines)
-    aligned = "ALIGNED"
     numbers = table.columns_among(body.parameters.ordered())
     width = len(table.buffers) + 1 + len(numbers)
     lines.add(f"member = table + tl.load(owners + tl.program_id(0)) * {width}")
     columns: dict[Any, str] = {}
     for number, buffer in enumerate(table.buffers):
         columns[buffer] = name = parameters.names.fresh(body.parameters.passed.get(buffer, "unused"))
-        lines.add(f"{name} = fg.load_pointer(member + {number}, {type_name(buffer.dtype)}, {aligned} & {1 << number})")
+        lines.add(f"{name} = fg.load_pointer(member + {number}, {type_name(buffer.dtype)}, ALIGNED & {1 << number})")
     lines.add(f"program = {program_id(0, index_type).text} - tl.load(member + {len(table.buffers)}).to({index_type})")
     for number, symbol in enumerate(numbers, len(table.buffers) + 1):
         columns[symbol] = name = parameters.names.fresh(body.parameters.passed[symbol])
         conversion = index_type if symbol.is_integer else "tl.float64, bitcast=True"
         lines.add(f"{name} = tl.load(member + {number}).to({conversion})")
-    lines.add_call(
-        "update_member(", ["program", *(columns.get(t) or parameters(t) for t in body.parameters.ordered())], ")"
-    )
+    arguments = (columns.get(thing) or parameters(thing) for thing in body.parameters.ordered())
+    lines.add_call("update_member(", ["program", *arguments], ")")
     return _Function(lines.lines, parameters, body.checks_bounds, columns=numbers)
 
 
@@ -215,24 +180,18 @@ def print_kernel(launch: Launch) -> Printed:
         grid = (first.col_programs if launch.shares_y else first.programs,)
     if launch.shares_y:
         grid += (first.row_programs,)
-    warps = (
-        first.tiling.warps
-        if type(first.tiling.warps) is int
-        else repr(main.parameters(_Constant("WARPS", first.tiling.warps)))
-    )
+    warps, stages = first.tiling.warps, first.tiling.stages
+    warps = warps if type(warps) is int else repr(main.parameters(Constexpr("WARPS", warps)))
     first_lines = ["    fg.wait_for_earlier_kernels()"] * launch.starts_early
     first_lines += _load_free_numbers(launch, main.parameters)
     things = main.parameters.ordered()
-    declared, signature = main.parameters.declared(), list(map(_signature, things))
+    declared, signature = _declared(main.parameters), list(map(_signature, things))
     if launch.table:
-        declared, signature = (
-            ["table", "owners", *declared, "ALIGNED: tl.constexpr"],
-            ["*i64", "*i32", *signature, "constexpr"],
-        )
+        declared = ["table", "owners", *declared, "ALIGNED: tl.constexpr"]
+        signature = ["*i64", "*i32", *signature, "constexpr"]
     settings = [f'"{" ".join(signature)}"', f"warps={warps}"] + ["checks_bounds=True"] * main.checks_bounds
-    settings += [f"stages={first.tiling.stages}", "is_persistent=True"][: 1 if launch.parts[1:] else 2] * bool(
-        first.tiling.inner_block
-    )
+    if first.tiling.inner_block:
+        settings += [f"stages={stages}"] + ["is_persistent=True"] * (len(launch.parts) == 1)
     settings += ["starts_early=True"] * launch.starts_early
     if described := [position for position, thing in enumerate(things) if thing in main.described]:
         settings.append(f"described={described}")
@@ -240,7 +199,7 @@ def print_kernel(launch: Launch) -> Printed:
     _define(out, NAME, declared, first_lines + main.lines)
     code = str(out)
     imports = [line for name, line in _IMPORTS.items() if re.search(rf"(?<!\w){name}[.(]", code)]
-    arguments = tuple(thing[-1] if isinstance(thing, _Constant | Draw) else thing for thing in things)
+    arguments = tuple(thing[-1] if isinstance(thing, Constexpr | Draw) else thing for thing in things)
     return Printed(
         "\n".join([*imports, "", "", code]), arguments, grid, canonical=_canonical(code), columns=main.columns
     )

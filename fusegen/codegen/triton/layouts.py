@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from fusegen.codegen.triton.values import Code, Dims, Scope
+from fusegen.codegen.expressions import Code, Dims
+from fusegen.codegen.triton.values import Scope
 from fusegen.ir.expr import Expr
 from fusegen.ir.index import Axis, index_of
 from fusegen.ir.kernel.statements import Tile

@@ -9,29 +9,8 @@ import torch
 from fusegen.ir.dtypes import FP8, NARROW_FLOATS, Number, short_name
 from fusegen.ir.ops import MATH
 
-# Python's precedence, from loose to tight.
-COMPARE, OR, XOR, AND, SHIFT, SUM, PRODUCT, UNARY, ATOM = range(9)
-
 _TYPES = {torch.bool: "int1", torch.float8_e4m3fn: "float8e4nv", torch.float8_e5m2: "float8e5"}
 _SIGNATURES = {torch.bool: "i1", torch.bfloat16: "bf16", torch.float8_e4m3fn: "fp8e4nv", torch.float8_e5m2: "fp8e5"}
-
-INFIX = {
-    "add": ("+", SUM),
-    "sub": ("-", SUM),
-    "mul": ("*", PRODUCT),
-    "quick_div": ("/", PRODUCT),
-    "int_div": ("//", PRODUCT),
-    "int_rem": ("%", PRODUCT),
-    "and": ("&", AND),
-    "or": ("|", OR),
-    "xor": ("^", XOR),
-    "shift_left": ("<<", SHIFT),
-    "shift_right": (">>", SHIFT),
-    "eq": ("==", COMPARE),
-    "ne": ("!=", COMPARE),
-    "lt": ("<", COMPARE),
-    "le": ("<=", COMPARE),
-}
 
 FUNCTIONS = {
     **{name: f"libdevice.{name}" for name in MATH},

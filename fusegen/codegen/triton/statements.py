@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from fusegen.codegen.expressions import SUM, Code, infix
 from fusegen.codegen.triton.layouts import dims_along, oriented
-from fusegen.codegen.triton.spelling import SUM
 from fusegen.codegen.triton.tiles import ValuePrinter
-from fusegen.codegen.triton.values import Code, Emitter, infix
+from fusegen.codegen.triton.values import Emitter
 from fusegen.ir.expr import Expr
 from fusegen.ir.kernel.statements import (
     PROGRAM,
@@ -53,7 +53,7 @@ class KernelPrinter(ValuePrinter):
                     self.frame.scalars[axis.id] = self._fixed(name, self.position(first))
                 case Tile():
                     self.frame.hold(statement, self.position(statement.first))
-                case Fetch(values, axes):
+                case Fetch(values, axes, _):
                     self.emit.values(values, self.prepared(values, self.layout(axes)))
                 case Let(value):
                     layout = self.layout(value.axes)

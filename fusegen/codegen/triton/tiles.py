@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from fusegen.codegen.expressions import COMPARE, INFIX, SUM, Code, call, infix
 from fusegen.codegen.triton import spelling
 from fusegen.codegen.triton.layouts import Frame, Layout, dims_along, names_of, oriented
-from fusegen.codegen.triton.spelling import COMPARE, SUM
-from fusegen.codegen.triton.values import Code, Emitter, Scope, all_of, function, infix
+from fusegen.codegen.triton.values import Emitter, Scope, all_of
 from fusegen.ir.expr import Expr, as_index, pick, walk
 from fusegen.ir.index import Axis, Index
 from fusegen.ir.kernel.statements import Descriptor, Kernel, Tile
@@ -61,12 +61,10 @@ class ValuePrinter:
             at = self._arange(tile, dim, emit.index_type)
             at = at if first.text == "0" else infix(first, "+", at, SUM)
             if tile.gap:
-                at, (before, length) = (
-                    emit.assign(f"{tile.name}_lane", at),
-                    (self.position(n, layout) for n in tile.gap),
-                )
+                at = emit.assign(f"{tile.name}_lane", at)
+                before, length = (self.position(n, layout) for n in tile.gap)
                 later = infix(at, "+", length, SUM)
-                at = later if before.text == "0" else function("tl.where", infix(at, "<", before, COMPARE), at, later)
+                at = later if before.text == "0" else call("tl.where", infix(at, "<", before, COMPARE), at, later)
             at = emit.assign(tile.name, at)
             mask = infix(at, "<", self.position(tile.stop, layout), COMPARE) if tile.stop else None
             self.frame.lanes[axis, dim] = at, mask and emit.assign(f"{tile.name}_ok", mask)
@@ -125,12 +123,12 @@ class ValuePrinter:
             return self.index(index, layout)
         if op == "cast" and (value.dtype, value.args[0].dtype) == (torch.int64, torch.int32):
             return self.value(value.args[0], layout)
-        if not (op in spelling.INFIX or op in _ON_POSITIONS) or value.args[-1].dtype is not torch.int64:
+        if not (op in INFIX or op in _ON_POSITIONS) or value.args[-1].dtype is not torch.int64:
             return self.value(value, layout)
         codes = [self.position(arg, layout) for arg in value.args]
         if op in _ON_POSITIONS:
-            return function(_ON_POSITIONS[op], *codes)
-        symbol, binds = spelling.INFIX[op]
+            return call(_ON_POSITIONS[op], *codes)
+        symbol, binds = INFIX[op]
         return infix(codes[0], symbol, codes[1], binds)
 
     def _named(self, node: Expr, wish: str, code: Code) -> Code:
@@ -158,14 +156,14 @@ class ValuePrinter:
         elif mask := all_of(scope.mask(dims)):
             literal = spelling.literal(otherwise.data, node.dtype) if otherwise.op == "const" else None
             kept = emit.value(value, scope)
-            code = function("tl.where", mask, kept, Code(literal) if literal else emit.value(otherwise, scope))
+            code = call("tl.where", mask, kept, Code(literal) if literal else emit.value(otherwise, scope))
         else:
             code = emit.value(value, scope)
         code = scope.spread(code, dims_along(layout, node.axes))
         return self._named(node, "block", code) if emit.uses[node] > 1 else code
 
     def _tf32(self, node: Expr, layout: Layout) -> Code:
-        return self._named(node, "block", function("fg.to_tf32", self.value(node.args[0], layout)))
+        return self._named(node, "block", call("fg.to_tf32", self.value(node.args[0], layout)))
 
     def _fold(self, node: Expr, layout: Layout) -> Code:
         source, name = self.layout(node.args[0].axes), spelling.REDUCTIONS[node.data]
@@ -228,6 +226,5 @@ class ValuePrinter:
         (source, corner), box = self.copied(node), node.data.box
         text = f"{self.descriptors[node.data]}.load({corner})"
         text = f"tl.reshape({text}, {list(box[-2:])})" if len(box) > 2 else text
-        return self.emit.assign(
-            node.data.buffer.label, oriented(Code(text, dims_along(source, source)), source, layout)
-        )
+        block = Code(text, dims_along(source, source))
+        return self.emit.assign(node.data.buffer.label, oriented(block, source, layout))

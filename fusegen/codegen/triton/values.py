@@ -2,62 +2,49 @@
 
 from __future__ import annotations
 
+import functools
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from fusegen.codegen.text import Lines, Names
+from fusegen.codegen.expressions import (
+    AND,
+    ATOM,
+    COMPARE,
+    INFIX,
+    MAX_INLINE,
+    PRODUCT,
+    SCALAR,
+    SUM,
+    UNARY,
+    BaseEmitter,
+    Code,
+    Dims,
+    call,
+    dims_of,
+    infix,
+    label_of,
+    prefix,
+)
+from fusegen.codegen.kernels import Draw, Parameters
+from fusegen.codegen.text import Lines
 from fusegen.codegen.triton import spelling
-from fusegen.codegen.triton.spelling import AND, ATOM, COMPARE, PRODUCT, SUM, UNARY, type_name
+from fusegen.codegen.triton.spelling import type_name
 from fusegen.ir.buffers import Buffer, View
 from fusegen.ir.dtypes import FP8, NARROW_FLOATS, short_name
 from fusegen.ir.expr import Expr, padded_load, walk
 from fusegen.ir.expr import node as new_node
 from fusegen.ir.index import Atom, Axis, Div, Index, Loaded, index_of
-from fusegen.ir.sizes import Size, canon, divides, split_size
+from fusegen.ir.sizes import Size, canon, divides
 
-Dims = frozenset[str]  # which of "row" and "col" a printed value is a block along
-SCALAR: Dims = frozenset()
 _TAKE_FLOAT32_LITERALS = ("maximum", "minimum", "div", "fma")  # which is the type of a bare literal
-MAX_INLINE = 56  # characters
-
-
-class Draw(NamedTuple):
-    """The number of a random draw. It is passed in, so that equal layers share their kernels."""
-
-    number: int
-
-
-class Code(NamedTuple):
-    text: str
-    dims: Dims = SCALAR
-    binds: int = ATOM
-
-    def within(self, precedence: int) -> str:
-        return self.text if self.binds >= precedence else f"({self.text})"
-
-    def to(self, type_: str, extra: str = "") -> Code:
-        return Code(f"{self.within(ATOM)}.to({type_}{extra})", self.dims)
-
-
-def dims_of(codes: Iterable[Code]) -> Dims:
-    return SCALAR.union(*(code.dims for code in codes))
-
-
-def infix(left: Code, operator: str, right: Code, binds: int) -> Code:
-    text = f"{left.within(binds + (binds == COMPARE))} {operator} {right.within(binds + 1)}"
-    return Code(text, left.dims | right.dims, binds)
-
-
-def function(name: str, *args: Code) -> Code:
-    return Code(f"{name}({', '.join(arg.text for arg in args)})", dims_of(args))
 
 
 def all_of(conditions: Sequence[Code]) -> Code | None:
-    return infix(all_of(conditions[:-1]), "&", conditions[-1], AND) if conditions[1:] else next(iter(conditions), None)  # type: ignore[arg-type]
+    return functools.reduce(lambda a, b: infix(a, "&", b, AND), conditions) if conditions else None
 
 
 def _is_rounded_alone(node: Expr) -> bool:
@@ -102,21 +89,12 @@ class Scope:
         return Code(f"tl.broadcast_to({code.text}, {self.block(dims | code.dims)})", dims | code.dims)
 
 
-class Emitter:
-    """Writes one body's statements. `parameter` names what is passed in: a Buffer, a host's number, or a size."""
-
+class Emitter(BaseEmitter):
     def __init__(
-        self,
-        lines: Lines,
-        names: Names,
-        parameter: Callable[[Any], str],
-        nodes: Sequence[Expr],
-        device: torch.device,
-        index_type: str,
+        self, lines: Lines, parameters: Parameters, nodes: Sequence[Expr], device: torch.device, index_type: str
     ) -> None:
-        self.lines, self.names, self.parameter = lines, names, parameter
+        super().__init__(lines, parameters, nodes)
         self.device, self.index_type = device, index_type
-        self.uses = Counter(source for node in nodes for source in node.inputs)
         # The selects that their loads can do themselves, by giving 0 where they are masked.
         self.paddings = {node: found[0] for node in nodes if (found := padded_load(node)) and found[0].mask is found[1]}
         self.zero_filled = set(self.paddings.values())
@@ -137,14 +115,10 @@ class Emitter:
             "random": self._random,
             "cast": self._cast,
             "bitcast": lambda node, scope: scope.known[node.args[0]].to(type_name(node.dtype), ", bitcast=True"),
-            "field": lambda node, scope: function(
-                "fg.biased_field", scope.known[node.args[0]], *(Code(str(n)) for n in node.data)
-            ),
+            "field": lambda node, scope: call("fg.biased_field", scope.known[node.args[0]], *map(str, node.data)),
             "rarely": lambda node, scope: scope.known[node.args[0]],
             "neg": self._negate,
-            "not": lambda node, scope: Code(
-                f"~{scope.known[node.args[0]].within(ATOM)}", scope.known[node.args[0]].dims, UNARY
-            ),
+            "not": lambda node, scope: prefix("~", scope.known[node.args[0]]),
         }
 
     def assign(self, wish: str, code: Code) -> Code:
@@ -173,27 +147,13 @@ class Emitter:
         source = node
         while source.op == "cast":
             source = source.args[0]
-        if source.op == "load":
-            return (
-                f"{source.buffer.label}_{short_name(node.dtype).replace('float', 'f')}"
-                if source is not node
-                else node.buffer.label
-            )
-        return {"negative": "inside", "index": "position", "where": "chosen"}.get(
-            source.op, source.op.removeprefix("quick_")
-        )
+        is_converted = source is not node and source.op == "load"
+        return label_of(node) + f"_{short_name(node.dtype).replace('float', 'f')}" * is_converted
 
     # Sizes and indices
 
     def size(self, size: Size) -> Code:
-        if type(size) is int:
-            return Code(str(size), binds=ATOM if size >= 0 else UNARY)
-        if size in self.constants:
-            return Code(self.constants[size])
-        factor, core, offset = split_size(size)
-        code = Code(self.parameter(core))
-        code = code if factor == 1 else infix(self.size(factor), "*", code, PRODUCT)
-        return code if offset == 0 else infix(code, "+-"[offset < 0], self.size(abs(offset)), SUM)
+        return Code(self.constants[size]) if size in self.constants else super().size(size)
 
     @staticmethod
     def as_tensor(code: Code, type_: str) -> Code:
@@ -208,28 +168,15 @@ class Emitter:
                 code = self.value(atom.value, scope)
                 scope.known[atom] = code if self.index_type == "tl.int64" else code.to(self.index_type)
                 return scope.known[atom]
-            dividend, divisor = self.index(atom.index, scope), self.size(atom.by)
+            dividend = self.index(atom.index, scope)
             for axis, (_, first, size) in scope.blocks.items():
                 if isinstance(atom, Div) and size and atom.index == index_of(axis) and divides(size, atom.by):
                     dividend = first
-            if atom.index.is_at_least(0):
-                code = infix(dividend, "//" if isinstance(atom, Div) else "%", divisor, PRODUCT)
-            else:
-                code = function("fg.floor_div" if isinstance(atom, Div) else "fg.floor_mod", dividend, divisor)
-            scope.known[atom] = self.assign("coord", code)
+            scope.known[atom] = self.assign("coord", self.divided(atom, dividend))
         return scope.known[atom]
 
     def index(self, index: Index, scope: Scope) -> Code:
-        total: Code | None = None
-        for atom, step in sorted(index.terms, key=lambda term: type(term[1]) is int and term[1] < 0):
-            subtracts = total is not None and type(step) is int and step < 0
-            step, term = -step if subtracts else step, self._atom(atom, scope)
-            term = term if step == 1 else infix(term, "*", self.size(step), PRODUCT)
-            total = term if total is None else infix(total, "+-"[subtracts], term, SUM)
-        if total is None or index.const == 0:
-            return total or self.size(index.const)
-        subtracts = type(index.const) is int and index.const < 0
-        return infix(total, "+-"[subtracts], self.size(-index.const if subtracts else index.const), SUM)
+        return self.sum(index.terms, index.const, lambda atom: self._atom(atom, scope))
 
     def _negative(self, node: Expr, scope: Scope) -> Code:
         index = node.indices[0]
@@ -246,7 +193,7 @@ class Emitter:
             # The constant comes last, so that a window's loads share one address and differ in their immediates.
             code = self.index(Index(offset.terms), scope)
             is_2d, fast_dim = len(code.dims) == 2, Code(str(self.fast_dim))
-            pointer = function("fg.strided", pointer, code, fast_dim) if is_2d else infix(pointer, "+", code, SUM)
+            pointer = call("fg.strided", pointer, code, fast_dim) if is_2d else infix(pointer, "+", code, SUM)
             code = self.size(offset.const)
         return scope.spread(pointer if code.text == "0" else infix(pointer, "+", code, SUM), dims)
 
@@ -269,10 +216,8 @@ class Emitter:
             return self._load_zipped(self.zipped[node], scope)[node]
         mask = self.guard(node, (place := self.index(offset, scope)).dims, scope)
         if node in self.looked_up and node not in self.zero_filled:
-            place = function("tl.where", mask, place, Code("0")) if mask else place
-            return self.assign(
-                node.buffer.label, function("fg.look_up", Code(self.parameter(node.buffer.storage)), place)
-            )
+            place = call("tl.where", mask, place, "0") if mask else place
+            return self.assign(node.buffer.label, call("fg.look_up", self.parameter(node.buffer.storage), place))
         address = self.address(node.buffer, offset, mask.dims if mask else SCALAR, scope)
         options = [f"mask={mask.text}", *["other=0.0"] * (scope.fills_zero or node in self.zero_filled)] if mask else []
         if scope.eviction and address.dims == set(scope.shape) and len(node.axes) >= len(scope.shape):
@@ -330,21 +275,17 @@ class Emitter:
     def _random(self, node: Expr, scope: Scope) -> Code:
         counter = self.index(node.indices[0], scope)
         counter = counter if counter.dims else self.as_tensor(counter, self.index_type)
-        return self.assign(
-            "bits",
-            function(
-                "fg.random_bits", scope.known[node.args[0]], Code(self.parameter(Draw(node.args[1].data))), counter
-            ),
-        )
+        seed, draw = scope.known[node.args[0]], self.parameter(Draw(node.args[1].data))
+        return self.assign("bits", call("fg.random_bits", seed, draw, counter))
 
     def _cast(self, node: Expr, scope: Scope) -> Code:
         source = node.args[0]
         if node.dtype in FP8:
-            return function(f"fg.to_{short_name(node.dtype)}", scope.known[source])
+            return call(f"fg.to_{short_name(node.dtype)}", scope.known[source])
         if source.dtype in FP8 and node in self.sign_matters:
-            return function("fg.from_float8", scope.known[source])
+            return call("fg.from_float8", scope.known[source])
         if _is_rounded_alone(source):
-            return function("fg.round_to_bfloat16", scope.known[source.args[0]])
+            return call("fg.round_to_bfloat16", scope.known[source.args[0]])
         if source.op == "index":
             return self.as_tensor(self.index(source.indices[0], scope), type_name(node.dtype))
         return scope.known[source].to(type_name(node.dtype))
@@ -353,7 +294,7 @@ class Emitter:
         value = scope.known[node.args[0]]
         if node.dtype.is_floating_point:  # Triton's minus subtracts from +0.0, which loses the sign of a zero
             return infix(value, "*", Code("-1.0"), PRODUCT)
-        return Code(f"-{value.within(ATOM)}", value.dims, UNARY)
+        return prefix("-", value)
 
     @staticmethod
     def _with_literals(node: Expr, codes: Sequence[Code]) -> list[Code]:
@@ -370,14 +311,14 @@ class Emitter:
             positions = [self.index(arg.indices[0], scope) for arg in node.args]
             codes = positions if dims_of(positions) else codes
         operands = node.args[op == "where" :]
-        if (op in spelling.INFIX or op == "where") and any(arg.op != "const" for arg in operands):
+        if (op in INFIX or op == "where") and any(arg.op != "const" for arg in operands):
             codes = self._with_literals(node, codes)
-        if op in spelling.INFIX:
-            symbol, binds = spelling.INFIX[op]
+        if op in INFIX:
+            symbol, binds = INFIX[op]
             return infix(codes[0], symbol, codes[1], binds)
         if dtype is torch.float32 and op in _TAKE_FLOAT32_LITERALS:
             codes = self._with_literals(node, codes)
         name = spelling.DOUBLE_FUNCTIONS.get(op) if dtype is torch.float64 else None
         if op == "div" and codes[1].dims < codes[0].dims and node.args[1].op != "const":
             name = "fg.divide_by_broadcast"
-        return function(name or spelling.FUNCTIONS[op], *codes)
+        return call(name or spelling.FUNCTIONS[op], *codes)

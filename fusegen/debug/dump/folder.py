@@ -78,7 +78,7 @@ def _step_lines(step: Step, names: dict[Launch, str]) -> Iterator[str]:
     else:
         yield f"launch {names.get(step, '')}" + (f"  # {step.note}" if step.note else "")
         for part in step.parts:
-            yield f"  {describe(part)}, in blocks of {part.tiling.row_block} x {part.tiling.col_block} with {part.tiling.warps} warps"
+            yield f"  {describe(part)}, tiled {part.tiling}"
             yield from (f"    candidate: {taken:.1f} us predicted, {tiling}" for taken, tiling in part.candidates)
             yield from (f"    {line}" for line in format_operation(part.nest))
         for member in step.table.members if step.table else ():

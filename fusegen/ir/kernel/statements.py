@@ -50,6 +50,7 @@ class Fetch(NamedTuple):
 
     values: tuple[Expr, ...]
     axes: tuple[Axis, ...]
+    rows: Size = 0  # if the loop around it has at most so many turns, they are made for all of those at once
 
 
 class Unpack(NamedTuple):

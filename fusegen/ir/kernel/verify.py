@@ -22,6 +22,7 @@ def _require(holds: object, fault: str) -> None:
 @dataclass
 class _Bound:
     kernel: Kernel
+    any_block: bool
     fixed: set[int]  # the ids of the axes that have one position
     held: dict[Axis, Size] = field(default_factory=dict)  # with the sizes of their blocks
     known: set[Any] = field(default_factory=set)  # variables, and the values that have been checked
@@ -65,9 +66,8 @@ class _Bound:
             _require(axis.id not in self.fixed, f"{tile.name} hides another binding")
             self.fixed.add(axis.id)
             return
-        _require(
-            axis in self.kernel.order and (type(size) is not int or size.bit_count() == 1), f"{axis} cannot be held"
-        )
+        is_whole = self.any_block or type(size) is not int or size.bit_count() == 1
+        _require(axis in self.kernel.order and is_whole, f"{axis} cannot be held")
         along = (value for value in self.known if isinstance(value, Expr) and axis in value.axes)
         self.known -= {value for value in along if value.op != "var" or self.held.get(axis) != size}
         self.held[axis] = size
@@ -104,6 +104,7 @@ class _Bound:
                     self.known.update(statement.results if isinstance(statement, Unpack) else ())
 
 
-def verify_kernel(kernel: Kernel) -> Kernel:
-    _Bound(kernel, {axis.id for axis in GRID}).check_body(kernel.body)
+def verify_kernel(kernel: Kernel, any_block: bool = False) -> Kernel:
+    """A GPU holds only blocks whose sizes are powers of two."""
+    _Bound(kernel, any_block, {axis.id for axis in GRID}).check_body(kernel.body)
     return kernel

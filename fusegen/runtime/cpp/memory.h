@@ -237,18 +237,22 @@ inline Long checked(const Long& values, Index extent, const Mask& mask, Fault ki
     return where(valid, values, Long(0));
 }
 
-// A row's values, kept for a later pass over it.
+// A value for each position of a program's block, kept for a later sweep over it.
 template <class T> struct Kept {
-    T* values;
-    explicit Kept(Index count) : values((T*)__builtin_malloc((count + LANES) * sizeof(T))) {
-        if (!values) fault = OUT_OF_MEMORY;
+    void* memory;
+    T* values;  // from the start of a cache line
+    explicit Kept(Index count) : memory(__builtin_malloc((count + LANES) * sizeof(T) + 64)) {
+        values = (T*)(((Index)memory + 63) & -64);
+        if (!memory) fault = OUT_OF_MEMORY;
     }
-    ~Kept() { __builtin_free(values); }
+    ~Kept() { __builtin_free(memory); }
     Vec<T> get(Index position) const { return load(values + position, all); }
-    void put(Index position, const Vec<T>& x) const { store(values + position, x, all); }
+    template <class Which = All> void put(Index position, const Vec<T>& x, Which lanes = all) const {
+        store(values + position, x, lanes);
+    }
 };
 
-// A value for each of a program's rows, found by the first row of a vector.
+// A value for each of a program's rows, found by the first row of a vector. Stored dumps use it.
 template <class T, int MOST> struct PerRow {
     Vec<T> vectors[MOST / LANES + 1];
     Index first;

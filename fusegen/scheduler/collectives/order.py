@@ -31,12 +31,8 @@ class Memory:
         self.program, operations = program, program.operations
         # A wait returns its argument, and allocates nothing.
         same = {op.writes[0]: op.reads[0].storage for op in operations if is_wait(op) and op.writes}
-        self.storages = [
-            dict.fromkeys(
-                same.get(b.storage, b.storage) for own in (*op.reads, *op.writes) for b in (own, *own.aliases)
-            )
-            for op in operations
-        ]
+        touched = ((b for own in (*op.reads, *op.writes) for b in (own, *own.aliases)) for op in operations)
+        self.storages = [dict.fromkeys(same.get(b.storage, b.storage) for b in buffers) for buffers in touched]
         self.kept = {same.get(b.storage, b.storage) for b in program.returned} | (program.given - program.saved)
         self.users: dict[Buffer, list[int]] = {storage: [] for storage in program.given}
         for number, storages in enumerate(self.storages):
@@ -45,9 +41,7 @@ class Memory:
         self.allocated, self.live = set(program.given), np.zeros(len(operations))
         for storage, users in self.users.items():
             self._add(self.live, storage, users, storage in self.allocated)
-        self.now = sum(
-            self._bytes(storage) for storage in self.allocated if self.users[storage] or storage in self.kept
-        )
+        self.now = sum(self._bytes(each) for each in self.allocated if self.users[each] or each in self.kept)
 
     def _bytes(self, storage: Buffer) -> int:
         return buffer_bytes(storage, self.program.hints)

@@ -1,32 +1,18 @@
-"""The link model, rough times for the work beside it, and how much of each collective that work hides.
+"""The link model, and how much of each collective the work beside it hides.
 
 One link carries one collective at a time, as a ring of many ranks would.
 """
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from fusegen.ir.index import volume
-from fusegen.ir.program import Call, Loop, Operation, views_in
+from fusegen.ir.program import Call, Operation
 from fusegen.ir.sizes import Hints
 from fusegen.scheduler.collectives.ties import is_start, is_wait, reached
-from fusegen.scheduler.cost.counts import buffer_bytes, traffic
+from fusegen.scheduler.cost.counts import buffer_bytes
+from fusegen.scheduler.cost.untiled import least_microseconds_of
 from fusegen.scheduler.loops.dependencies import predecessors, reversed_edges
 from fusegen.scheduler.plans import Choice, Context, Exchange, Launch, Schedule, Work
-
-
-def _products(operation: Operation, hints: Hints) -> float:
-    """Multiply-adds. Attention is taken to be causal, and a convolution counts only by its bytes."""
-    loop = operation if isinstance(operation, Loop) else operation.as_loop
-    if loop:
-        dots = sum(hints(volume(dot.axes | dot.combined_axes)) for dot in loop.dots)
-        return dots if not loop.walks else dots * (1 + 1 / max(len(loop.dots), 1)) / 2
-    assert isinstance(operation, Call)
-    heads = [view.shape for view in views_in(operation.args) if len(view.shape) == 4]
-    if operation.kind != "library" or "scaled_dot_product" not in operation.name or len(heads) < 3:
-        return 0
-    return math.prod(map(hints, heads[0])) * hints(heads[2][2]) * (2.5 if "backward" in operation.name else 1)
 
 
 def microseconds(operation: Operation, hints: Hints, context: Context) -> float:
@@ -34,14 +20,11 @@ def microseconds(operation: Operation, hints: Hints, context: Context) -> float:
     if is_wait(operation) or not operation.writes or (isinstance(operation, Call) and operation.kind == "support"):
         return 0
     target = context.target_of(operation.writes[0].device)
-    read, written = (
-        sum(buffer_bytes(buffer, hints) for buffer in each) for each in (operation.reads, operation.writes)
-    )
     if isinstance(operation, Call) and is_start(operation):
+        size = max(sum(buffer_bytes(buffer, hints) for buffer in each) for each in (operation.reads, operation.writes))
         rounds = 1 + ("all_reduce" in operation.name)
-        return target.link_microseconds + rounds * max(read, written) / target.link_bytes_per_microsecond
-    moved = traffic(operation, hints) if isinstance(operation, Loop) else read + written
-    return max(moved / target.bytes_per_microsecond, _products(operation, hints) / target.products_per_microsecond)
+        return target.link_microseconds + rounds * size / target.link_bytes_per_microsecond
+    return least_microseconds_of(operation, hints, target)
 
 
 class Timeline:

@@ -44,9 +44,7 @@ def instructions(nodes: Iterable[Expr]) -> int:
 
 def kind_of(node: Expr) -> str:
     """The event that its instructions count as. Many casts are folded into their neighbours."""
-    is_simple = (
-        cost_of(node.op) == 1 and node.dtype.is_floating_point and node.op in ("add", "sub", "mul", "fma", "neg", "abs")
-    )
+    is_simple = node.dtype.is_floating_point and node.op in ("add", "sub", "mul", "fma", "neg", "abs")
     return "casts" if node.op == "cast" else "floats" if is_simple else "other_arithmetic"
 
 

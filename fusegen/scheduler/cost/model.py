@@ -40,11 +40,7 @@ class Usage:
 
     def add(self, events: Mapping[str, Numbers], times: Numbers = 1, is_pipelined: Numbers = 0) -> "Usage":
         """Registers are reused from turn to turn, so of those only the most counts."""
-        shares = [
-            (phase, times * share)
-            for phase, share in zip(self.events, (1 - is_pipelined, is_pipelined))
-            if np.any(share)
-        ]
+        shares = [(phase, times * n) for phase, n in zip(self.events, (1 - is_pipelined, is_pipelined)) if np.any(n)]
         for name, count in events.items():
             if name in RATES["registers"]:
                 self.events[0][name] = maximum(self.events[0].get(name, 0), count)
@@ -85,15 +81,14 @@ def _alone(usage: Usage, gpu: Gpu, rates: Rates) -> tuple[Numbers, Numbers]:
     for is_pipelined, events in enumerate(usage.events):
         cost = {resource: _cost(events, own) for resource, own in rates.items()}
         issuing, tensor = warps * cost["instructions"] / gpu.schedulers, cost["tensor"] / gpu.tensor_products
-        special, first_level = (
-            warps * gpu.warp_size * cost["special"] / gpu.special_lanes,
-            warps * cost["lines"] + cost["shared"],
-        )
+        special = warps * gpu.warp_size * cost["special"] / gpu.special_lanes
+        first_level, alternating = warps * cost["lines"] + cost["shared"], minimum(issuing, tensor)
         units = _slowest(shape["unit_overlap"], issuing, tensor, special, first_level, cost["cache"], cost["dispatch"])
-        units = units + shape["tensor_lockstep"] * minimum(issuing, tensor)
-        computing = _slowest(
-            shape["unit_overlap"], units, cost["latency"] + shape["instruction_cycles"] * cost["instructions"] + shape["tensor_wait"] * minimum(issuing, tensor)
+        units = units + shape["tensor_lockstep"] * alternating
+        chain = (
+            cost["latency"] + shape["instruction_cycles"] * cost["instructions"] + shape["tensor_wait"] * alternating
         )
+        computing = _slowest(shape["unit_overlap"], units, chain)
         overlap = shape["prefetch_overlap"] if is_pipelined else 1
         busy, lifetime = busy + units, lifetime + _slowest(overlap, cost["waiting"], computing)
     return busy, lifetime

@@ -4,7 +4,7 @@ The sizes of the tiles are left open, so one profile serves all the tilings that
 """
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -73,7 +73,7 @@ class Stretch:
     innermost: For | None = None  # the loop whose whole body it is
     is_first_only: bool = False  # only the first program along a row runs it
     accesses: list[Access] = field(default_factory=list)
-    work: dict[tuple[str, Dims], float] = field(default_factory=Counter)  # instructions of a kind, for each element
+    work: dict[tuple[str, Dims], float] = field(default_factory=lambda: defaultdict(float))  # instructions, by kind
     combines: list[Combine] = field(default_factory=list)
     matmuls: list[Matmul] = field(default_factory=list)
     chain: int = 0  # the most loads of which each needs the one before
@@ -134,7 +134,7 @@ class _Reader:
         self._body(self.kernel.body, _Scope({}, {}, set()))
         held = [value for value in self.values if value.words]
         for time in self.pauses:
-            live: dict[Dims, float] = Counter()
+            live = defaultdict[Dims, float](float)
             for value in (value for value in held if value.born <= time < value.last_use):
                 live[value.dims] += value.words
             self.profile.live.add(frozenset(live.items()))
@@ -149,7 +149,8 @@ class _Reader:
     def _number(self, tile: Tile) -> int:
         if tile.axis not in self.numbers:
             setting, extent = SETTINGS.get(tile.name, ""), max(self.hints(tile.axis.extent), 1)
-            most = max(next_power_of_2(extent), tile.size) if tile.name == "k" else UNBOUNDED if setting else tile.size
+            size = self.hints(tile.size)
+            most = max(next_power_of_2(extent), size) if tile.name == "k" else UNBOUNDED if setting else size
             extent -= extent % (_multiple_of(tile.stop) or 1) * (tile.name == "lane")
             self.numbers[tile.axis] = len(self.profile.dims)
             self.profile.dims.append(Dim(setting, most, max(extent, 1) if setting else most))
@@ -178,9 +179,8 @@ class _Reader:
         if isinstance(owner, If):
             self._begin(Stretch(outer, is_first_only=True))
         else:
-            tiles = [
-                each for each in owner.body if isinstance(each, Tile) and each.size and owner.axis in each.first.axes
-            ]
+            blocks = (each for each in owner.body if isinstance(each, Tile) and each.size)
+            tiles = [each for each in blocks if owner.axis in each.first.axes]
             turns = (self._number(tiles[0]), owner.likely) if tiles else (None, (self.hints(owner.axis.extent), 0))
             is_grid = PROGRAM in owner.start.axes  # a persistent program's tiles count as programs
             is_innermost = not any(isinstance(each, For) for each in owner.body)
@@ -217,9 +217,7 @@ class _Reader:
 
     def _count(self, node: Expr, dims: Dims, scope: _Scope) -> None:
         stretch, vector, along = self.stretch, 1, None
-        is_idle = node in self.direct or (
-            node.op == "fill" and not any(scope.tiles[a].stop for a in node.combined_axes)
-        )
+        is_unmasked = node.op == "fill" and not any(scope.tiles[axis].stop for axis in node.combined_axes)
         if node.op in _ACCESSES and dims:
             stretch.accesses.append(access := self._access(node, scope))
             vector, along = min(access.alignment, 16 // access.itemsize) ** access.is_contiguous, access.dims[0]
@@ -232,19 +230,15 @@ class _Reader:
             if op == "scan":
                 states = ([var(f"{name}{n}", part.dtype) for n, part in enumerate(node.args)] for name in "ab")
                 stretch.work["floats", dims] += 2 * instructions(walk(COMBINERS[node.data].merge(*states)))
-        elif dims and not is_idle:
+        elif dims and not is_unmasked and node not in self.direct:
             op = "broadcast_div" if node.op == "div" and node.args[1].axes < node.axes else node.op
             stretch.work[kind_of(node), dims] += cost_of(op) * (1 + (node.dtype.itemsize == 8))
             stretch.work["special", dims] += special_cost_of(op)
-        for atom in atoms_of([node]) if any(index.divisions for index in node.indices) else ():
-            if (
-                isinstance(atom, Div | Mod)
-                and atom not in scope.divisions
-                and (own := self._dims(atom.index.axes, scope))
-            ):
+        for atom in (atom for atom in atoms_of([node]) if isinstance(atom, Div | Mod) and atom not in scope.divisions):
+            if varying := self._dims(atom.index.axes, scope):
                 scope.divisions.add(atom)
                 cost = VARIABLE_DIVISION if type(atom.by) is not int else CONSTANT_DIVISION ** (atom.by.bit_count() > 1)
-                stretch.work["floats", own] += cost / (vector if along in own else 1)
+                stretch.work["floats", varying] += cost / (vector if along in varying else 1)
 
     def _matmul(self, node: Expr, scope: _Scope) -> Matmul:
         (inner,), sides, dtype = self._dims(node.combined_axes, scope), node.args[:2], node.args[0].dtype
@@ -253,9 +247,8 @@ class _Reader:
         kind = "plain" if is_plain_product(dtype, node.data) else "promoted" if is_promoted else "tensor"
         loads = ([a for load in self.loads_of[side] if (a := self.accesses.get(load)) and a.dims[1:]] for side in sides)
         is_along_inner = tuple(all(access.dims[0] == inner for access in some) for some in loads)
-        return Matmul(
-            (rows, inner, cols), dtype.itemsize, kind, tuple(s not in self.direct for s in sides), is_along_inner
-        )
+        is_computed = tuple(side not in self.direct for side in sides)
+        return Matmul((rows, inner, cols), dtype.itemsize, kind, is_computed, is_along_inner)
 
     def _new_bytes(self, node: Expr, buffer: Buffer, offset: Index) -> int:
         """A window's loads share their buffer's bytes. A later pass moves the same ones again."""
@@ -280,6 +273,7 @@ class _Reader:
         tile, is_edge = scope.tiles[first], any(scope.tiles[axis].gap for axis in axes)
         length = 1 if is_edge else math.gcd(_multiple_of(tile.stop) or hints(first.extent), tile.vector or 0)
         earlier, is_atomic = self.loaded.get((buffer, offset)), node.op == "store" and bool(node.data[1])
+        was_streamed = bool(earlier and earlier.innermost and earlier is not self.stretch)
         self.accesses[node] = Access(
             node.op,
             node.dtype.itemsize,
@@ -292,9 +286,7 @@ class _Reader:
             node in self.operands,
             node in self.direct,
             0 if is_edge else self._new_bytes(node, buffer, offset),
-            node.op == "load"
-            and node not in self.operands
-            and bool(earlier and earlier.innermost and earlier is not self.stretch),
+            was_streamed and node.op == "load" and node not in self.operands,
             is_atomic / (self.atomics if is_atomic and mask else 1),
         )
         return self.accesses[node]

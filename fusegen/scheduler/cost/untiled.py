@@ -1,6 +1,7 @@
 """Events for work that has no kernel to count from: a library's product, or a loop at the best that it could do."""
 
-from collections import Counter
+import math
+from collections import defaultdict
 from collections.abc import Mapping
 
 import numpy as np
@@ -8,40 +9,43 @@ import numpy as np
 from fusegen.ir.expr import Expr
 from fusegen.ir.index import volume
 from fusegen.ir.ops import cost_of
-from fusegen.ir.program import Loop
+from fusegen.ir.program import Call, Loop, Operation, views_in
 from fusegen.ir.sizes import Hints
 from fusegen.scheduler.cost.accesses import alignment_of
-from fusegen.scheduler.cost.counts import access_bytes, instructions, is_plain_product, kind_of, traffic
+from fusegen.scheduler.cost.counts import access_bytes, buffer_bytes, is_plain_product, kind_of, traffic
 from fusegen.scheduler.cost.model import Usage, microseconds
 from fusegen.scheduler.kernels.products import is_bounded
 from fusegen.scheduler.plans import Nest
-from fusegen.scheduler.target import GROUP_ROWS, Gpu, Target
+from fusegen.scheduler.target import GROUP_ROWS, Cpu, Gpu, Target
 
 LIBRARY_WHOLE_LENGTH = 4096  # if the card would idle, it splits an inner axis that is longer
 
 
 def spread_out(events: Mapping[str, float], launches: Mapping[str, float], gpu: Gpu) -> Usage:
     """Of a kernel that shares these events out evenly, with a program on each processor and no waits."""
-    usage = Usage(np.array([gpu.processors]), gpu.schedulers)
-    return usage.add({name: count / gpu.processors for name, count in events.items()}, is_pipelined=1).add(
-        {"loops": 1, **launches}
-    )
+    shares = {name: count / gpu.processors for name, count in events.items()}
+    return Usage(np.array([gpu.processors]), gpu.schedulers).add(shares, is_pipelined=1).add({"loops": 1, **launches})
 
 
 def _products(dot: Expr, loop: Loop, hints: Hints) -> float:
     """Multiply-adds. The batch of a dot with bounds shares its inner axis out."""
     batch = volume(frozenset().union(*(bound.axes for bound in dot.args[2:])))
-    return hints(volume(loop.axes)) * hints(volume(dot.combined_axes)) / max(hints(batch), 1)
+    axes = dot.axes if loop.walks else loop.axes  # half of the scores are taken to be masked, for as much work after
+    return hints(volume(axes)) * hints(volume(dot.combined_axes)) / max(hints(batch), 1)
 
 
-def least_microseconds_of(loop: Loop, hints: Hints, gpu: Target) -> float:
-    """No tiling is predicted to take less."""
+def _events_of_call(call: Call, hints: Hints) -> dict[str, float]:
+    """Attention is taken to be causal. Anything else counts only by its bytes."""
+    heads = [view.shape for view in views_in(call.args) if len(view.shape) == 4]
+    is_attention = call.kind == "library" and "scaled_dot_product" in call.name and len(heads) >= 3
+    products = math.prod(map(hints, (*heads[0], heads[2][2]))) if is_attention else 0
+    moved = sum(buffer_bytes(buffer, hints) for buffer in (*call.reads, *call.writes))
+    return {"bytes": moved, "products": products * (2.5 if "backward" in call.name else 1)}
+
+
+def _events_of_loop(loop: Loop, hints: Hints, threads: int) -> dict[str, float]:
     everywhere = {axis for axis in loop.axes if axis.extent != 1}
-    if not isinstance(gpu, Gpu):  # a CPU is known only by its peak rates
-        work = instructions(node for node in loop.nodes if node.axes == everywhere) * hints(volume(everywhere))
-        return traffic(loop, hints) / gpu.bytes_per_microsecond + work / gpu.products_per_microsecond
-    threads = gpu.schedulers * gpu.warp_size
-    events: dict[str, float] = Counter(bytes=traffic(loop, hints))
+    events = defaultdict[str, float](float, bytes=traffic(loop, hints))
     for node in (node for node in loop.nodes if node.axes == everywhere and node.op not in ("load", "store")):
         events[kind_of(node)] += cost_of(node.op) * hints(volume(everywhere)) / threads
     events["atomic_bytes"] = sum(access_bytes(store, hints) for store in loop.stores if store.data[1])
@@ -49,7 +53,19 @@ def least_microseconds_of(loop: Loop, hints: Hints, gpu: Target) -> float:
         is_plain = is_plain_product(dtype := dot.args[0].dtype, dot.data)
         share = 1 / threads if is_plain else dtype.itemsize / 2
         events["plain_products" if is_plain else "products"] += _products(dot, loop, hints) * share
-    return float(microseconds(spread_out(events, {"launches": 1}, gpu), gpu)[0])
+    return events
+
+
+def least_microseconds_of(operation: Operation, hints: Hints, target: Target) -> float:
+    """No tiling is predicted to take less."""
+    work = operation if isinstance(operation, Loop) else operation.as_loop or operation
+    threads = target.schedulers * target.warp_size if isinstance(target, Gpu) else 1
+    events = _events_of_loop(work, hints, threads) if isinstance(work, Loop) else _events_of_call(work, hints)
+    if isinstance(target, Gpu):
+        return float(microseconds(spread_out(events, {"launches": 1}, target), target)[0])
+    assert isinstance(target, Cpu)
+    moved = events.pop("bytes") + events.pop("atomic_bytes", 0)  # a CPU is known only by its peak rates
+    return moved / target.bytes_per_microsecond + sum(events.values()) / target.instructions_per_microsecond
 
 
 def _is_aligned(access: Expr, hints: Hints) -> bool:
@@ -64,9 +80,7 @@ def library_usage(bare: Nest, hints: Hints, gpu: Gpu) -> Usage:
     is_plain, segments = is_plain_product(dtype, dot.data), volume(bare.segment.combined_axes) if bare.segment else 1
     name = {1: "fp8" if dtype.is_floating_point else "int8", 2: "half", 4: "tf32"}[dtype.itemsize]
     matrices = [*bare.stores, *(side for side in dot.args[:2] if side.op == "load")]
-    unaligned = sum(
-        access_bytes(access, hints) for access in matrices if not is_plain and not _is_aligned(access, hints)
-    )
+    unaligned = sum(access_bytes(each, hints) for each in matrices if not is_plain and not _is_aligned(each, hints))
     events = {
         "bytes": traffic(bare, hints),
         "library_plain_products" if is_plain else f"library_{name}_products": products,
@@ -75,15 +89,11 @@ def library_usage(bare: Nest, hints: Hints, gpu: Gpu) -> Usage:
         "library_unaligned_products": products * bool(unaligned),
         "library_unaligned_bytes": unaligned,
     }
-    tiles = hints(bare.batch.extent * segments) * np.prod(
-        [-(-hints(a.extent) // GROUP_ROWS) for a in (bare.rows, bare.cols)]
-    )
-
-    # A library's kernels do not start early.
+    rows, cols = (-(-hints(axis.extent) // GROUP_ROWS) for axis in (bare.rows, bare.cols))
+    is_idle = hints(bare.batch.extent * segments) * rows * cols < gpu.processors
     launches = {
-        "launches": 1 + gpu.overlapped_cycles / gpu.launch_cycles,
+        "launches": 1 + gpu.overlapped_cycles / gpu.launch_cycles,  # a library's kernels do not start early
         "library_calls": 1,
-        f"library_{'plain' if is_plain else name}_steps": min(products / results, LIBRARY_WHOLE_LENGTH)
-        * (tiles < gpu.processors),
+        f"library_{'plain' if is_plain else name}_steps": min(products / results, LIBRARY_WHOLE_LENGTH) * is_idle,
     }
     return spread_out(events, launches, gpu)

@@ -6,7 +6,7 @@ An event that a thread runs is counted for one thread, and any other for the pro
 
 import functools
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -53,7 +53,7 @@ class _Tally:
     def __init__(self, profile: Profile, tilings: Tiling, split: str, gpu: Gpu) -> None:
         self.profile, self.tilings, self.gpu, self.warps = profile, tilings, gpu, tilings.warps
         self.threads, self.events = tilings.warps * gpu.warp_size, defaultdict[str, Numbers](float)
-        self.blocks, self.segments, self.turns, self.filled, self.counts = [], [], [], [], {}
+        self.blocks, self.segments, self.turns, self.filled, self.counts = [], [], [], [], dict[str, Numbers]()
         stepped = {dim for stretch in profile.stretches for dim, _ in stretch.loops}
         for number, (setting, most, extent) in enumerate(profile.dims):
             self.blocks.append(minimum(getattr(tilings, setting), most) if setting else most)
@@ -89,10 +89,8 @@ class _Tally:
 
     def _multiplied(self, rows: int, cols: int, is_result: bool) -> dict[int, Side]:
         """As the tensor cores give a result, or take a left operand, which each warp on its rows needs whole."""
-        down, lanes = (
-            maximum(minimum(self.warps, self.blocks[rows] // WARP_ROWS), 1),
-            min(ROW_LANES, self.gpu.warp_size),
-        )
+        down = maximum(minimum(self.warps, self.blocks[rows] // WARP_ROWS), 1)
+        lanes = min(ROW_LANES, self.gpu.warp_size)
         sides = {cols: (2, lanes, self.warps // down if is_result else 1), rows: (1, self.gpu.warp_size // lanes, down)}
         return {dim: Side(*side, maximum(self.blocks[dim] / (side[1] * side[2]), 1)) for dim, side in sides.items()}
 
@@ -135,17 +133,13 @@ class _Tally:
             size = self.tile(access.dims) * access.itemsize
             self.events["converted_words"] += size / (WORD_BYTES * self.threads) * ~is_staged
             self.events["barriers"] += ~is_staged
-            self.scratch = maximum(
-                self.scratch, minimum(size, CONVERTED_BYTES * self.warps**2) if is_multiplied else size
-            )
-        elif (
-            len(access.dims) < len(home) and not access.is_looked_up
-        ):  # a broadcast vector with a share for each thread
+            passing = minimum(size, CONVERTED_BYTES * self.warps**2) if is_multiplied else size
+            self.scratch = maximum(self.scratch, passing)
+        elif len(access.dims) < len(home) and not access.is_looked_up:  # a vector that is broadcast over the tile
             side, block = home[first], self.blocks[first]
             widest = where(self.segments[first] > 1, self.gpu.vector_bytes // access.itemsize, self._vector(access))
-            is_other = (minimum(widest, block // self.threads) != side.vector) | (
-                side.lanes * side.warps != self.threads
-            )
+            has_other_vector = minimum(widest, block // self.threads) != side.vector
+            is_other = has_other_vector | (side.lanes * side.warps != self.threads)
             is_converted = (block >= self.threads) & is_other & (self.tile(tuple(home)) > self.tile(access.dims))
             self.events["converted_vectors"] += is_converted * self.segments[first]
 
@@ -212,9 +206,7 @@ class _Tally:
         events["small_steps"] += is_small * inner * itemsize / 32
         events["promoted_products"] += products * (matmul.kind == "promoted")
         events["operand_bytes"] += left * (not matmul.is_computed[0]) + right * maximum(rows // GROUP_ROWS, 1)
-        is_turned = [
-            itemsize != 2 and not is_along for is_along in matmul.is_along_inner
-        ]  # tensor cores turn the others
+        is_turned = [itemsize != 2 and not along for along in matmul.is_along_inner]  # tensor cores turn the others
         events["transposed_elements"] += (is_turned[0] * left + is_turned[1] * right) / (itemsize * self.threads)
         self.kept = self.kept + right * (matmul.is_computed[1] or is_turned[1])  # only a left one stays in registers
 
@@ -223,16 +215,13 @@ class _Tally:
         events, tilings, loop = self.events, self.tilings, stretch.innermost
         is_pipelined = waits = np.zeros_like(self.warps, dtype=bool)
         # A warp group's multiply still reads its stage while the next is filled.
-        is_asynchronous, staged = (
-            (tilings.row_block >= GROUP_ROWS) & any(m.kind != "plain" for m in stretch.matmuls),
-            0.0,
-        )
+        is_asynchronous = (tilings.row_block >= GROUP_ROWS) & any(m.kind != "plain" for m in stretch.matmuls)
+        staged = 0.0
         for access in stretch.accesses:
             is_load, size = access.op in ("load", "copy"), self.tile(access.dims) * access.itemsize
             moves_words = access.op == "copy" or self._vector(access) * access.itemsize >= WORD_BYTES
-            is_staged = (tilings.stages > 1) & bool(
-                is_load and moves_words and loop and (loop.stages or access.is_operand)
-            )
+            can_stage = is_load and moves_words and loop and (loop.stages or access.is_operand)
+            is_staged = (tilings.stages > 1) & bool(can_stage)
             is_streamed = self._count_traffic(access, times)
             if access.op in ("load", "store"):
                 self._count_pointers(access, is_staged, in_flight=is_streamed * (1 + unroll) / 2)
@@ -247,13 +236,13 @@ class _Tally:
         return is_pipelined
 
     def _count_stretch(self, stretch: Stretch, turns: Sequence[Numbers], usage: Usage) -> None:
-        events, times, totals = self.events, math.prod(turns), Counter[Dims]()
+        events, times, totals = self.events, math.prod(turns), defaultdict[Dims, float](float)
         copies = self.tilings.unroll if stretch.innermost else 1
         unroll = 1 if any(access.op == "store" for access in stretch.accesses) else copies  # no load passes a store
         is_pipelined = self._count_accesses(stretch, times, math.prod(turns[:-1]), unroll)
         for (kind, dims), count in stretch.work.items():
             events[kind] += self.per_thread(dims) * count
-            totals[dims] += count * (kind != "special")  # type: ignore[assignment]
+            totals[dims] += count * (kind != "special")
         for dims, count in totals.items():
             elements = self.per_thread(dims)
             is_operand = any(set(dims) in ({*matmul.dims[:2]}, {*matmul.dims[1:]}) for matmul in stretch.matmuls)

@@ -49,9 +49,8 @@ class Placed(NamedTuple):
             for accesses in (self.reads, self.writes)
         )
         axes = {axis: index.substitute(moved) for axis, index in self.axes.items()}
-        return Placed(
-            self.loop, axes, reads, writes, _image(self.visits, moved), _image(self.combines, moved), self.scans
-        )
+        visits, combines = _image(self.visits, moved), _image(self.combines, moved)
+        return Placed(self.loop, axes, reads, writes, visits, combines, self.scans)
 
 
 @dataclass(frozen=True)
@@ -70,10 +69,8 @@ class Group:
 
         reads, writes = (tuple(dict.fromkeys(map(access, nodes))) for nodes in (loop.loads, loop.stores))
         axes = {axis: index_of(axis) for axis in loop.axes}
-        inner = frozenset(loop.inner)
-        return Group(
-            loop.axes, (Placed(loop, axes, reads, writes, frozenset(loop.axes), inner, loop.has("scan")),), inner
-        )
+        member = Placed(loop, axes, reads, writes, frozenset(loop.axes), frozenset(loop.inner), loop.has("scan"))
+        return Group(loop.axes, (member,), member.combines)
 
     def accesses(self) -> dict[Access, None]:
         return dict.fromkeys(access for member in self.members for access in (*member.writes, *member.reads))
@@ -88,23 +85,15 @@ class Group:
         def forward(node: Expr) -> Expr | None:
             return stored[node.buffer][node.indices[0]] if node.op == "load" and node.buffer in stored else None
 
-        loops = [member.loop for member in self.members]
-        for member in sorted(self.members, key=lambda member: member.loop.position):
+        members = sorted(self.members, key=lambda member: member.loop.position)
+        for member in members:
             stores += (own := rewrite(member.loop.stores, forward, member.axes))
             for store in own:
                 stored.setdefault(store.buffer, {})[store.indices[0]] = store.args[0]
-        return Loop(
-            tuple(axis for axis in self.axes if axis not in self.inner),
-            tuple(axis for axis in self.axes if axis in self.inner),
-            tuple(stores),
-            tuple(
-                dict.fromkeys(
-                    origin for loop in sorted(loops, key=lambda loop: loop.position) for origin in loop.origins
-                )
-            ),
-            min(loop.position for loop in loops),
-            max(loop.fences for loop in loops),
-        )
+        outer, inner = (tuple(axis for axis in self.axes if (axis in self.inner) == side) for side in (False, True))
+        origins = dict.fromkeys(origin for member in members for origin in member.loop.origins)
+        fences = max(member.loop.fences for member in members)
+        return Loop(outer, inner, tuple(stores), tuple(origins), members[0].loop.position, fences)
 
 
 class _Alignment:

@@ -1,8 +1,8 @@
 """Horizontal fusion: turns independent nests into as few launches as the argument limit allows."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import sympy
 
@@ -41,16 +41,18 @@ def _elements(nests: Sequence[Nest], hints: Hints) -> int:
     return sum(hints(nest.rows.extent) * hints(nest.cols.extent) for nest in nests)
 
 
-def _reach(nests: list[Nest]) -> Size:
-    """A bound on every index that the nests compute, which decides between 32 and 64 bits."""
+def _launch(parts: Sequence[Part], nests: Sequence[Nest], target: Target, **fields: Any) -> Launch:
+    """Its reach is a bound on every index that the nests compute, which decides between 32 and 64 bits."""
     bounds: dict[Size, None] = {}
     for nest in nests:
+        inner = (axis for whole in (*nest.dots, *nest.walks) for axis in whole.combined_axes)
         bounds.update(dict.fromkeys(map(magnitude, used_indices(nest))))
-        bounds.update(dict.fromkeys(2 * axis.extent for axis in (nest.rows, nest.cols)))  # blocks overshoot
-        bounds.update(dict.fromkeys(2 * axis.extent for n in (*nest.dots, *nest.walks) for axis in n.combined_axes))
+        bounds.update(dict.fromkeys(2 * axis.extent for axis in (nest.rows, nest.cols, *inner)))  # blocks overshoot
     fixed = max((bound for bound in bounds if type(bound) is int), default=0)
     varying = [bound for bound in bounds if type(bound) is not int]
-    return largest(varying + [fixed] * (fixed >= 2**30 or not varying))
+    reach = largest(varying + [fixed] * (fixed >= 2**30 or not varying))
+    starts_early = isinstance(target, Gpu) and target.overlapped_cycles > 0
+    return Launch(tuple(parts), reach, target.language, starts_early=starts_early, **fields)
 
 
 def tile(nest: Nest, hints: Hints, target: Target, other_elements: int = 0) -> Part:
@@ -77,11 +79,11 @@ def _table(nests: Sequence[Nest], patterns: Sequence[Pattern], hints: Hints, tar
         members.append(Member(nest, tuple(column[position] for column in template.buffers.values()), numbers, count))
     table = Table(tuple(template.buffers), tuple(template.numbers), tuple(members))
     note = f"{len(nests)} members share one body, and differ only in addresses and numbers"
-    return Launch((part,), _reach(list(nests)), target.language, table, note=note)
+    return _launch([part], nests, target, table=table, note=note)
 
 
 def _alone(nest: Nest, hints: Hints, target: Target) -> Launch | Choice:
-    launch = Launch((tile(nest, hints, target),), _reach([nest]), target.language)
+    launch = _launch([tile(nest, hints, target)], [nest], target)
     is_dynamic = nest.combines and type(nest.cols.extent) is not int and nest.col_span is None and not nest.multiplies
     if not (is_dynamic and isinstance(target, Gpu) and (held := gpu.held_at_any_length(nest, hints, target))):
         return launch
@@ -113,13 +115,22 @@ def _with_siblings_alike(parts: Sequence[Part], hints: Hints) -> list[Part]:
     ]
 
 
-def _kind(part: Part) -> Hashable:
+def _is_short(part: Part, gpu: Target) -> bool:
+    """True if a product's start, or attention's last wave, is much of its time."""
+    if type(part.programs) is not int or not isinstance(gpu, Gpu):
+        return False
+    if part.nest.walks:
+        return part.nest.walks[0].op == "mix" and part.programs <= FEW_PROGRAMS * gpu.processors
+    is_plain = not (part.tiling.copies_loads or part.tiling.copies_stores or part.nest.segment)
+    return is_plain and part.candidates[0].microseconds < SHORT_LAUNCHES * least_microseconds(0, gpu)
+
+
+def _kind(part: Part, target: Target) -> Hashable:
     """Parts of one kind can share a kernel."""
-    nest = part.nest
-    return (
-        nest.rows.extent,
-        part.tiling.row_block,
-    ) if nest.layout is Layout.TRANSPOSED else nest.combines, part.tiling.warps
+    nest, tiling = part.nest, part.tiling
+    if nest.multiplies:
+        return (tiling.warps, tiling.inner_block and tiling.stages) if _is_short(part, target) else nest
+    return tiling.warps, (nest.rows.extent, tiling.row_block) if nest.layout is Layout.TRANSPOSED else nest.combines
 
 
 def _needs(part: Part) -> set[object]:
@@ -129,66 +140,45 @@ def _needs(part: Part) -> set[object]:
     return needed
 
 
-def _side_by_side(parts: Sequence[Part], target: Target, note: str) -> Launch:
-    shares_y = parts[0].nest.layout is Layout.TRANSPOSED and is_nonnegative(target.max_grid_y - parts[0].row_programs)
-    reach = _reach([part.nest for part in parts])
-    return Launch(tuple(parts), reach, target.language, shares_y=shares_y, note=note if len(parts) > 1 else "")
+def _grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
+    groups: dict[Hashable, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return [*groups.values()]
 
 
-def _is_short(part: Part, gpu: Gpu) -> bool:
-    """Whether a product's start, or attention's last wave, is much of its time."""
-    if type(part.programs) is not int:
-        return False
-    if part.nest.walks:
-        return part.nest.walks[0].op == "mix" and part.programs <= FEW_PROGRAMS * gpu.processors
-    is_plain = not (part.tiling.copies_loads or part.tiling.copies_stores or part.nest.segment)
-    return is_plain and part.candidates[0].microseconds < SHORT_LAUNCHES * least_microseconds(0, gpu)
+def _side_by_side(parts: Iterable[Part], options: Options, target: Target, reason: str) -> Iterator[Launch]:
+    for alike in _grouped(parts, lambda part: _kind(part, target)):
+        for run in partition([(part, _needs(part) if alike[1:] else set()) for part in alike], options.max_kernel_args):
+            is_transposed, note = run[0].nest.layout is Layout.TRANSPOSED, f"{len(run)} independent members {reason}"
+            shares_y = is_transposed and is_nonnegative(target.max_grid_y - run[0].row_programs)
+            yield _launch(run, [part.nest for part in run], target, shares_y=shares_y, note=note * bool(run[1:]))
 
 
-def _short_ones_together(parts: Sequence[Part], options: Options, gpu: Gpu) -> Iterator[Launch]:
-    """Of products and of attention's gradients. The longest start first."""
-    kinds: dict[Hashable, list[Part]] = {}
-    for part in parts:
-        kind = (
-            (part.tiling.warps, part.tiling.inner_block and part.tiling.stages) if _is_short(part, gpu) else part.nest
-        )
-        kinds.setdefault(kind, []).append(part)
-    for alike in kinds.values():
-        alike.sort(key=lambda part: -part.candidates[0].microseconds)
-        for run in partition([(part, _needs(part)) for part in alike], options.max_kernel_args):
-            yield _side_by_side(run, gpu, f"{len(run)} independent members would each leave much of the card idle")
+def _tables(nests: Sequence[Nest], hints: Hints, target: Target) -> list[Launch]:
+    patterns = {nest: pattern_of(nest) for nest in nests} if len(nests) >= TABLE_MEMBERS else {}
+    lists = (alike for alike in _grouped(patterns, lambda nest: patterns[nest].key) if len(alike) >= TABLE_MEMBERS)
+    return [_table(alike, [patterns[nest] for nest in alike], hints, target) for alike in lists]
 
 
-def pack(nests: Sequence[Nest], options: Options, hints: Hints, target: Target) -> list[Launch | Choice]:
+def pack(nests: Sequence[Nest], options: Options, hints: Hints, target: Target) -> Iterator[Launch | Choice]:
     """The nests must be independent of each other, and on one device."""
-    launches = [_alone(nest, hints, target) for nest in nests if nest.sorts]
-    if isinstance(target, Gpu):
-        launches += _short_ones_together([tile(n, hints, target) for n in nests if n.multiplies], options, target)
-    rest = nests = [nest for nest in nests if not (nest.multiplies or nest.sorts)]
-    if options.foreach_tables and len(nests) >= TABLE_MEMBERS:
-        patterns = {nest: pattern_of(nest) for nest in nests}
-        alike: dict[Hashable, list[Nest]] = {}
-        for nest in nests:
-            alike.setdefault(patterns[nest].key, []).append(nest)
-        for members in alike.values():
-            if len(members) >= TABLE_MEMBERS:
-                launches.append(_table(members, [patterns[nest] for nest in members], hints, target))
-        rest = [nest for nest in nests if len(alike[patterns[nest].key]) < TABLE_MEMBERS]
+    yield from (_alone(nest, hints, target) for nest in nests if nest.sorts)
+    products = (tile(nest, hints, target) for nest in nests if nest.multiplies)
+    longest_first = sorted(products, key=lambda part: -part.candidates[0].microseconds)
+    yield from _side_by_side(longest_first, options, target, "would each leave much of the card idle")
 
-    kinds: dict[Hashable, list[Part]] = {}
-    company, tiled = _elements(rest, hints), list[Part]()
+    plain = [nest for nest in nests if not (nest.multiplies or nest.sorts)]
+    yield from (tables := _tables(plain, hints, target) if options.foreach_tables else [])
+    members = {nest for table in tables for nest in table.nests}
+    rest = [nest for nest in plain if nest not in members]
+
+    parts, other_elements = [], _elements(rest, hints)
     for nest in rest:
-        is_dynamic = nest.combines and type(nest.cols.extent) is not int and len(rest) < TABLE_MEMBERS
-        if is_dynamic or (target.language == "triton" and _stores_then_folds(nest)):
-            launches.append(_alone(nest, hints, target))
+        has_choice = nest.combines and type(nest.cols.extent) is not int and len(rest) < TABLE_MEMBERS
+        if has_choice or (target.language == "triton" and _stores_then_folds(nest)):
+            yield _alone(nest, hints, target)
         else:
-            tiled.append(tile(nest, hints, target, company))
-    for part in _with_siblings_alike(tiled, hints):
-        kinds.setdefault(_kind(part), []).append(part)
-    reason = "tables are off" if not options.foreach_tables else "too few share a body to need a table"
-    for parts in kinds.values():
-        for run in partition(
-            [(part, _needs(part) if len(parts) > 1 else set()) for part in parts], options.max_kernel_args
-        ):
-            launches.append(_side_by_side(run, target, f"{len(run)} independent members are tiled alike; {reason}"))
-    return launches
+            parts.append(tile(nest, hints, target, other_elements))
+    reason = "too few share a body to need a table" if options.foreach_tables else "tables are off"
+    yield from _side_by_side(_with_siblings_alike(parts, hints), options, target, f"are tiled alike; {reason}")

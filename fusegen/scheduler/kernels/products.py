@@ -116,11 +116,10 @@ class ProductBuilder(RowBuilder):
         nest, rows, cols = self.nest, self.tiling.row_block, self.tiling.col_block
         for dot in (dot for dot in nest.dots if self.tiling.copies_loads and not is_bounded(dot)):
             (inner,), step = dot.combined_axes, self.steps[dot]
-            for operand, *shape in zip(
-                dot.args, [(nest.rows, inner), (inner, nest.cols)], [(rows, step), (step, cols)]
-            ):
+            shapes = ((nest.rows, inner), (rows, step)), ((inner, nest.cols), (step, cols))
+            for operand, (axes, sides) in zip(dot.args, shapes):
                 for load in (node for node in walk([operand]) if node.op == "load"):
-                    self._describe(load, *shape)
+                    self._describe(load, axes, sides)
         for store in nest.stores if self.tiling.copies_stores else ():
             self._describe(store, (nest.rows, nest.cols), (rows, cols))
 

@@ -58,9 +58,9 @@ class RowBuilder(TileBuilder):
     def build(self) -> None:
         row_program = self.find_tile()
         if self.nest.row_span is not None:
-            return self._sum_over_rows(row_program)
+            return self.sum_over_rows(row_program)
         self.hold_rows(row_program * position(self.tiling.row_block))
-        with self._guarded(None) if self.nest.combines else contextlib.nullcontext():
+        with self._only_if(self.guard_in(None) if self.nest.combines else None):
             return self.each_pass()
 
     # Passes
@@ -82,23 +82,26 @@ class RowBuilder(TileBuilder):
             elif self.tiling.is_looped:
                 self._looped_pass(self._without_picks(due), stores, number, last)
             else:
-                self._held_pass(due, stores)
+                later = [each for each in (*reductions, *wide) if self.passes[each] - (each.op == "reduce") > number]
+                self._held_pass(due, stores, [*later, *wide] if self.launch.in_place and number < last else later)
         self._store([store for store in nest.stores if store not in wide], None)
 
     def any_lane(self, condition: Expr) -> Expr:
         held = [axis for axis in reversed(self.order) if axis in condition.axes]
         return fold("max", condition.to(torch.int32), *held).ne(0) if held else condition
 
-    @contextlib.contextmanager
-    def _guarded(self, cols: Columns | None) -> Iterator[None]:
+    def guard_in(self, cols: Columns | None) -> Expr | None:
+        """True at run time if any lane of the block has something to store."""
         guard = self.nest.guard
         if guard is None or (self.nest.cols in guard.axes and (cols is None or self.part.peel)):
-            yield
-            return
-        condition = self.any_lane(self.at([guard], cols)[0])
+            return None
+        return self.any_lane(self.at([guard], cols)[0])
+
+    @contextlib.contextmanager
+    def _only_if(self, condition: Expr | None) -> Iterator[None]:
         with self.nested() as body:
             yield
-        self.body.append(If(condition, tuple(body)))
+        self.body += [If(condition, tuple(body))] if condition else body
 
     def hoist(self, roots: Sequence[Expr]) -> None:
         """Places what is the same all along a row ahead of the row's blocks."""
@@ -131,14 +134,16 @@ class RowBuilder(TileBuilder):
 
     def _pointwise_pass(self, stores: Sequence[Expr]) -> None:
         cols = self.columns(self.col_program * position(self.tiling.col_block))
-        with self._guarded(cols):
+        with self._only_if(self.guard_in(cols)):
             self._store(stores, cols)
         if self.part.peel:
-            with self.nested() as body:
+            with self._only_if(self.col_program.eq(0) if self.part.col_programs != 1 else None):
                 self._store(stores, self.edges())
-            self.body += body if self.part.col_programs == 1 else [If(self.col_program.eq(0), tuple(body))]
 
-    def _held_pass(self, reductions: Sequence[Expr], stores: Sequence[Expr]) -> None:
+    def keep(self, roots: Sequence[Expr], later: Sequence[Expr], cols: Columns) -> None:
+        """Places those of a pass's values that later ones should not compute again. Registers keep them unasked."""
+
+    def _held_pass(self, reductions: Sequence[Expr], stores: Sequence[Expr], later: Sequence[Expr]) -> None:
         if not self.held:
             self.held = [*self.whole_row(), *([self.edges()] if self.part.peel else [])]
             # Where two layouts meet, Triton converts to that of the later load. So the edges are loaded first.
@@ -147,7 +152,8 @@ class RowBuilder(TileBuilder):
                 self.body.append(Fetch(tuple(loads), (*self.rows, *edge.axes)))
         for cols in self.held:
             for scan in self._scans([*reductions, *stores], cols):
-                cols.known.update({pick(scan, n): part for n, part in enumerate(self._scanned(scan, cols))})
+                cols.known.update({pick(scan, n): part for n, part in enumerate(self.scanned(scan, cols))})
+            self.keep([*reductions, *stores], later, cols)
         for reduction in reductions:
             blocks, edges = self.held[: self.segments], self.held[self.segments :]
             self._finish(reduction, [[self._fold_blocks(reduction, alike)] for alike in (blocks, edges) if alike])
@@ -157,7 +163,7 @@ class RowBuilder(TileBuilder):
     def _is_plain(self, load: Expr) -> bool:
         return self.nest.cols in load.axes and not any(node.op in ("reduce", "scan") for node in walk([load]))
 
-    def _turns(self) -> Expr:
+    def turns(self) -> Expr:
         nest, block = self.nest, self.tiling.col_block
         turns = count_of(nest.col_span or nest.cols.extent, block)
         if self.ends_early():
@@ -165,7 +171,7 @@ class RowBuilder(TileBuilder):
         return turns
 
     def _looped_pass(self, reductions: Sequence[Expr], stores: Sequence[Expr], number: int, last: int) -> None:
-        nest, turn, turns = self.nest, self.counter(), self._turns()
+        nest, turn, turns = self.nest, self.counter(), self.turns()
         scans = self._scans([*reductions, *stores], None)
         lanes = self.lanes() if any(map(self.is_per_lane, reductions)) else ()
         states = {
@@ -179,10 +185,10 @@ class RowBuilder(TileBuilder):
             cols, nexts = self.columns(first, is_reread=number != last if last else None), dict[Expr, State]()
             for whole, carries in states.items():
                 old = [carry.var for carry in carries]
-                is_scan = whole.op == "scan"
-                nexts[whole] = (
-                    self._scan_on(whole, old, cols) if is_scan else self.update(whole, old, cols, turn, backwards)
-                )
+                if whole.op == "scan":
+                    nexts[whole] = self._scan_on(whole, old, cols)
+                else:
+                    nexts[whole] = self.update(whole, old, cols, turn, backwards)
             self._store(stores, cols)
         carries = [c._replace(next=new) for whole in states for c, new in zip(states[whole], nexts[whole], strict=True)]
         self.body.append(self.tuned(For("turn", turn, position(0), turns, position(1), tuple(body), tuple(carries))))
@@ -293,7 +299,7 @@ class RowBuilder(TileBuilder):
     def _scans(self, roots: Sequence[Expr], cols: Columns | None) -> list[Expr]:
         return [node for node in walk(roots, self.known | (cols.known if cols else {})) if node.op == "scan"]
 
-    def _scanned(self, scan: Expr, cols: Columns) -> State:
+    def scanned(self, scan: Expr, cols: Columns) -> State:
         """Within the block."""
         count = 1 if scan.data == "sort" else len(scan.args)  # a sort's second part only says how many keys are needed
         pairs = zip(self.at(scan.args[:count], cols), identity(scan.data, scan.args), strict=False)
@@ -303,14 +309,16 @@ class RowBuilder(TileBuilder):
 
     def _scan_on(self, scan: Expr, earlier: State, cols: Columns) -> State:
         """Goes on from the earlier blocks' state, and gives that after this block."""
-        result = [self.let(part, "running") for part in COMBINERS[scan.data].merge(earlier, self._scanned(scan, cols))]
+        result = [self.let(part, "running") for part in COMBINERS[scan.data].merge(earlier, self.scanned(scan, cols))]
         cols.known.update({pick(scan, number): part for number, part in enumerate(result)})
+        if not cols.axes:
+            return result
         is_last = lane(*cols.axes).eq(self.tiling.col_block - 1)
         return [self.let(fold("sum", where(is_last, part, 0), *cols.axes), "last") for part in result]
 
     # Sums over rows, beside the work on each row
 
-    def _sum_over_rows(self, group: Expr) -> None:
+    def sum_over_rows(self, group: Expr) -> None:
         nest, start, span = self.nest, self.counter(), position(self.nest.row_span)
         self.body.append(Tile("group", nest.row_groups, group := self.named("group", group)))
         first = self.named("first_row", group * span)
@@ -328,10 +336,9 @@ class RowBuilder(TileBuilder):
             self.is_later_row = self.named("rows_done", position(start) - first) > 0 if is_looped else None
             self.each_pass()
             self.body += [Barrier()] * is_looped  # the next row adds to what this one stored
-        stages, carries = self.tiling.stages if self.tiling.stages != 1 else None, tuple(self.sums.values())
-        self.body.append(
-            For("row_start", start, first, stop, position(self.tiling.row_block), tuple(body), carries, stages)
-        )
+        step, carries = position(self.tiling.row_block), tuple(self.sums.values())
+        loop = For("row_start" if self.rows else "row", start, first, stop, step, tuple(body), carries)
+        self.body.append(self.tuned(loop)._replace(unroll=1))
         for cols in blocks:
             for store in stores:
                 cols.known[store.args[0]] = fold("sum", self.sums[store, cols.axes].result, *rows)

@@ -1,13 +1,14 @@
 """Finds a program's tile of a part, and holds its rows and its columns."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
-from fusegen.ir.combiners import COMBINERS, PRIMITIVE
+from fusegen.ir.combiners import COMBINERS
 from fusegen.ir.expr import Expr, apply, combine, rewrite, value_of, var, where
 from fusegen.ir.index import Axis, Index, index_of
 from fusegen.ir.kernel.statements import GRID, PROGRAM, PROGRAM_Y, UNBOUNDED, Let, Statement, Tile
@@ -29,19 +30,29 @@ class Columns(NamedTuple):
     first: Expr
 
 
-def _in_primitives(nest: Nest) -> Nest:
-    """Expands compound reductions into sums and maxima. On a held row, the extra passes load nothing."""
+def in_primitives(nest: Nest, is_widened: bool = False) -> Nest:
+    """Expands compound reductions into sums and maxima. On a row that is held or cached, the extra passes cost little.
 
-    def fold(combiner: str, element: Expr) -> Expr:
-        if combiner == "sum" and element.is_const(1):
-            return value_of(nest.cols.extent).to(element.dtype)
-        return combine("reduce", combiner, [element], [nest.cols])[0]
+    A CPU's sums and products of float32 are widened to float64: one long chain would be less accurate than eager.
+    """
+
+    def accumulated(op: str, combiner: str, element: Expr) -> Expr:
+        if combiner == "sum" and op == "reduce" and element.is_const(1):
+            left = value_of(index_of(nest.col_chunks) * -(nest.col_span or 0) + nest.cols.extent)
+            own = apply("minimum", apply("maximum", left, 0), value_of(nest.col_span)) if nest.col_span else left
+            return own.to(element.dtype)
+        is_long_chain = element.dtype is torch.float32 and (combiner == "sum" or (op, combiner) == ("scan", "prod"))
+        wide = element.to(torch.float64) if is_widened and is_long_chain else element
+        return combine(op, combiner, [wide], [nest.cols])[0].to(element.dtype)
 
     def expand(node: Expr) -> Expr | None:
-        whole = node.args[0] if node.op == "pick" else None
-        if whole is None or whole.op != "reduce" or whole.data in PRIMITIVE:
+        if node.op != "pick" or nest.rows in (whole := node.args[0]).combined_axes:
             return None
-        return COMBINERS[whole.data].collapse(whole.args, fold)[node.data]
+        if not whole.indices:
+            return whole.args[node.data]
+        if whole.op == "reduce":
+            return COMBINERS[whole.data].collapse(whole.args, functools.partial(accumulated, "reduce"))[node.data]
+        return accumulated("scan", whole.data, whole.args[0]) if len(whole.args) == 1 else None
 
     return nest.rewritten(expand) if nest.combines else nest
 
@@ -64,17 +75,13 @@ def vector_limit(part: Part) -> int | None:
 class TileBuilder:
     def __init__(self, part: Part, launch: Launch) -> None:
         self.part, self.tiling, self.launch, self.body = part, part.tiling, launch, list[Statement]()
-        self.nest = part.nest if part.tiling.is_looped else _in_primitives(part.nest)
+        self.nest = part.nest if part.tiling.is_looped else in_primitives(part.nest)
         self.numbers, self.order = itertools.count(), dict[Axis, None]()
         self.known: dict[Expr, Expr] = {}  # what the nest's reductions have come to
         self.segments, self.vector = part.tiling.segments, vector_limit(part)
         self.col_program = position(0)
-        rows = self.nest.rows
-        self.rows: tuple[Axis, ...] = (
-            (rows,) if rows.extent != 1 and self.tiling.row_block != 1 else ()
-        )  # if they are held
-        if self.nest.dots:
-            self.rows = (held_rows(rows),)
+        is_held = self.nest.dots or (self.nest.rows.extent != 1 and self.tiling.row_block != 1)
+        self.rows: tuple[Axis, ...] = (held_rows(self.nest.rows),) if is_held else ()
 
     # Statements
 
@@ -135,7 +142,7 @@ class TileBuilder:
         is_across = nest.layout is Layout.ACROSS
         count = count_of(nest.rows.extent, nest.row_span or self.tiling.row_block) if is_across else self.col_programs()
         count = self.named("tiles", count)
-        fast, slow = apply("int_rem", program, count), quotient(program, count)
+        fast, slow = position(0) if count.is_const(1) else apply("int_rem", program, count), quotient(program, count)
         self.fix_col_program(slow if is_across else fast)
         return fast if is_across else slow
 

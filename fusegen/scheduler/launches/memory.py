@@ -1,7 +1,7 @@
 """Adds the steps that allocate each buffer before its first use and free it after its last, and reuses memory."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from fusegen.ir.buffers import Buffer
@@ -12,6 +12,7 @@ from fusegen.scheduler.cost.counts import buffer_bytes
 from fusegen.scheduler.plans import Allocate, Choice, Context, Free, Launch, Nest, Part, Schedule, Step, Work
 
 KEPT_BYTES = 2**20  # a dead buffer this small is kept for the next of the same layout, to save an allocation
+LARGE_SAVED_BYTES = 2**24  # to find out whether a saved tensor is free takes longer than to allocate a smaller one
 WIDEST_WARP = 64
 
 
@@ -26,13 +27,8 @@ def _overwritable(nest: Nest, dying: set[Buffer]) -> Iterator[tuple[Buffer, Buff
         places.setdefault(access.buffer.storage, set()).add(access.indices[0])
     for store in nest.stores:
         new, place = store.buffer, store.indices[0]
-        if (
-            new.previous
-            or places[new] != {place}
-            or place.axes != _every_axis(nest)
-            or place.values
-            or new.span != new.numel
-        ):
+        is_filled_once = places[new.storage] == {place} and place.axes == _every_axis(nest) and not place.values
+        if new.previous or not is_filled_once or new.span != new.numel:
             continue
         for old in dict.fromkeys(node.buffer.storage for node in walk([store]) if node.op == "load"):
             is_alike = (old.dtype, old.device, old.span) == (new.dtype, new.device, new.span)
@@ -47,12 +43,8 @@ def _reuses(launch: Launch, dying: set[Buffer], writers: Counter[Buffer]) -> dic
     for new, old in (pair for found in pairs.values() for pair in found):
         is_whole = sum(new in nest.writes for nest in pairs) == writers[new]
         readers = (nest for nest in pairs if any(buffer.storage is old for buffer in nest.reads))
-        if (
-            is_whole
-            and new not in reuses
-            and old not in reuses.values()
-            and all((new, old) in pairs[n] for n in readers)
-        ):
+        is_free = new not in reuses and old not in reuses.values()
+        if is_whole and is_free and all((new, old) in pairs[nest] for nest in readers):
             reuses[new] = old
     return reuses
 
@@ -84,16 +76,14 @@ def _layout(buffer: Buffer) -> object:
     return buffer.shape, buffer.strides, buffer.dtype, buffer.device
 
 
-def _keeping_small_buffers(steps: list[Step], program: Program, own: set[Buffer]) -> Iterator[Step]:
-    dead: dict[object, list[Buffer]] = {}
-    handed_on: dict[Buffer, Buffer] = {}
-    recycled = {step.reuses for step in steps if isinstance(step, Allocate)}
+def _keeping_small_buffers(steps: Sequence[Step], small: set[Buffer]) -> Iterator[Step]:
+    """Each of those, once it is dead, becomes the next buffer of its layout."""
+    dead, handed_on = defaultdict[object, list[Buffer]](list), dict[Buffer, Buffer]()
+    small = small - {step.reuses for step in steps if isinstance(step, Allocate)}
     for step in steps:
-        if isinstance(step, Free):
-            for buffer in step.buffers:
-                if buffer in own and buffer not in recycled and buffer_bytes(buffer, program.hints) <= KEPT_BYTES:
-                    dead.setdefault(_layout(buffer), []).append(buffer)
-        elif isinstance(step, Allocate) and not step.reuses and dead.get(_layout(step.buffer)):
+        for buffer in (buffer for buffer in step.buffers if buffer in small) if isinstance(step, Free) else ():
+            dead[_layout(buffer)].append(buffer)
+        if isinstance(step, Allocate) and not step.reuses and dead[_layout(step.buffer)]:
             handed_on[step.buffer] = dead[_layout(step.buffer)].pop()
     kept = set(handed_on.values())
     for step in steps:
@@ -105,44 +95,41 @@ def _keeping_small_buffers(steps: list[Step], program: Program, own: set[Buffer]
             yield Free(freed)
 
 
-def plan_memory(schedule: Schedule, _: Context) -> Schedule:
-    program, works = schedule.program, [step for step in schedule.steps if isinstance(step, Work)]
-    last_use = {b.storage: work for work in works for b in (*work.writes, *work.reads)}
-    returned = {buffer.storage for buffer in program.returned}
-    retaining = (work for work in works if isinstance(work, Call) and work.effects.may_retain)
-    seen = {buffer.storage for call in retaining for buffer in (*call.reads, *call.writes)} | returned
-    recyclable = last_use.keys() - seen - (program.given - program.saved)
-    writers = Counter(buffer.storage for operation in program.operations for buffer in operation.writes)
-    # Empty buffers have no launch, but may be returned or passed on.
-    made = {buffer.storage for work in works for buffer in work.writes if not buffer.previous}
-    live = set(program.given)
-    steps: list[Step] = []
+def _storages(works: Iterable[Work]) -> dict[Buffer, Work]:
+    """Those that they touch, each with the last one that does."""
+    return {buffer.storage: work for work in works for buffer in (*work.reads, *work.writes)}
 
-    def allocate(buffers: Sequence[Buffer], reuses: dict[Buffer, Buffer]) -> None:
-        for buffer in dict.fromkeys(b.storage for b in buffers if b.storage not in live):
-            steps.append(Allocate(buffer, reuses.get(buffer)))
-            live.add(buffer)
+
+def _with_lifetimes(works: Sequence[Work], program: Program, overwritable: set[Buffer]) -> Iterator[Step]:
+    last_use, live, returned = _storages(works), set(program.given), {buffer.storage for buffer in program.returned}
+    writers = Counter(buffer.storage for operation in program.operations for buffer in operation.writes)
+    made = {buffer.storage for work in works for buffer in work.writes if not buffer.previous}
+
+    def allocations(buffers: Iterable[Buffer], reuses: dict[Buffer, Buffer]) -> list[Step]:
+        live.update(new := dict.fromkeys(buffer.storage for buffer in buffers if buffer.storage not in live))
+        return [Allocate(buffer, reuses.get(buffer)) for buffer in new]
 
     for work in works:
-        touched = dict.fromkeys(buffer.storage for buffer in (*work.reads, *work.writes))
+        touched = _storages([work])
         dying = [buffer for buffer in touched if last_use[buffer] is work and buffer not in returned]
-        allocate([buffer for buffer in touched if buffer not in made], {})
+        yield from allocations((buffer for buffer in touched if buffer not in made), {})  # no launch fills an empty one
         if isinstance(work, Call):
             live.update(touched)
-            steps.append(work)
+            yield work
         else:
-            # Finding out whether a saved tensor is free takes longer than allocating a small one.
-            free = {
-                b
-                for b in dying
-                if b in recyclable and (b not in program.saved or buffer_bytes(b, program.hints) > 16 * KEPT_BYTES)
-            }
-            reuses = _reuses(work.beyond if isinstance(work, Choice) else work, free, writers)
-            allocate(work.writes, reuses)
-            steps.append(_in_place(work, bool(reuses)))
+            reuses = _reuses(work.beyond if isinstance(work, Choice) else work, overwritable & {*dying}, writers)
+            yield from (*allocations(work.writes, reuses), _in_place(work, bool(reuses)))
         if freed := tuple(buffer for buffer in dying if buffer not in program.constant_buffers):
-            steps.append(Free(freed))
-    allocate([view.buffer for view in views_in(program.outputs)], {})
-    # A result that no kernel reads may not be what tracing said: attention's random state is often on the CPU.
-    trusted = {b.storage for work in works if not isinstance(work, Call) for b in (*work.reads, *work.writes)}
-    return replace(schedule, steps=tuple(_keeping_small_buffers(steps, program, trusted - seen - program.given)))
+            yield Free(freed)
+    yield from allocations((view.buffer for view in views_in(program.outputs)), {})
+
+
+def plan_memory(schedule: Schedule, _: Context) -> Schedule:
+    program, works = schedule.program, [step for step in schedule.steps if isinstance(step, Work)]
+    retained = _storages(work for work in works if isinstance(work, Call) and work.effects.may_retain)
+    # Only what kernels touch is surely as tracing predicted it: attention's random state is often on the CPU.
+    private = _storages(work for work in works if not isinstance(work, Call)).keys() - retained
+    sizes = {b: buffer_bytes(b, program.hints) for b in private - {buffer.storage for buffer in program.returned}}
+    own, large_saved = sizes.keys() - program.given, {b for b in program.saved if sizes.get(b, 0) > LARGE_SAVED_BYTES}
+    steps = [*_with_lifetimes(works, program, own | large_saved)]
+    return replace(schedule, steps=tuple(_keeping_small_buffers(steps, {b for b in own if sizes[b] <= KEPT_BYTES})))

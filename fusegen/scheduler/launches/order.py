@@ -35,9 +35,7 @@ class _Frontier:
         self.allocated = set(program.given)
         self.kept = {buffer.storage for buffer in program.returned} | program.given
         self.slack = max(SLACK_BYTES, SLACK_SHARE * sum(self.bytes(buffer) for buffer in self.kept))
-        self.is_small: dict[Operation, bool] = {
-            op: traffic(op, program.hints) < SMALL_BYTES for op in before if isinstance(op, Nest)
-        }
+        self.is_small = {op: isinstance(op, Nest) and traffic(op, program.hints) < SMALL_BYTES for op in before}
         self.calls = sorted((op.position for op in before if isinstance(op, Call)), reverse=True)
         self.multiplies = any(isinstance(op, Nest) and op.multiplies for op in before)
         self.collectives = sorted(op.position for op in before if is_start(op) or is_wait(op))
@@ -61,12 +59,8 @@ class _Frontier:
         if self.waiting[operation]:
             return
         held = sum(self.bytes(s) for s in self.storages[operation] if s not in self.kept)
-        if (
-            (self.calls or self.multiplies)
-            and self.is_small.get(operation)
-            and not self.after[operation]
-            and held < SMALL_BYTES
-        ):
+        is_small_leaf = self.is_small[operation] and not self.after[operation] and held < SMALL_BYTES
+        if is_small_leaf and (self.calls or self.multiplies):
             self.put_off[operation] = held
         else:
             self.ready[operation] = None

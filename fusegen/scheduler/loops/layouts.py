@@ -44,14 +44,10 @@ def choose_layouts(schedule: Schedule, _: Context) -> Schedule:
         if isinstance(operation, Loop):
             operation = operation if moved.keys().isdisjoint(operation.reads) else operation.rewritten(redirect)
             old = operation.writes[0]
-            if (
-                operation.inlinable
-                and old not in pinned
-                and (strides := _natural_strides(operation, program.hints)) != old.strides
-            ):
+            is_free = operation.inlinable and old not in pinned
+            if is_free and (strides := _natural_strides(operation, program.hints)) != old.strides:
                 new = moved[old] = replace(old, strides=strides)
-                operation = replace(
-                    operation, stores=(store(new, new.offset(coords_of(new.shape)), operation.stores[0].args[0]),)
-                )
+                value = operation.stores[0].args[0]
+                operation = replace(operation, stores=(store(new, new.offset(coords_of(new.shape)), value),))
         operations.append(operation)
     return schedule.with_operations(operations)

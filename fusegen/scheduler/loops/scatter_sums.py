@@ -29,12 +29,13 @@ from fusegen.ir.expr import (
 )
 from fusegen.ir.index import Axis, Index, Loaded, flatten, index_of, unflatten, volume
 from fusegen.ir.program import Call, Loop, Operation
-from fusegen.ir.sizes import Hints, Size, ceil_quotient, next_power_of_2
+from fusegen.ir.sizes import Hints, Size, ceil_quotient
 from fusegen.scheduler.cost.counts import buffer_bytes, traffic
 from fusegen.scheduler.cost.model import microseconds
 from fusegen.scheduler.cost.untiled import spread_out
 from fusegen.scheduler.plans import Context, Schedule
 from fusegen.scheduler.target import Gpu, Target
+from fusegen.scheduler.tiling.rows import power_below
 
 FEW_ROWS = 8  # each takes a register for every element of a thread
 PASSES_OVER_COPIES = 4  # clearing them and adding them up, each of which also costs the cache an eviction
@@ -82,9 +83,8 @@ class _Scatter:
         hottest = hints(volume(self.summed)) / (1 + math.log(hints(self.row.extent)))  # by Zipf's law
         events = {"bytes": traffic(self.loop, hints), "atomic_bytes": atomics * moved}
         usage = spread_out(events, {"launches": launches, "scanned_bytes": extra_bytes}, gpu)
-        return (
-            float(microseconds(usage, gpu)[0]) + collisions * hottest * gpu.atomic_cycles / gpu.cycles_per_microsecond
-        )
+        queueing = collisions * hottest * gpu.atomic_cycles / gpu.cycles_per_microsecond
+        return float(microseconds(usage, gpu)[0]) + queueing
 
 
 def _by_reductions(scatter: _Scatter) -> _Proposal | None:
@@ -115,9 +115,7 @@ def _by_copies(scatter: _Scatter) -> _Proposal | None:
     """Privatisation: as many copies of a small target as stay in the cache and cost little beside the updates."""
     loop, update, hints, result = scatter.loop, scatter.update, scatter.hints, scatter.update.buffer
     moved, size = hints(volume(loop.axes)) * update.dtype.itemsize, max(buffer_bytes(result, hints), 1)
-    count = (
-        next_power_of_2(int(min(CACHE_SHARE * scatter.gpu.cache_bytes, moved / PASSES_OVER_COPIES) // size) + 1) // 2
-    )
+    count = power_below(min(CACHE_SHARE * scatter.gpu.cache_bytes, moved / PASSES_OVER_COPIES) // size)
     if count < 2 or result.span != result.numel or type(result.span) is not int:  # a later one could be far larger
         return None
 
@@ -129,10 +127,8 @@ def _by_copies(scatter: _Scatter) -> _Proposal | None:
         # Neighbouring updates run at the same time, so they go to different copies.
         copy = flatten(scatter.summed) % count
         spread = store(filled, update.indices[0] + copy * result.span, update.args[0], update.mask, "sum", loop.axes)
-        (total,), old = (
-            combine("reduce", "sum", [read(filled, coords_of(shape))], [copies]),
-            read(result.previous, place),
-        )
+        (total,) = combine("reduce", "sum", [read(filled, coords_of(shape))], [copies])
+        old = read(result.previous, place)
         merged = store(result, result.offset(place), where(total.eq(0), old, old + total))  # -0.0 stays
         outer = tuple(axis for axis in axes_of(result.shape) if axis.extent != 1)
         return [

@@ -1,16 +1,15 @@
 """Index-set splitting: cuts a loop where a select on a coordinate flips, so each part of a cat gets its own loop."""
 
-import functools
 import itertools
 from dataclasses import replace
 
-from fusegen.ir.combiners import PRIMITIVE, add_term
-from fusegen.ir.expr import Expr, combine, rewrite, substitute
+from fusegen.ir.expr import rewrite
 from fusegen.ir.index import Axis, index_of
 from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Hints, Size, canon, is_nonnegative
 from fusegen.scheduler.cost.counts import access_bytes
 from fusegen.scheduler.loops.normal_form import normalize
+from fusegen.scheduler.loops.unrolling import can_unroll, unrolled
 from fusegen.scheduler.plans import Context, Schedule
 from fusegen.scheduler.target import Target
 from fusegen.scheduler.weights.packing import is_quantised
@@ -55,27 +54,21 @@ def _pieces(loop: Loop, hints: Hints, target: Target) -> list[Loop]:
 
 def _unroll_selected(loop: Loop, hints: Hints) -> Loop:
     """Unrolls a short reduction axis on which selects depend, or along which packed weights share their word."""
-    reductions = [node for node in loop.nodes if node.op == "reduce"]
-    if len(loop.inner) < 2 or any(r.data not in PRIMITIVE or r.combined_axes != set(loop.inner) for r in reductions):
+    if len(loop.inner) < 2 or not can_unroll(loop):
         return loop
     largest = max(loop.loads, key=lambda load: access_bytes(load, hints), default=None)
     packed = (axis for axis in loop.inner if largest and is_quantised(largest) and axis not in largest.axes)
     for axis in (*_cuts(loop), *packed):
-        is_short = (
-            type(axis.extent) is int and axis.extent <= MAX_PIECES and axis.extent * len(loop.nodes) <= MAX_CUT_NODES
-        )
-        if is_short and axis in loop.inner and not any(axis in store.axes for store in loop.stores):
-            inner = tuple(other for other in loop.inner if other != axis)
-            return normalize(loop.rewritten(functools.partial(_unrolled, axis, inner), inner=inner), hints)
+        count = axis.extent if axis in loop.inner and not any(axis in store.axes for store in loop.stores) else None
+        if type(count) is int and count <= MAX_PIECES and count * len(loop.nodes) <= MAX_CUT_NODES:
+            return normalize(unrolled(loop, axis, count), hints)
     return loop
 
 
-def _unrolled(axis: Axis, others: tuple[Axis, ...], node: Expr) -> Expr | None:
-    if node.op != "reduce":
-        return None
-    states = ([substitute(node.args[0], {axis: index_of(at)})] for at in range(axis.extent))
-    merge = (lambda a, b: [add_term(a[0], b[0])]) if node.data == "sum" else PRIMITIVE[node.data].merge
-    return combine("reduce", node.data, functools.reduce(merge, states), others)[0].args[0]
+def _without_idle_axes(loop: Loop) -> Loop:
+    """A loop whose reductions all turned out to be dead is pointwise."""
+    is_idle = not (loop.has("reduce") or loop.has("scan")) and all(s.axes.issuperset(loop.axes) for s in loop.stores)
+    return replace(loop, outer=loop.axes, inner=()) if loop.inner and is_idle else loop
 
 
 def split_ranges(schedule: Schedule, context: Context) -> Schedule:
@@ -85,12 +78,3 @@ def split_ranges(schedule: Schedule, context: Context) -> Schedule:
 
     hints = schedule.program.hints
     return schedule.with_each_loop("tiling", split)
-
-
-def _without_idle_axes(loop: Loop) -> Loop:
-    """A loop whose reductions all turned out to be dead is pointwise."""
-    if not loop.inner or loop.has("reduce") or loop.has("scan"):
-        return loop
-    if all(store.axes.issuperset(loop.axes) for store in loop.stores):
-        return replace(loop, outer=loop.axes, inner=())
-    return loop

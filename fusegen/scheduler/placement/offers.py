@@ -5,6 +5,7 @@ A product that takes part in no offer that pays stays a library call.
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from fractions import Fraction
 
 from fusegen.errors import blame
 from fusegen.ir.buffers import Buffer
@@ -39,17 +40,10 @@ def _as_plain_loop(loop: Loop) -> Loop:
 
 class _Placer:
     def __init__(self, schedule: Schedule, context: Context, is_final: bool) -> None:
-        self.program, self.hints, self.context, self.is_final = (
-            schedule.program,
-            schedule.program.hints,
-            context,
-            is_final,
-        )
-        self.is_forced, self.reasons = context.options.products == "generated", dict[Origin, str]()
-        self.order, self.ties = (
-            Order(self.program.operations),
-            Ties(self.program.operations, context.options.overlap_collectives),
-        )
+        self.program, self.hints, self.context = schedule.program, schedule.program.hints, context
+        self.is_final, self.is_forced = is_final, context.options.products == "generated"
+        self.order, self.reasons = Order(self.program.operations), dict[Origin, str]()
+        self.ties = Ties(self.program.operations, context.options.overlap_collectives)
         self.pending: list[Operation] = []  # for this round
         self.calls: dict[Operation, Nest] = {}  # those that may be generated, each with its bare product
         for call in self.program.operations if is_final and context.options.products != "library" else ():
@@ -57,10 +51,7 @@ class _Placer:
                 with blame("placement", call.origins):
                     if bare := product_nests(replace(call.as_loop, position=call.position), self.hints):
                         self.calls[call] = bare[0]
-        self.prices, self.makers = (
-            Prices(self.hints, context, self.calls),
-            makers_of(self.program) if self.calls else {},
-        )
+        self.prices, self.makers = Prices(self.hints, context, self.calls), makers_of(self.program)
 
     def _may_generate(self, loop: Loop) -> bool:
         target = self.context.target_of(loop.device)
@@ -95,10 +86,9 @@ class _Placer:
         if any(self.ties.of([old]) != self.ties.of(offer.old) for old in offer.old if self._is_product(old)):
             return False  # it would wait for a collective that it can hide
         limit = self.context.options.max_kernel_args
-        is_large = (
-            len(new.dots) > MAX_DOTS or len(new.nodes) > MAX_NODES or len(arguments(new)) > limit for new in offer.new
-        )
-        return not any(is_large) and all(divisions_in(new.nodes) <= MAX_DIVISIONS for new in offer.new)
+        if any(len(new.dots) > MAX_DOTS or len(new.nodes) > MAX_NODES for new in offer.new):
+            return False
+        return all(len(arguments(new)) <= limit and divisions_in(new.nodes) <= MAX_DIVISIONS for new in offer.new)
 
     def _settle(self, offers: Iterable[Offer | None]) -> None:
         """Takes the best offer if it pays, and notes why."""
@@ -217,12 +207,9 @@ class _Placer:
         nest = self.calls.get(product, product)
         if not isinstance(nest, Nest) or not self._is_product(product) or nest.combines or nest.is_unrolled:
             return
-        length = volume([axis]) if (axis := split_axis(nest)) else None
-        is_called = product in self.calls
+        length, alone = volume([axis]) if (axis := split_axis(nest)) else None, Offer([product], {nest: Fraction()})
         may_gain = (
-            self.prices.weighed(Offer([product], {nest: self.order.rank[product]}), self.hints).gain > 0
-            if is_called
-            else nest.candidates[0].tiling.span
+            nest.candidates[0].tiling.span if nest is product else self.prices.weighed(alone, self.hints).gain > 0
         )
         if type(length) is int and may_gain:  # spans are powers of two, so that any tiling's steps divide them
             spans = powers(max(next_power_of_2(length) // MAX_UNROLLED, LEAST_SPAN), next_power_of_2(length))

@@ -32,9 +32,8 @@ class Order:
         reads = _with_aliases(new.reads)
         for member in old:  # one may overwrite only what it alone reads, in the way that it did before
             overwritten = {buffer.storage for buffer in member.writes if buffer.previous}
-            if any(
-                b.storage in overwritten for other in old if other is not member for b in _with_aliases(other.reads)
-            ):
+            others = (buffer.storage for other in old if other is not member for buffer in _with_aliases(other.reads))
+            if not overwritten.isdisjoint(others):
                 return None
         if not set(reads).isdisjoint(new.writes):
             return None

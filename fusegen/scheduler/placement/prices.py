@@ -66,9 +66,8 @@ class Prices:
             return Verdict(offer, before, after, before - after + hidden * (len(offer.old) - len(offer.new)))
         results = {buffer for call in offer.old if isinstance(call, Call) for buffer in call.writes}
         freed = sum(buffer_bytes(buffer, hints) for buffer in results.difference(*(loop.writes for loop in offer.new)))
-        return Verdict(
-            offer, before, after, before - after * MODEL_ERROR ** (-1 if freed > LARGE_BYTES else 1) - LEAST_GAIN
-        )
+        doubt = MODEL_ERROR ** (-1 if freed > LARGE_BYTES else 1)
+        return Verdict(offer, before, after, before - after * doubt - LEAST_GAIN)
 
     def judged(self, offer: Offer, is_forced: bool) -> Verdict | None:
         """None if no kernel has the form of one of its products. Nothing is tiled unless a gain is possible."""

@@ -3,10 +3,7 @@
 import math
 from dataclasses import replace
 
-import torch
-
-from fusegen.ir.combiners import COMBINERS
-from fusegen.ir.expr import FALSE, TRUE, Expr, apply, combine, rebuild, rewrite, value_of, walk, where
+from fusegen.ir.expr import FALSE, TRUE, Expr, rebuild, rewrite, walk, where
 from fusegen.ir.index import Axis, Div, Index, index_of
 from fusegen.ir.sizes import Hints, ceil_quotient, next_power_of_2
 from fusegen.scheduler.plans import COL, ROW, Layout, Nest, Part, Tiling
@@ -28,37 +25,6 @@ def _turned(nest: Nest, hints: Hints) -> Nest:
     down, along = Axis(ROW, nest.cols.extent), Axis(COL, nest.rows.extent)
     stores = rewrite(nest.stores, axes={nest.rows: index_of(along), nest.cols: index_of(down)})
     return replace(nest, outer=(down, along), stores=stores, rows=down, cols=along)
-
-
-def _in_primitives(nest: Nest) -> Nest:
-    """A program's columns stay in the cache, so compound reductions become several passes of simple ones.
-
-    Sums and products of float32 build up in float64: one long chain would otherwise be less accurate than eager.
-    """
-
-    def accumulated(op: str, combiner: str, element: Expr) -> Expr:
-        is_widened = element.dtype is torch.float32 and (combiner == "sum" or (op, combiner) == ("scan", "prod"))
-        wide = element.to(torch.float64) if is_widened else element
-        return combine(op, combiner, [wide], [nest.cols])[0].to(element.dtype)
-
-    def fold(combiner: str, element: Expr) -> Expr:
-        if combiner != "sum" or not element.is_const(1):
-            return accumulated("reduce", combiner, element)
-        if nest.col_span is None:
-            return value_of(nest.cols.extent).to(element.dtype)
-        left = value_of(index_of(nest.col_chunks) * -nest.col_span + nest.cols.extent)
-        return apply("minimum", apply("maximum", left, 0), value_of(nest.col_span)).to(element.dtype)
-
-    def expand(node: Expr) -> Expr | None:
-        if node.op != "pick" or nest.rows in (whole := node.args[0]).combined_axes:
-            return None
-        if not whole.indices:
-            return whole.args[node.data]
-        if whole.op == "reduce":
-            return COMBINERS[whole.data].collapse(whole.args, fold)[node.data]
-        return accumulated("scan", whole.data, whole.args[0]) if len(whole.args) == 1 else None
-
-    return replace(nest, stores=rewrite(nest.stores, expand))
 
 
 def _with_safe_divisors(nest: Nest) -> Nest:
@@ -106,7 +72,7 @@ def _combining(nest: Nest, hints: Hints, target: Cpu) -> Part:
         row_block = min(max(share, LEAST_ACROSS), most)
     # A held row keeps costly values from one pass for the next.
     is_held = nest.layout is Layout.ALONG and cols <= target.held
-    return Part(_in_primitives(nest), Tiling(row_block, target.tile, is_looped=not is_held))
+    return Part(nest, Tiling(row_block, target.tile, is_looped=not is_held))
 
 
 def _owner(offset: Index, axis: Axis) -> int | None:

@@ -10,15 +10,16 @@ from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Hints
 from fusegen.scheduler.cost.counts import access_bytes, least_microseconds, traffic
 from fusegen.scheduler.loops.normal_form import normalize, unit_stride_votes
-from fusegen.scheduler.loops.separable import separated
+from fusegen.scheduler.loops.repeats import separated, with_lookups
 from fusegen.scheduler.plans import BATCH, COL, ROW, Context, Layout, Nest, Schedule
-from fusegen.scheduler.target import Gpu, Target
+from fusegen.scheduler.target import Cpu, Gpu, Target
 from fusegen.scheduler.tiling.ranking import ranked
 from fusegen.scheduler.weights.packing import unpacking_loads, unpacks
 
 MINORITY = 8  # a second direction gets a tile axis if it has more than this fraction of the first one's bytes
 MODEL_ERROR = 1.1  # a nest keeps its usual arrangement unless another is predicted to be so many times faster
 NEAR_PEAK = 1.12  # times the least for its bytes: no kernel is predicted to take less
+LEAST_TILES = 4  # of a CPU's work, to repay the launch that fills lookup tables
 LONG_CPU_ROW = 128  # elements; in a shorter one, the masked vector at the end costs too much
 
 
@@ -94,9 +95,8 @@ def _for_unpacking(nest: Nest, gpu: Gpu) -> Nest:
 
 def _with_scalar_lanes(nest: Nest) -> list[Nest]:
     """Where vectors set a warp's lanes apart, each strided or gathered load touches more lines."""
-    is_strided = any(
-        nest.cols in load.axes and not load.indices[0].is_contiguous_along(nest.cols) for load in nest.loads
-    )
+    offsets = (load.indices[0] for load in nest.loads if nest.cols in load.axes)
+    is_strided = not all(offset.is_contiguous_along(nest.cols) for offset in offsets)
     return [nest, replace(nest, vector_limit=1)] if is_strided else [nest]
 
 
@@ -152,8 +152,10 @@ def _for_cpu(loop: Loop, hints: Hints, cpu: Target) -> Nest:
 
 
 def _nests_of(loop: Loop, name: str, hints: Hints, target: Target) -> list[Nest]:
-    if not isinstance(target, Gpu):
-        return [_for_cpu(loop, hints, target)]
+    if isinstance(target, Cpu):
+        is_large = hints(volume(loop.axes)) >= LEAST_TILES * target.tile
+        return [_for_cpu(each, hints, target) for each in (with_lookups(loop, name, hints) if is_large else [loop])]
+    assert isinstance(target, Gpu)
     whole = [_padded_by_masks(_fastest(loop, hints, target))]
     if not (loops := separated(loop, name, hints)):
         return whole
@@ -164,5 +166,5 @@ def _nests_of(loop: Loop, name: str, hints: Hints, target: Target) -> list[Nest]
 def arrange_nests(schedule: Schedule, context: Context) -> Schedule:
     hints, numbers = schedule.program.hints, {op: n for n, op in enumerate(schedule.program.operations)}
     return schedule.with_each_loop(
-        "tiling", lambda loop: _nests_of(loop, f"_rows_{numbers[loop]}", hints, context.target_of(loop.device))
+        "tiling", lambda loop: _nests_of(loop, f"_repeated_{numbers[loop]}", hints, context.target_of(loop.device))
     )

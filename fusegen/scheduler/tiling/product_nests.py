@@ -38,21 +38,17 @@ def _in_memory_order(axes: Axes, operand: Expr, hints: Hints) -> list[Axis]:
 
 def _oriented(loop: Loop, rows: Axes, cols: Axes, hints: Hints) -> Nest | None:
     def turn(old: Expr) -> Expr | None:
-        is_turned = old.op == "dot" and _sides(old, loop) == (cols, rows)
-        return (
-            node("dot", old.dtype, (old.args[1], old.args[0], *old.args[2:]), old.indices, old.data)
-            if is_turned
-            else None
-        )
+        if old.op != "dot" or _sides(old, loop) != (cols, rows):
+            return None
+        return node("dot", old.dtype, (old.args[1], old.args[0], *old.args[2:]), old.indices, old.data)
 
     loop, batch = loop.rewritten(turn), frozenset(loop.axes) - rows - cols
     if any(_sides(dot, loop) != (rows, cols) or not all(b.axes <= batch for b in dot.args[2:]) for dot in loop.dots):
         return None
     left, right = loop.dots[0].args[:2]
-    row_axes, col_axes, batch_axes = (
-        _in_memory_order(*pair, hints) for pair in ((rows, left), (cols, right), (batch, left))
-    )
-    nest = nest_of(loop, row_axes, col_axes, Layout.ALONG if loop.inner else Layout.ROWS, batch_axes)
+    row_axes, col_axes = _in_memory_order(rows, left, hints), _in_memory_order(cols, right, hints)
+    layout = Layout.ALONG if loop.inner else Layout.ROWS
+    nest = nest_of(loop, row_axes, col_axes, layout, _in_memory_order(batch, left, hints))
     segments = [n for n in nest.nodes if n.op == "segment"]
     if segments and (segments[1:] or batch or [i.terms for i in segments[0].args[1].indices] != [((nest.rows, 1),)]):
         return None
@@ -73,9 +69,7 @@ def _orientations(loop: Loop, hints: Hints) -> Iterator[Nest | None]:
 def product_nests(loop: Loop, hints: Hints) -> list[Nest]:
     """The ways to arrange the loop. There are none if no kernel has its form."""
     loop = unpacked(normalize(loop, hints))
-    is_by_rows = all(
-        n.op == "reduce" and n.combined_axes == set(loop.inner) for n in loop.nodes if n.op in ("reduce", "scan")
-    )
+    is_by_rows = not loop.has("scan") and all(n.combined_axes == {*loop.inner} for n in loop.nodes if n.op == "reduce")
     return [nest for nest in _orientations(loop, hints) if nest] if loop.dots and is_by_rows else []
 
 

@@ -50,9 +50,8 @@ def peel_of(nest: Nest, hints: Hints, gpu: Gpu) -> Peel | None:
 def _pointwise(nest: Nest, shape: RowShape, gpu: Gpu) -> Iterator[Tiling]:
     """A warp for each scheduler, so that pointwise nests can share a kernel. A transpose needs a larger tile."""
     rows, cols, scale = *map(next_power_of_2, shape[:2]), 2 if nest.layout is Layout.TRANSPOSED else 1
-    vector = gpu.vector_bytes // min(
-        each.dtype.itemsize for each in (*nest.stores, *nest.loads) if each.axes or each.op == "store"
-    )
+    accesses = (*nest.stores, *(load for load in nest.loads if load.axes))
+    vector = gpu.vector_bytes // min(access.dtype.itemsize for access in accesses)
     warps = min(scale * gpu.schedulers, gpu.max_warps)
     for per_thread in powers(2, 16 * scale):
         tile = warps * gpu.warp_size * per_thread
@@ -63,9 +62,8 @@ def _pointwise(nest: Nest, shape: RowShape, gpu: Gpu) -> Iterator[Tiling]:
 def _tiles(shape: RowShape, col_block: int, least: int, most: int, gpu: Gpu) -> Iterator[Tiling]:
     """With row blocks and warps that give each thread from `least` to `most` elements."""
     narrowest = narrowest_row_block(shape, gpu)
-    for row_block in powers(
-        narrowest, min(next_power_of_2(shape.rows), max(most * gpu.max_threads // col_block, narrowest))
-    ):
+    widest = min(next_power_of_2(shape.rows), max(most * gpu.max_threads // col_block, narrowest))
+    for row_block in powers(narrowest, widest):
         # More warps than schedulers are needed only for a row that is too long for fewer.
         for warps in powers(1, gpu.max_warps if row_block <= 4 * narrowest else min(2 * gpu.schedulers, gpu.max_warps)):
             per_thread = row_block * col_block / (warps * gpu.warp_size)
@@ -87,7 +85,8 @@ def _held(nest: Nest, shape: RowShape, length: int, hints: Hints, gpu: Gpu) -> I
         if segments * block < padded or is_scalar or any(run % block == 0 and run < 4 * block for run in runs):
             padded = segments * block
             for tile in _tiles(shape, block, max(8 // segments, 2), max(96 // segments, 8), gpu):
-                yield from (tile._replace(stages=n, segments=segments) for n in (1, STAGES)[: 1 + bool(shape.column_sums)])
+                for stages in (1, STAGES) if shape.column_sums else (1,):
+                    yield tile._replace(stages=stages, segments=segments)
 
 
 def _looped(nest: Nest, shape: RowShape, gpu: Gpu) -> Iterator[Tiling]:
@@ -117,6 +116,17 @@ def _scores(nest: Nest, hints: Hints) -> Iterator[Tiling]:
         yield Tiling(rows, cols, GROUP_WARPS * max(rows // GROUP_ROWS, 1), stages)
 
 
+def _product_tiles(shape: RowShape, gpu: Gpu) -> Iterator[tuple[int, ...]]:
+    """Rows, columns and warps that keep each warp busy, and the sums in registers."""
+    lengths = [_sides(extent, LARGEST_PRODUCT) for extent in shape[:2]]
+    least, most = min(BUSY_TILE, math.prod(map(max, lengths))), max(gpu.max_thread_registers, BUSY_TILE // GROUP_WARPS)
+    for rows, cols, warps in itertools.product(*lengths, (GROUP_WARPS, 2 * GROUP_WARPS)):
+        stalls = cols == LARGEST_PRODUCT and rows <= GROUP_ROWS and rows < shape.rows  # one warp group alone does
+        has_rows = warps == GROUP_WARPS or rows >= 2 * GROUP_ROWS
+        if least <= rows * cols <= warps * gpu.warp_size * most and has_rows and not stalls:
+            yield rows, cols, warps
+
+
 def _products(nest: Nest, shape: RowShape, hints: Hints, gpu: Gpu) -> Iterator[Tiling]:
     (first, *beside), *later = loops = inner_loops(nest)
     length, itemsize = max((hints(volume(d.combined_axes)), d.args[0].dtype.itemsize) for d, *_ in loops)
@@ -130,28 +140,16 @@ def _products(nest: Nest, shape: RowShape, hints: Hints, gpu: Gpu) -> Iterator[T
     is_turned = itemsize != 2 and not all(block and block.atoms[-1] == inner_axis for block in blocks)
     may_flatten = all(blocks) and not (beside or is_turned or first.data == "tf32" or is_bounded(first))
     can_store = any(block_of(nest, store, (nest.rows, nest.cols)) for store in nest.stores)
-    copying = [(False, False), (True, False), (True, True)][
-        : 1 + (gpu.has_descriptors and not is_plain) * (1 + can_store)
-    ]
-    lengths = [_sides(extent, LARGEST_PRODUCT) for extent in shape[:2]]
-    for rows, cols, warps in itertools.product(*lengths, (GROUP_WARPS, 2 * GROUP_WARPS)):
+    can_load = gpu.has_descriptors and not is_plain
+    copying = [(False, False)] + [(True, False)] * can_load + [(True, True)] * (can_load and can_store)
+    for rows, cols, warps in _product_tiles(shape, gpu):
         is_looped = nest.combines and not (type(nest.cols.extent) is int and shape.cols <= cols)
-        is_busy = rows * cols >= min(BUSY_TILE, math.prod(map(max, lengths))) and (
-            warps == GROUP_WARPS or rows >= 2 * GROUP_ROWS
-        )
-        is_busy &= cols < LARGEST_PRODUCT or rows > GROUP_ROWS or rows >= shape.rows  # one warp group stalls on it
-        if (
-            not is_busy
-            or (is_looped and shape.passes > 1)
-            or rows * cols > warps * gpu.warp_size * max(gpu.max_thread_registers, BUSY_TILE // GROUP_WARPS)
-        ):
-            continue
         # A thin tile needs longer steps to have enough bytes on their way.
-        for inner in (step * n for n in powers(1, min(THIN_SIDES // (rows + cols), length // (LEAST_STEPS * step)))):
+        longest = min(THIN_SIDES // (rows + cols), length // (LEAST_STEPS * step))
+        for inner in (step * n for n in powers(1, longest)) if not (is_looped and shape.passes > 1) else ():
             is_one_loop = all(hints(volume(dots[0].combined_axes)) <= inner for dots in later)
-            for stages, is_flat, copies in itertools.product(
-                (3, 4, 5)[: 3 if length > inner else 1], (False, True), copying
-            ):
+            depths = (3, 4, 5) if length > inner else (STAGES,)
+            for stages, is_flat, copies in itertools.product(depths, (False, True), copying):
                 if not is_flat or (may_flatten and is_one_loop and copies[0]):
                     yield Tiling(rows, cols, warps, stages, is_looped, 1, 1, False, inner, is_flat, *copies)
 

@@ -23,6 +23,7 @@ from fusegen.scheduler.tiling.split import Workspace, split, split_axis, state_b
 
 KEPT = 8  # candidates, for the dump and the tuner
 PROGRAMS_PER_PROCESSOR = (1, 2, 3, 4, 6, 8, 12, 16, 32)  # that a split aims at
+_FORM_SETTINGS = ("is_looped", "is_peeled", "copies_loads", "copies_stores")
 
 
 def _split_setting(nest: Nest) -> str:
@@ -39,22 +40,18 @@ def _form(tiling: Tiling, longest_dot: int, has_column_sums: bool) -> Tiling:
     """Stands for all the tilings whose kernels differ from this one's only in their numbers."""
     warps, cols = (1 if threads_span_rows(tiling) else 2, 256) if has_column_sums else (1, SMALLEST_BLOCK)
     inner = tiling.inner_block and (next_power_of_2(longest_dot) if tiling.inner_block >= longest_dot else 32)
-    return Tiling(
-        SMALLEST_BLOCK, cols, warps, STAGES, tiling.is_looped, 1, 1, tiling.is_peeled, inner, False, *tiling[10:12]
-    )
+    numbers = Tiling(SMALLEST_BLOCK, cols, warps, STAGES, inner_block=inner)
+    return numbers._replace(**{name: getattr(tiling, name) for name in _FORM_SETTINGS})
 
 
 def _with_splits(nest: Nest, table: np.ndarray, hints: Hints, gpu: Gpu, copies: int) -> np.ndarray:
     """A table has a row for each tiling. Column sums are always split."""
     tilings, setting, axis = Tiling(*table.T), _split_setting(nest), split_axis(nest)
-    if not axis or (nest.combines and not nest.column_sums and not tilings.is_looped[0]):
+    if not axis or (nest.combines and not nest.column_sums and not np.any(tilings.is_looped)):
         return table
     rows, cols = (np.ceil(max(hints(a.extent), 1) / n) for a, n in ((nest.rows, tilings[0]), (nest.cols, tilings[1])))
-    programs = (
-        {"row_block": 1, "col_block": rows, "inner_block": rows * cols}[setting]
-        * max(hints(nest.batch.extent), 1)
-        * copies
-    )
+    tiles = {"row_block": 1, "col_block": rows, "inner_block": rows * cols}[setting]
+    programs = tiles * max(hints(nest.batch.extent), 1) * copies
     length, step, found = max(hints(axis.extent), 1), span_step(nest, tilings), [table] * (not nest.column_sums)
     may_split, previous = setting != "inner_block" or tilings.is_flat == 0, np.zeros(len(table))
     for each in PROGRAMS_PER_PROCESSOR:
@@ -116,12 +113,9 @@ def usages(
 ) -> Iterator[tuple[np.ndarray, Usage]]:
     """For each form of kernel: a table of its tilings, and what they use. So many copies share the launch."""
     forms: dict[Tiling, list[Tiling]] = {}
-    longest, has_column_sums = (
-        max((hints(volume(d.combined_axes)) for d in nest.dots), default=0),
-        bool(nest.column_sums),
-    )
+    longest, has_column_sums = max((hints(volume(d.combined_axes)) for d in nest.dots), default=0), nest.column_sums
     for tiling in tilings:
-        forms.setdefault(_form(tiling, longest, has_column_sums), []).append(tiling)
+        forms.setdefault(_form(tiling, longest, bool(has_column_sums)), []).append(tiling)
     for form, alike in forms.items():
         table = np.array(alike, dtype=float)
         table = _with_splits(nest, table, hints, gpu, copies) if may_split else table
@@ -129,7 +123,7 @@ def usages(
 
 
 def tiling_in(row: Iterable[float]) -> Tiling:
-    return Tiling(*(type(like)(number) for like, number in zip(Tiling(0, 0), row, strict=True)))
+    return Tiling._make(type(like)(number) for like, number in zip(Tiling(0, 0), row, strict=True))
 
 
 def time_of(nest: Nest, tiling: Tiling, hints: Hints, gpu: Gpu) -> float:
@@ -164,9 +158,8 @@ def _job(nest: Nest, hints: Hints) -> _Job:
 @functools.lru_cache(maxsize=1024)
 def _ranked(job: _Job, gpu: Gpu, copies: int, cols: int | None) -> list[tuple[np.ndarray, np.ndarray]]:
     nest, hints = job.nest, job.hints
-    found = usages(
-        nest, proposals(nest, hints, gpu, cols), hints, gpu, copies, cols, may_split=not cols or bool(nest.column_sums)
-    )
+    may_split = not cols or bool(nest.column_sums)
+    found = usages(nest, proposals(nest, hints, gpu, cols), hints, gpu, copies, cols, may_split)
     return [(table, microseconds(usage, gpu)) for table, usage in found]
 
 

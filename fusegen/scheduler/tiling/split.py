@@ -95,15 +95,13 @@ def _partial_states(wholes: Sequence[Expr], start: Index, span: Size) -> dict[Ex
         return {dot: node("dot", dot.dtype, (*dot.args, low, high), dot.indices, dot.data) for dot in wholes}
     low, high, length = (position.to(torch.int32) for position in (low, high, length))
     first, stop, is_solid = ranges_of(like) or (low, length, TRUE)
-    ranges, scale = (
-        (apply("maximum", first, low), apply("minimum", stop, high), is_solid),
-        like.args[WALKS[like.op] - 1],
-    )
-    peak, total = (node(op, torch.float32, (like.args[0], scale, *ranges), like.indices) for op in ("peak", "total"))
-    mixes = {
-        w: node(w.op, w.dtype, (*w.args[: WALKS[w.op]], *ranges), w.indices, w.data) for w in wholes if w.op == "attend"
-    }
-    return {"peak": where(total.eq(0), -math.inf, peak), "total": total, **mixes}
+    ranges = apply("maximum", first, low), apply("minimum", stop, high), is_solid
+    logit, scale = like.args[0], like.args[WALKS[like.op] - 1]
+    peak, total = (node(op, torch.float32, (logit, scale, *ranges), like.indices) for op in ("peak", "total"))
+    states: dict[Expr | str, Expr] = {"peak": where(total.eq(0), -math.inf, peak), "total": total}
+    for each in (each for each in wholes if each.op == "attend"):
+        states[each] = node(each.op, each.dtype, (*each.args[: WALKS[each.op]], *ranges), each.indices, each.data)
+    return states
 
 
 def _merged(wholes: Sequence[Expr], partials: dict[Expr | str, Expr], chunks: Axis) -> dict[Expr, Expr]:
@@ -133,9 +131,8 @@ def _scanning_on(first: Nest, merge: Loop, running: dict[Expr, Expr], workspace:
     for total, neutral in zip(running.values(), identity(whole.data, whole.args), strict=True):
         buffer, offset = workspace.place(len(workspace.buffers), total.dtype, merge.axes, "running")
         stores.append(store(buffer, offset, total))
-        earlier.append(
-            where(has_earlier, load(buffer, offset.substitute({merge.inner[0]: before}), has_earlier), neutral)
-        )
+        previous = load(buffer, offset.substitute({merge.inner[0]: before}), has_earlier)
+        earlier.append(where(has_earlier, previous, neutral))
     complete = dict(zip(running, COMBINERS[whole.data].merge(earlier, list(running)), strict=True))
     return [replace(merge, stores=tuple(stores)), replace(first, stores=rewrite(first.stores, known=complete))]
 
@@ -166,9 +163,8 @@ def split(nest: Nest, span: Size, workspace: Workspace, count: int | None = None
     stores, partials = [each for each in nest.stores if each not in late and not is_scan], dict[Expr | str, Expr]()
     for number, (key, state) in enumerate(_partial_states(wholes, index_of(chunks) * span, span).items()):
         axes = [each for each in kept if each != nest.cols or not isinstance(key, str)]
-        buffer, offset = workspace.place(
-            number, state.dtype, *(([*axes, chunks], "total") if is_scan else ([chunks, *axes], "partial"))
-        )
+        order, label = ([*axes, chunks], "total") if is_scan else ([chunks, *axes], "partial")
+        buffer, offset = workspace.place(number, state.dtype, order, label)
         stores.append(store(buffer, offset, state))
         partials[key] = load(buffer, offset)
     workspace.start = canon(workspace.start + volume([chunks, *kept])) if workspace.size else 0

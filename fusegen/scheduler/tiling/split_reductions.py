@@ -40,18 +40,13 @@ def _split(nests: Sequence[Nest], name: str, hints: Hints, target: Target) -> li
     """The steps of each nest. They have one structure, and share their partial states' buffers."""
     largest = max(nests, key=lambda nest: hints(nest.cols.extent))
     if isinstance(target, Cpu):
-        span = (
-            cpu_reductions.row_span(largest, target)
-            if largest.column_sums
-            else cpu_reductions.col_span(nests, hints, target)
-        )
+        span = cpu_reductions.span_of(nests, largest, hints, target)
     else:
         assert isinstance(target, Gpu)
         copies = next_power_of_2(sum(hints(nest.cols.extent) for nest in nests) // max(hints(largest.cols.extent), 1))
         may_hold = (type(largest.cols.extent) is int and not nests[1:]) or largest.column_sums
-        candidates = largest.candidates or tuple(
-            ranked(largest, hints, target, copies, **{} if may_hold else {"is_looped": True})
-        )  # type: ignore[arg-type]
+        settings = {} if may_hold else {"is_looped": True}
+        candidates = largest.candidates or tuple(ranked(largest, hints, target, copies, None, **settings))
         if span := candidates[0].tiling.span:
             nests = [replace(nest, candidates=candidates) for nest in nests]
             if not nests[1:]:

@@ -1,11 +1,11 @@
-"""Unroll-and-jam: each point of a stencil's loop takes several neighbours, which then share most of their loads."""
+"""Unroll-and-jam: each point of a loop takes several neighbours. In a stencil, those then share most of their loads."""
 
 import functools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fusegen.ir.combiners import add_term
+from fusegen.ir.combiners import PRIMITIVE, add_term
 from fusegen.ir.expr import Expr, combine, rewrite
 from fusegen.ir.index import Axis, index_of
 from fusegen.ir.program import Loop
@@ -26,18 +26,24 @@ def _taps(loop: Loop) -> int:
     return max(alike.values(), default=0)
 
 
-def _unrolled(loop: Loop, axis: Axis, factor: int) -> Loop:
+def can_unroll(loop: Loop) -> bool:
+    combining = (node for node in loop.nodes if node.op in ("reduce", "scan"))
+    return all(n.op == "reduce" and n.data in PRIMITIVE and n.combined_axes == set(loop.inner) for n in combining)
+
+
+def unrolled(loop: Loop, axis: Axis, factor: int) -> Loop:
     short = Axis(axis.id, axis.extent // factor)
     places = [{axis: index_of(short) * factor + number} for number in range(factor)]
     outer, inner = (
         tuple(short if other == axis else other for other in axes if other != axis or short.extent != 1)
         for axes in (loop.outer, loop.inner)
     )
-    known: dict[Expr, Expr] = {}  # a sum inside another's term is the same whole sum at every place
+    known: dict[Expr, Expr] = {}  # a reduction inside another's term is the same whole one at every place
     for whole in loop.nodes:
         if whole.op == "reduce" and axis in whole.combined_axes:
-            terms = (rewrite(whole.args, axes=place, known=known)[0] for place in places)
-            known[whole] = combine("reduce", "sum", [functools.reduce(add_term, terms)], inner)[0].args[0]
+            terms = (rewrite(whole.args, axes=place, known=known) for place in places)
+            merge = (lambda a, b: [add_term(*a, *b)]) if whole.data == "sum" else PRIMITIVE[whole.data].merge
+            known[whole] = combine("reduce", whole.data, functools.reduce(merge, terms), inner)[0].args[0]
     stores = dict.fromkeys(store for place in places for store in rewrite(loop.stores, axes=place, known=known))
     return replace(loop, outer=outer, inner=inner, stores=tuple(stores))
 
@@ -49,14 +55,11 @@ def _unrollings(loop: Loop, hints: Hints) -> Iterator[tuple[float, Loop]]:
         factor = next((n for n in FACTORS if type(axis.extent) is int and axis.extent % n == 0), 0)
         vanishes = axis.extent == factor and (loop.inner == (axis,) or len(loop.axes) == 2)
         if factor and not vanishes and votes[axis] < max(votes.values()) and factor * len(loop.nodes) <= MAX_NODES:
-            unrolled = _unrolled(loop, axis, factor)
-            yield len(unrolled.loads) / factor, unrolled
+            yield len((jammed := unrolled(loop, axis, factor)).loads) / factor, jammed
 
 
 def _shared(loop: Loop, hints: Hints) -> Loop:
-    combining = [n for n in loop.nodes if n.op in ("reduce", "scan")]
-    is_summed = all(n.op == "reduce" and n.data == "sum" and n.combined_axes == set(loop.inner) for n in combining)
-    if _taps(loop) < LEAST_TAPS or not is_summed or any(store.buffer.previous for store in loop.stores):
+    if _taps(loop) < LEAST_TAPS or not can_unroll(loop) or any(store.buffer.previous for store in loop.stores):
         return loop
     loop = normalize(loop, hints)
     loads, best = min(_unrollings(loop, hints), key=lambda pair: pair[0], default=(len(loop.loads), loop))

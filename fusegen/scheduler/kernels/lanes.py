@@ -1,4 +1,4 @@
-"""How indices and values differ between the lanes of a vector."""
+"""How indices and values differ between the lanes of a CPU's vector."""
 
 import functools
 import math
@@ -28,10 +28,8 @@ class Lanes:
         self.axis, self.run = axis, run
         self.varying: set[Expr] = set()
         for node in nodes:
-            if node.op == "reduce" and axis in node.combined_axes:
-                continue
-            is_own = node.op in ("reduce", "scan") or any(self.step(index) != 0 for index in node.indices)
-            if is_own or not self.varying.isdisjoint(node.inputs):
+            is_own = any(self.step(index) != 0 for index in node.indices)
+            if node.op != "fold" and (is_own or not self.varying.isdisjoint(node.inputs)):
                 self.varying.add(node)
 
     def step(self, index: Index) -> Size | None:
