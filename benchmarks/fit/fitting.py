@@ -183,10 +183,11 @@ def fit_and_report(folder, writes, lists_needs):
     samples = samples_in(folder)
     rates, _ = fitted(RATES, samples)
     rates = {resource: {event: float(f"{rate:.3g}") for event, rate in own.items()} for resource, own in rates.items()}
-    moved = np.concatenate([np.abs(np.log(predicted(s, rates) / predicted(s, RATES))) for s in samples.values()])
+    new, old = (np.concatenate([predicted(sample, each) for sample in samples.values()]) for each in (rates, RATES))
+    moved = np.abs(np.log(new[fits := np.isfinite(new + old)] / old[fits]))
     count = sum((~sample.is_held_out).sum() for sample in samples.values())
     print(f"Fitted {sum(map(len, rates.values()))} rates to {count} timings.")
-    print(f"The median prediction differs by {np.nanmedian(moved):.1%} from that of the rates in use.")
+    print(f"The median prediction differs by {np.median(moved):.1%} from that of the rates in use.")
     print("On the programs that were left out:", *report(samples, rates), sep="\n")
     for rise, resource, event in sorted(_rises_without(rates, samples)) if lists_needs else ():
         print(f"{rise:8.1%} more error without {resource}: {event}")

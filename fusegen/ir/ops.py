@@ -38,16 +38,7 @@ OPS: dict[str, Op] = {
 _STRUCTURAL_COSTS = {"const": 0, "scalar": 0, "var": 0, "pick": 0, "read": 2, "load": 2, "checked": 4, "random": 20}
 _STRUCTURAL_COSTS |= dict.fromkeys("spread narrow relabel inside lane".split(), 0) | {"tf32": 4}
 _STRUCTURAL_COSTS["broadcast_div"] = 6  # a division whose divisor's reciprocal serves many elements
-# Of an op's instructions, those that a GPU runs on its special function units.
-_SPECIAL = dict.fromkeys(
-    "div sqrt rsqrt exp exp2 expm1 erf erfc pow quick_div quick_exp quick_exp2 int_div int_rem".split(), 1
-)
-_SPECIAL |= {"sigmoid": 2, "tanh": 2}
 
 
 def cost_of(op: str) -> int:
     return OPS[op].cost if op in OPS else _STRUCTURAL_COSTS.get(op, 1)
-
-
-def special_cost_of(op: str) -> int:
-    return _SPECIAL.get(op, 0)

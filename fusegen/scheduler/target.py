@@ -57,7 +57,6 @@ class Gpu(Target):
     # Rates, in each cycle.
     tensor_products: float = 1800  # multiply-adds of 16-bit operands, at the clock that the tensor cores sustain
     schedulers: int = 4  # each issues one instruction of a warp
-    special_lanes: int = 16  # results of exp, reciprocal and the like
     # Latencies, in cycles.
     atomic_cycles: float = 19  # between two atomics on one line
     launch_cycles: float = 4000  # of a whole kernel

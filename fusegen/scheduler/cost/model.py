@@ -81,9 +81,8 @@ def _alone(usage: Usage, gpu: Gpu, rates: Rates) -> tuple[Numbers, Numbers]:
     for is_pipelined, events in enumerate(usage.events):
         cost = {resource: _cost(events, own) for resource, own in rates.items()}
         issuing, tensor = warps * cost["instructions"] / gpu.schedulers, cost["tensor"] / gpu.tensor_products
-        special = warps * gpu.warp_size * cost["special"] / gpu.special_lanes
         first_level, alternating = warps * cost["lines"] + cost["shared"], minimum(issuing, tensor)
-        units = _slowest(shape["unit_overlap"], issuing, tensor, special, first_level, cost["cache"], cost["dispatch"])
+        units = _slowest(shape["unit_overlap"], issuing, tensor, first_level, cost["cache"], cost["dispatch"])
         units = units + shape["tensor_lockstep"] * alternating
         chain = (
             cost["latency"] + shape["instruction_cycles"] * cost["instructions"] + shape["tensor_wait"] * alternating
@@ -105,7 +104,7 @@ def microseconds(usage: Usage, gpu: Gpu, rates: Rates = RATES) -> Numbers:
     reread = sum(events.get("reread_bytes", 0) for events in usage.events)
     in_use = minimum(resident, each) * gpu.processors * reread
     misses = 1 - minimum(shape["usable_cache"] * gpu.cache_bytes / maximum(in_use, 1), 1)
-    memory = (total("memory") + misses * reread) * gpu.processors * cycles_per_byte
+    memory = (total("memory") + shape["missed_bytes"] * misses * reread) * gpu.processors * cycles_per_byte
     busy, lifetime = _alone(usage, gpu, rates)
 
     def wave(count: Numbers) -> Numbers:

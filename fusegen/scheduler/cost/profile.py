@@ -16,7 +16,7 @@ from fusegen.ir.combiners import COMBINERS
 from fusegen.ir.expr import Expr, atoms_of, var, walk
 from fusegen.ir.index import Axis, Div, Index, Mod, dot, index_of, volume
 from fusegen.ir.kernel.statements import PROGRAM, UNBOUNDED, Body, Descriptor, For, If, Kernel, Tile, values_of
-from fusegen.ir.ops import cost_of, special_cost_of
+from fusegen.ir.ops import cost_of
 from fusegen.ir.sizes import Hints, next_power_of_2
 from fusegen.scheduler.cost.accesses import Stride, alignment_of, stride_of
 from fusegen.scheduler.cost.counts import WORD_BYTES, instructions, is_plain_product, kind_of
@@ -233,7 +233,6 @@ class _Reader:
         elif dims and not is_unmasked and node not in self.direct:
             op = "broadcast_div" if node.op == "div" and node.args[1].axes < node.axes else node.op
             stretch.work[kind_of(node), dims] += cost_of(op) * (1 + (node.dtype.itemsize == 8))
-            stretch.work["special", dims] += special_cost_of(op)
         for atom in (atom for atom in atoms_of([node]) if isinstance(atom, Div | Mod) and atom not in scope.divisions):
             if varying := self._dims(atom.index.axes, scope):
                 scope.divisions.add(atom)

@@ -80,14 +80,13 @@ def library_usage(bare: Nest, hints: Hints, gpu: Gpu) -> Usage:
     is_plain, segments = is_plain_product(dtype, dot.data), volume(bare.segment.combined_axes) if bare.segment else 1
     name = {1: "fp8" if dtype.is_floating_point else "int8", 2: "half", 4: "tf32"}[dtype.itemsize]
     matrices = [*bare.stores, *(side for side in dot.args[:2] if side.op == "load")]
-    unaligned = sum(access_bytes(each, hints) for each in matrices if not is_plain and not _is_aligned(each, hints))
+    is_unaligned = not is_plain and not all(_is_aligned(access, hints) for access in matrices)
     events = {
         "bytes": traffic(bare, hints),
         "library_plain_products" if is_plain else f"library_{name}_products": products,
         "library_results": results,
         "library_grouped_products": products * (segments != 1 or is_bounded(dot)),
-        "library_unaligned_products": products * bool(unaligned),
-        "library_unaligned_bytes": unaligned,
+        "library_unaligned_products": products * is_unaligned,
     }
     rows, cols = (-(-hints(axis.extent) // GROUP_ROWS) for axis in (bare.rows, bare.cols))
     is_idle = hints(bare.batch.extent * segments) * rows * cols < gpu.processors

@@ -155,15 +155,10 @@ class _Tally:
         count = elements / (vector := minimum(self._vector(access), side.vector))
         events["vector_accesses"] += count * (vector > 1)
         events["scalar_accesses"] += count * (vector == 1)
-        events["gathers"] += count * access.is_gathered
         if not access.is_gathered:
             by_warp = [minimum(sides[dim].lanes * sides[dim].vector, self.filled[dim]) for dim in access.dims]
             lines = minimum(_touched(access, *_footprint(access, by_warp), LINE_BYTES), self.gpu.warp_size)
             events["lines"] += count * maximum(lines - 1, 0) * (access.atomic_share or 1) * ~is_staged
-            sectors = count * _touched(access, *_footprint(access, by_warp), SECTOR_BYTES) * self.warps
-            events["stored_sectors" if access.op == "store" else "loaded_sectors"] += (
-                sectors * (in_flight > 0) * (vector == 1)
-            )
             events["staged_lines"] += count * lines * is_staged
         words = elements * maximum(access.itemsize / WORD_BYTES, 1 / vector)
         events["loaded_words" if access.op == "load" else "stored_words"] += words * in_flight * ~is_staged
@@ -178,12 +173,11 @@ class _Tally:
             bits = (np.log2(self.blocks[dims[0]] / math.prod(side[:count])) for count in range(4))
             stages, beyond_vector, beyond_lanes, beyond_warps = (n * (n + 1) / 2 for n in bits)
             events["sorting_stages"] += elements * stages * words
-            events["shuffles"] += 2 * elements * (beyond_vector - beyond_lanes)
+            events["sorted_exchanges"] += elements**2 * (beyond_lanes - beyond_warps)  # they meet in the same banks
             events["shuffle_steps"] += beyond_vector - beyond_lanes
             events["barriers"] += 2 * (beyond_lanes - beyond_warps)
             return
         runs = words * side.count / side.vector if op == "scan" else 1  # each of a thread's runs is scanned alone
-        events["shuffles"] += runs * rows * steps
         events["shuffle_steps"] += runs * steps + np.log2(side.warps)
         events["barriers"] += is_shared / 2
         events["exchanged_values"] += is_shared * runs * rows
@@ -201,7 +195,6 @@ class _Tally:
             return
         is_small = rows < GROUP_ROWS  # for a warp group's asynchronous multiply, so each warp takes the older one
         events["products"] += products * itemsize / 2
-        events["computed_operands"] += sum(matmul.is_computed)
         events["small_products"] += products * itemsize / 2 * is_small
         events["small_steps"] += is_small * inner * itemsize / 32
         events["promoted_products"] += products * (matmul.kind == "promoted")
@@ -242,11 +235,9 @@ class _Tally:
         is_pipelined = self._count_accesses(stretch, times, math.prod(turns[:-1]), unroll)
         for (kind, dims), count in stretch.work.items():
             events[kind] += self.per_thread(dims) * count
-            totals[dims] += count * (kind != "special")
+            totals[dims] += count
         for dims, count in totals.items():
             elements = self.per_thread(dims)
-            is_operand = any(set(dims) in ({*matmul.dims[:2]}, {*matmul.dims[1:]}) for matmul in stretch.matmuls)
-            events["operand_arithmetic"] += elements * count * is_operand
             events["temporaries"] += elements * min(count, MOST_TEMPORARIES)
             events["unrolled_temporaries"] += elements * min(count, MOST_TEMPORARIES) * (unroll - 1)
             events["code"] += elements * count * copies / times

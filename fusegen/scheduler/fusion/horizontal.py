@@ -55,11 +55,11 @@ def _launch(parts: Sequence[Part], nests: Sequence[Nest], target: Target, **fiel
     return Launch(tuple(parts), reach, target.language, starts_early=starts_early, **fields)
 
 
-def tile(nest: Nest, hints: Hints, target: Target, other_elements: int = 0) -> Part:
+def tile(nest: Nest, hints: Hints, target: Target, other_elements: int = 0, warps: Size = 0) -> Part:
     if isinstance(target, Cpu):
         return cpu.tile(nest, hints, target)
     assert isinstance(target, Gpu)
-    return gpu.tile(nest, hints, target, other_elements)
+    return gpu.tile(nest, hints, target, other_elements, warps)
 
 
 def _table(nests: Sequence[Nest], patterns: Sequence[Pattern], hints: Hints, target: Target) -> Launch:
@@ -94,25 +94,6 @@ def _stores_then_folds(nest: Nest) -> bool:
     """Such bodies must not lie side by side. LLVM merges their last folds, and ptxas 12.8 then enters that shared
     code straight from a masked store's branch, so that a warp shuffles while it is diverged."""
     return nest.combines and any(nest.cols in store.axes for store in nest.stores)
-
-
-def are_siblings(first: Nest, second: Nest) -> bool:
-    """Whether they reduce rows of one length against one vector, as a token's projections do. One tiling suits both."""
-    vectors = [{load for load in nest.loads if load.axes == {nest.cols}} for nest in (first, second)]
-    is_whole = not any(nest.col_span or nest.row_span or nest.has("scan") for nest in (first, second))
-    is_alike = first.layout is second.layout is Layout.ALONG and type(first.cols.extent) is int
-    return is_whole and is_alike and not vectors[0].isdisjoint(vectors[1])
-
-
-def _with_siblings_alike(parts: Sequence[Part], hints: Hints) -> list[Part]:
-    """Those of the largest part take its tiling, so that they can share its launch."""
-    largest = max(parts, key=lambda part: traffic(part.nest, hints), default=None)
-    if largest is None or largest.peel or not largest.candidates:
-        return list(parts)
-    return [
-        Part(part.nest, largest.tiling) if part is not largest and are_siblings(largest.nest, part.nest) else part
-        for part in parts
-    ]
 
 
 def _is_short(part: Part, gpu: Target) -> bool:
@@ -173,12 +154,15 @@ def pack(nests: Sequence[Nest], options: Options, hints: Hints, target: Target) 
     members = {nest for table in tables for nest in table.nests}
     rest = [nest for nest in plain if nest not in members]
 
-    parts, other_elements = [], _elements(rest, hints)
+    sharing, elements = list[Nest](), _elements(rest, hints)
     for nest in rest:
         has_choice = nest.combines and type(nest.cols.extent) is not int and len(rest) < TABLE_MEMBERS
         if has_choice or (target.language == "triton" and _stores_then_folds(nest)):
             yield _alone(nest, hints, target)
         else:
-            parts.append(tile(nest, hints, target, other_elements))
+            sharing.append(nest)
+    largest = max(sharing, key=lambda nest: traffic(nest, hints)) if sharing[1:] and sharing[0].combines else None
+    warps = tile(largest, hints, target, elements).tiling.warps if largest else 0
+    parts = (tile(nest, hints, target, elements, warps) for nest in sharing)
     reason = "too few share a body to need a table" if options.foreach_tables else "tables are off"
-    yield from _side_by_side(_with_siblings_alike(parts, hints), options, target, f"are tiled alike; {reason}")
+    yield from _side_by_side(parts, options, target, f"are tiled alike; {reason}")

@@ -9,9 +9,9 @@ from fusegen.ir.buffers import Buffer
 from fusegen.ir.program import Call, Operation, Program
 from fusegen.scheduler.collectives.ties import is_start, is_wait
 from fusegen.scheduler.cost.counts import buffer_bytes, traffic
-from fusegen.scheduler.fusion.horizontal import are_siblings, pack
+from fusegen.scheduler.fusion.horizontal import pack
 from fusegen.scheduler.loops.dependencies import predecessors, reversed_edges
-from fusegen.scheduler.plans import Context, Nest, Schedule, Work
+from fusegen.scheduler.plans import Context, Layout, Nest, Schedule, Work
 
 SMALL_BYTES = 4 * 2**20  # a nest that moves less takes about as long as its launch
 # How far running nests early or late may raise memory: a share of the inputs and outputs, or a fixed amount.
@@ -20,6 +20,14 @@ SLACK_SHARE, SLACK_BYTES = 0.01, 8 * 2**20
 
 def _storages(operation: Operation) -> set[Buffer]:
     return {buffer.storage for buffer in (*operation.reads, *operation.writes)}
+
+
+def _are_siblings(first: Nest, second: Nest) -> bool:
+    """True if they reduce rows of one length against one vector, as a token's projections do."""
+    vectors = [{load for load in nest.loads if load.axes == {nest.cols}} for nest in (first, second)]
+    is_whole = not any(nest.col_span or nest.row_span or nest.has("scan") for nest in (first, second))
+    is_alike = first.layout is second.layout is Layout.ALONG and type(first.cols.extent) is int
+    return is_whole and is_alike and not vectors[0].isdisjoint(vectors[1])
 
 
 class _Frontier:
@@ -86,7 +94,7 @@ class _Frontier:
                 continue
             # Large reductions need the launch settings that suit them, unless they are members of one list.
             are_small = self.is_small[nest] and self.is_small[first]
-            if nest.combines and not (are_small or nest.rows.extent == 1 or are_siblings(first, nest)):
+            if nest.combines and not (are_small or nest.rows.extent == 1 or _are_siblings(first, nest)):
                 continue
             is_due = not self.calls or nest.position < self.calls[-1]
             growth = max(self.growth(nest, counts_results=not is_due), 0)

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from fusegen.ir.sizes import Hints, clamp, if_at_most, known_factor, larger, next_power_of_2, quotient
+from fusegen.ir.sizes import Hints, Size, clamp, if_at_most, known_factor, larger, next_power_of_2, quotient
+from fusegen.scheduler.cost.counts import least_microseconds
 from fusegen.scheduler.plans import Candidate, Nest, Part, Tiling
 from fusegen.scheduler.target import Gpu
 from fusegen.scheduler.tiling.proposals import peel_of
@@ -35,22 +36,23 @@ def _as_ranked(nest: Nest, hints: Hints, gpu: Gpu) -> Part:
     return part_of(nest, best, hints, gpu, others)
 
 
-def _unsplit(nest: Nest) -> dict[str, int]:
-    """Column sums are split by then, and are ranked as they were."""
-    return {} if nest.column_sums else {"span": 0}
+def tile(nest: Nest, hints: Hints, gpu: Gpu, other_elements: int = 0, warps: Size = 0) -> Part:
+    """A plan that is right for every size.
 
-
-def tile(nest: Nest, hints: Hints, gpu: Gpu, other_elements: int = 0) -> Part:
-    """A plan that is right for every size. `other_elements` is the size of the nests packed into the same launch."""
+    `other_elements` is the size of the nests that may share its launch, which they can if it takes their `warps`.
+    """
     is_fixed, (rows, cols, *_) = type(nest.cols.extent) is int, row_shape(nest, hints)
     if nest.multiplies or nest.col_span is not None or (nest.row_span is not None and is_fixed):
         return _as_ranked(nest, hints, gpu)
-    copies = next_power_of_2(other_elements // (rows * cols))
+    copies, length, settings = next_power_of_2(other_elements // (rows * cols)), None, dict[str, int]()
     if nest.combines and not is_fixed and not nest.sorts:  # a loop is for long rows, however short the example's are
-        long = max(cols, gpu.schedulers * gpu.warp_size * gpu.vector_bytes)
-        candidates = ranked(nest, hints, gpu, copies, long, is_looped=True)
-    else:
-        candidates = ranked(nest, hints, gpu, copies, **_unsplit(nest))
+        length, settings["is_looped"] = max(cols, gpu.schedulers * gpu.warp_size * gpu.vector_bytes), True
+    elif not nest.column_sums:  # which are split by now, and are ranked as they were
+        settings["span"] = 0
+    candidates = ranked(nest, hints, gpu, copies, length, **settings)
+    sharing = ranked(nest, hints, gpu, copies, length, **settings, warps=warps) if warps else []
+    if sharing and sharing[0].microseconds - candidates[0].microseconds < copies * least_microseconds(0, gpu):
+        candidates = sharing
     tiling = candidates[0].tiling
     return part_of(nest, tiling if nest.combines else _filling_its_warps(nest, tiling, gpu), hints, gpu, candidates)
 

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from fusegen.scheduler.tiling.split import Workspace, split, split_axis, state_b
 
 KEPT = 8  # candidates, for the dump and the tuner
 PROGRAMS_PER_PROCESSOR = (1, 2, 3, 4, 6, 8, 12, 16, 32)  # that a split aims at
+MERGED_RESULTS = 8  # of one program of a merge, at least
 _FORM_SETTINGS = ("is_looped", "is_peeled", "copies_loads", "copies_stores")
 
 
@@ -78,26 +80,12 @@ def _usage(nest: Nest, form: Tiling, table: np.ndarray, hints: Hints, gpu: Gpu, 
     is_split = tilings.span > 0
     chunks = is_split * np.ceil(hints(axis.extent) / np.maximum(tilings.span, 1)) if axis else 0
     partial_bytes, is_scan = chunks * state_bytes(nest, hints), nest.has("scan")
-    usage.add(
-        {
-            "bytes": traffic(nest, hints) * scale / usage.programs,
-            "partial_bytes": partial_bytes / usage.programs,
-            "merged_chunks": partial_bytes
-            / min(
-                max(
-                    hints(volume([nest.rows, nest.cols]))
-                    // max(hints(axis.extent) if axis in (nest.rows, nest.cols) else 1, 1)
-                    / 8,
-                    1,
-                ),
-                gpu.processors,
-            ),
-            "merged_bytes": partial_bytes * copies,
-            "scanned_bytes": is_split * is_scan * loaded_bytes(nest.loads, hints),  # first, for each chunk's total
-            "launches": 1,
-            "merges": is_split * (1 + is_scan),
-        }
-    )
+    results = hints(volume(each for each in (nest.rows, nest.cols) if each != axis))
+    merging = np.clip(results / MERGED_RESULTS, 1, gpu.processors)  # the processors that the merge keeps busy
+    usage.add({"bytes": traffic(nest, hints) * scale / usage.programs, "launches": 1})
+    usage.add({"merges": is_split * (1 + is_scan), "merged_chunks": partial_bytes / merging})
+    rescanned = is_split * is_scan * loaded_bytes(nest.loads, hints)  # a scan first reads each chunk for its total
+    usage.add({"merged_bytes": partial_bytes * copies, "scanned_bytes": rescanned})
     usage.programs = usage.programs * copies
     return usage
 
@@ -123,7 +111,8 @@ def usages(
 
 
 def tiling_in(row: Iterable[float]) -> Tiling:
-    return Tiling._make(type(like)(number) for like, number in zip(Tiling(0, 0), row, strict=True))
+    numbers: Iterable[Any] = (type(like)(number) for like, number in zip(Tiling(0, 0), row, strict=True))
+    return Tiling(*numbers)
 
 
 def time_of(nest: Nest, tiling: Tiling, hints: Hints, gpu: Gpu) -> float:
