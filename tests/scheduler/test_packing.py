@@ -128,3 +128,10 @@ def test_a_number_that_follows_from_several_of_a_members_own(device):
         return *(x.contiguous(memory_format=torch.channels_last) for x in images), torch.randn(64, device=device)
 
     assert_matches_eager(fn, make_args, dynamic=True, options={"target": "sm_90"})
+
+
+def test_a_small_reduction_takes_the_warps_of_the_one_beside_it():
+    large, small = torch.empty(64, 8192), torch.empty(16, 16)
+    alone = [plan(lambda x: x.sum(1), x, dynamic=False).launches[0].parts[0].tiling.warps for x in (large, small)]
+    (launch,) = plan(lambda x, y: (x.sum(1), y.sum(1)), large, small).launches
+    assert alone[0] != alone[1] and len(launch.parts) == 2

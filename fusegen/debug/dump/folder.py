@@ -100,8 +100,8 @@ def _schedule_text(stages: Stages) -> str:
 
 
 def _kernels_text(names: Mapping[Launch, str]) -> str:
-    """The kernel IR of each Triton kernel's parts."""
-    launches = {name: launch for launch, name in names.items() if launch.language == "triton"}
+    """The kernel IR of each kernel's parts."""
+    launches = {name: launch for launch, name in names.items()}
     parts = ((name, kernel_of(part, launch)) for name, launch in launches.items() for part in launch.parts)
     return "".join("\n  ".join([f"{name}:", *format_kernel(kernel)]) + "\n" for name, kernel in parts)
 

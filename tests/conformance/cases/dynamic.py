@@ -60,3 +60,13 @@ def python_scalar_changes_between_calls(device):
 
     settings = [(0.5, 2), (0.75, 3), (1.25, 1), (-2.0, 2**33)]
     return fn, in_steps(lambda s: (randn(device, 60), *s), settings)
+
+
+@case
+def dynamic_positions_wrap_around(device):
+    """Arithmetic on positions is taken for exact where int64 overflows, because a symbol hides the large factor."""
+
+    def fn(x):
+        return torch.arange(x.shape[0], device=x.device) * x.shape[0] * 2**30 * 2**30 >= 0
+
+    return fn, in_steps(lambda length: (randn(device, length),), [5, 7, 9])
