@@ -16,6 +16,8 @@ from fusegen.codegen import entry_of, generate
 from fusegen.config import Options, resolve
 from fusegen.debug import observe
 from fusegen.debug.stages import PassRun, Stages
+from fusegen.ir.buffers import View
+from fusegen.lowering.nodes import results_of
 from fusegen.runtime import cache
 from fusegen.runtime.artifact import Artifact
 from fusegen.runtime.cuda_graphs.replay import forget_recordings
@@ -23,7 +25,7 @@ from fusegen.runtime.triton.building import workers
 from fusegen.scheduler.launches.cuda_graphs import plan_replay, with_free_numbers
 from fusegen.scheduler.plans import Context, Schedule
 from fusegen.scheduler.target import with_smaller_tiles
-from fusegen.targets import attention_readiness, generates_for, machine_facts, target_of
+from fusegen.targets import attention_readiness, generates_for, machine_facts, plans_for_gpu, target_of
 from fusegen.torch_internals import warn_of_unchecked_version
 from fusegen.torch_internals.aot_cache import is_precompiling
 from fusegen.tuning.misfits import misfit
@@ -45,6 +47,7 @@ class Compiler:
     # Read now, while Dynamo's guard for it holds. A backward graph is compiled later.
     allows_tf32: bool = dataclasses.field(default_factory=allows_tf32)
     builds_ahead: bool = False  # every graph gives an Artifact with its binaries, for a process with no compiler
+    saved_names: dict[str, str] = dataclasses.field(default_factory=dict)  # the forward graph's, by node
 
     def improve(self, graph: fx.GraphModule, role: str, name: str) -> None:
         with observe.leaving_evidence(stages := Stages(name, role, graph, self.earlier), self.options):
@@ -52,9 +55,13 @@ class Compiler:
 
     def compile(self, graph: fx.GraphModule, role: str, name: str, is_body: bool = False) -> Any:
         """An Artifact, or a function of the list of inputs. The body of a branch or loop skips the graph passes."""
+        for node in graph.graph.find_nodes(op="placeholder") if role == "backward" else ():
+            node.meta.setdefault("user_name", self.saved_names.get(node.name))
         stages = Stages(name, role, graph, list(self.earlier))
         run_stages = functools.cache(lambda: self._run_stages(stages, is_body))
         compiled = observe.compile_watched(stages, self.options, run_stages)
+        if role == "forward":
+            self.saved_names = _output_names(stages)
         if self.observer:
             self.observer(stages)
         if self.builds_ahead and not is_body:
@@ -80,7 +87,8 @@ class Compiler:
         options = self.options
 
         def compile_body(body: fx.GraphModule, name: str, is_region: bool) -> Callable[[list[Any]], Any]:
-            inner = dataclasses.replace(self, options=dataclasses.replace(options, cuda_graphs=False), earlier=[])
+            inner = dataclasses.replace(self, options=dataclasses.replace(options, cuda_graphs=False))
+            inner.earlier, inner.saved_names = [], {}
             compiled = inner.compile(body, stages.role, f"{stages.name}_{name}", is_body=not is_region)
             return compiled.load() if isinstance(compiled, Artifact) else compiled
 
@@ -93,7 +101,7 @@ class Compiler:
         )
         with stages.running("the lowering"):
             stages.program = lowering.lower(stages.graph, support, compile_body)
-        stages.schedule = Schedule(stages.program)
+        stages.schedule, stages.target_of = Schedule(stages.program), context.target_of
         for run in (*scheduler.PASSES, *tuning.PASSES):
             with stages.running(run.__name__):
                 stages.schedule = run(stages.schedule, context)
@@ -109,12 +117,28 @@ class Compiler:
         return Artifact(stages.generated.files, program.constants, stages.generated.expected, replay, entry=entry)
 
 
+def _output_names(stages: Stages) -> dict[str, str]:
+    """By node: the buffer that each output lies in. A second view of one is named as such."""
+    assert stages.program
+    names: dict[str, str] = {}
+    for node, output in zip(results_of(stages.graph.graph.output_node()), stages.program.outputs, strict=True):
+        if isinstance(output, View) and node.name not in names:
+            name = output.buffer.storage.name
+            names[node.name] = f"{name}_view" if name in names.values() else name
+    return names
+
+
 def _run_graph_passes(stages: Stages, options: Options) -> None:
     support = AttentionSupport(functools.partial(attention_readiness, options=options), not options.eager_random)
-    for run, roles, needs_support, option in capture.GRAPH_PASSES:
+    arguments: dict[str, list[Any]] = {
+        "": [],
+        "attention": [support],
+        "is_gpu": [functools.partial(plans_for_gpu, options=options)],
+    }
+    for run, roles, takes, option in capture.GRAPH_PASSES:
         if stages.role in roles and (not option or getattr(options, option)):
             with stages.running(run.__name__):
-                run(stages.graph.graph, *[support] * needs_support)
+                run(stages.graph.graph, *arguments[takes])
 
 
 def compile_graph(

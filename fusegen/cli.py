@@ -1,12 +1,14 @@
 """The `fusegen` command."""
 
 import argparse
+import contextlib
 import importlib.metadata
 import os
 import runpy
 import sys
 from collections.abc import Sequence
 
+from fusegen.explain import explain
 from fusegen.runtime import cache
 from fusegen.switch import replace_inductor
 
@@ -37,7 +39,12 @@ def _run(args: argparse.Namespace) -> int:
     replace_inductor()
     sys.argv = [args.script, *args.passed]
     sys.path.insert(0, os.path.dirname(os.path.abspath(args.script)))
-    runpy.run_path(os.path.abspath(args.script), run_name="__main__")
+    with explain(measure=True) if args.measure else contextlib.nullcontext() as report:
+        try:
+            runpy.run_path(os.path.abspath(args.script), run_name="__main__")
+        finally:  # a script may end by sys.exit, or by Ctrl-C after a few steps
+            if report:
+                print(report, file=sys.stderr)
     return 0
 
 
@@ -71,6 +78,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("script")
     run.add_argument("--dump", metavar="DIR", help="write each graph's kernels and report under DIR")
     run.add_argument("--edits", metavar="DIR", help="use the kernels that you edited in the dump DIR")
+    run.add_argument("--measure", action="store_true", help="time each kernel and call, and print their ranking")
     run.add_argument("--check", action="store_true", help="compare each kernel with its ops run in eager")
     run.set_defaults(action=_run)
     caches = commands.add_parser("cache", help="show or clear the disk cache").add_subparsers(required=True)

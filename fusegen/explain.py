@@ -70,7 +70,7 @@ def explain(fn: Callable[..., Any] | None = None, *, measure: bool = False, **co
     """`explain(fn)(*args)` compiles and runs `fn`, and returns a report of its forward and backward graphs.
 
     `with explain() as report:` reports every graph that fusegen compiles inside the block, whoever asks for it.
-    `measure` also times each kernel; given a function, it runs the backward pass for that.
+    `measure` also times each kernel and call; given a function, it runs the backward pass for that.
     The other keywords are those of `torch.compile`, and need a function. Both forms clear Dynamo's caches.
     """
     if fn is not None:

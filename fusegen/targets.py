@@ -69,6 +69,11 @@ def target_of(device: torch.device, options: Options) -> Target:
     return gpu.with_overlap() if options.cuda_graphs else gpu
 
 
+def plans_for_gpu(device: torch.device, options: Options) -> bool:
+    named = TARGETS.get(options.target)
+    return device.type == "cuda" or bool(named and named.card and _cpu_choice(options) == "interpreter")
+
+
 def attention_readiness(device: torch.device, options: Options) -> Readiness:
     target = target_of(device, options) if generates_for(device, torch.float32, options) else None
     if not isinstance(target, Gpu) or options.attention == "library":

@@ -49,20 +49,24 @@ class Planned(NamedTuple):
         return {name: build.result() for name, build in builds.items()}
 
 
-def plan(fn, *args, target="sm_90", dynamic=None, backward=False, **options):
-    """The arguments may be uninitialised: no kernel runs."""
-    graphs = []
+def plan(fn, *args, target="sm_90", dynamic=None, backward=False, runs=True, **options):
+    """The arguments may be uninitialised: no kernel runs. Unless `runs`, no library call does either."""
+    graphs, options = [], {"target": target, "cpu_target": "interpreter", **options}
 
     def backend(graph, inputs):
-        return compile_graph(
-            graph, inputs, options={"target": target, "cpu_target": "interpreter", **options}, observer=graphs.append
-        )
+        compiled = compile_graph(graph, inputs, options=options, observer=graphs.append)
+        return compiled if runs else lambda *_: [None] * len(graph.graph.output_node().args[0])
 
     with mock.patch("fusegen.runtime.triton.interpreter.interpret"):
         result = torch.compile(fn, backend=backend, dynamic=dynamic)(*args)
         if backward:
             result.backward()
     return Planned(graphs, target)
+
+
+def with_gpu_passes():
+    """The graph passes that are only for a GPU then run for any device and target."""
+    return mock.patch("fusegen.backend.plans_for_gpu", return_value=True)
 
 
 def memory_accesses(binary, width=16):

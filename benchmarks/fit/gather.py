@@ -8,7 +8,6 @@ import torch
 
 from benchmarks.fit.records import CARDS, Case
 from fusegen.backend import compile_graph
-from fusegen.capture.passes import convolution_bias, depthwise
 from fusegen.ir.expr import TRUE, WALKS, apply, const, node, value_of, walk
 from fusegen.ir.index import index_of, volume
 from fusegen.ir.program import Call
@@ -24,10 +23,6 @@ MOST_NESTS, MOST_CALLS = 10, 4  # of one program
 
 class _Planned(BaseException):
     """Raised in place of running the first graph."""
-
-
-def _on_any_device(graph, target):
-    return graph.find_nodes(op="call_function", target=target)
 
 
 def _plan(workload, options):
@@ -47,8 +42,6 @@ def _plan(workload, options):
     torch._dynamo.reset()
     with (
         mock.patch.dict(TARGETS, sm_90=CARDS["H200"]),
-        mock.patch.object(depthwise, "convolutions_in", _on_any_device),
-        mock.patch.object(convolution_bias, "convolutions_in", _on_any_device),
         mock.patch.object(ranking, "_ranked", noted),
         torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
         contextlib.suppress(_Planned),

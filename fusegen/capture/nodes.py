@@ -10,6 +10,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusegen.torch_internals.operators import detect_fake_mode
 
+IsGpu = Callable[[torch.device], bool]  # true also for a CPU whose tensors stand in for a named GPU's
+
 _INHERITED = ("stack_trace", "partitioner_tag", "recompute", "ac_graph_id", "seq_nr")
 
 

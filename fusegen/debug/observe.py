@@ -17,6 +17,7 @@ from fusegen.debug.dump.folder import Dump, command, latest_text, new_folder, wr
 from fusegen.debug.dump.reproducer import reproducer
 from fusegen.debug.stages import Stages
 from fusegen.errors import CompileError, blame
+from fusegen.ir.program import Call
 from fusegen.runtime.artifact import Artifact
 from fusegen.runtime.loader import load_wrapper
 from fusegen.torch_internals.dynamo import get_debug_dir, output_code_log
@@ -93,11 +94,15 @@ def _before_first_call(call: Function, look: Callable[[list[Any]], None]) -> Fun
     return watched
 
 
-def _measure(stages: Stages, artifact: Artifact, watchers: list[Watcher], args: list[Any]) -> None:
+def _measure(stages: Stages, artifact: Artifact, dump: Dump | None, watchers: list[Watcher], args: list[Any]) -> None:
     if not (waiting := [watcher.measured for watcher in watchers if watcher.measured and watcher in _watchers]):
         return
+    assert stages.schedule
+    calls = [work for work in stages.works(stages.schedule.steps) if isinstance(work, Call)]
     with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
-        stages.microseconds = timing.time_kernels(load_wrapper(artifact.files, artifact.constants), args)
+        stages.microseconds = timing.time_kernels(load_wrapper(artifact.files, artifact.constants), args, calls)
+    if dump:
+        dump.write_page()
     for measured in waiting:
         measured(stages)
 
@@ -141,7 +146,7 @@ def _instrumented(
     if dump:
         call = _before_first_call(call, dump.record)
     if timers:
-        call = _before_first_call(call, lambda args: _measure(stages, artifact, timers, args))
+        call = _before_first_call(call, lambda args: _measure(stages, artifact, dump, timers, args))
     return call
 
 

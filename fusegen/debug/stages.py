@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import fx
 
 from fusegen.codegen.wrapper import Generated
 from fusegen.errors import blame
-from fusegen.ir.program import Program
+from fusegen.ir.program import Call, Program
 from fusegen.scheduler.cost.counts import traffic
 from fusegen.scheduler.plans import Choice, Launch, Schedule, Step
+from fusegen.scheduler.target import Target
 
 
 class Resources(NamedTuple):
@@ -57,10 +59,11 @@ class Stages:
     printer: Callable[["Stages"], str] | None = None  # gives each pass's result
     program: Program | None = None
     schedule: Schedule | None = None
+    target_of: Callable[[torch.device], Target] | None = None
     generated: Generated | None = None
-    # By kernel, where they were asked for:
-    resources: dict[str, Resources] = field(default_factory=dict)
-    microseconds: dict[str, float] = field(default_factory=dict)
+    # Where they were asked for:
+    resources: dict[str, Resources] = field(default_factory=dict)  # by kernel
+    microseconds: dict[str | Call, float] = field(default_factory=dict)  # by kernel and by call
 
     @contextlib.contextmanager
     def running(self, name: str) -> Iterator[None]:
@@ -70,13 +73,19 @@ class Stages:
             yield
         self.passes.append(PassRun(name, time.perf_counter() - start, self.printer(self) if self.printer else ""))
 
-    def moved(self, steps: Iterable[Step]) -> Counter[str]:
-        """Bytes that each kernel moves in these steps, at the example's sizes."""
-        assert self.program and self.generated
-        hints, totals = self.program.hints, Counter[str]()
+    def works(self, steps: Iterable[Step]) -> Iterator[Launch | Call]:
+        """What runs in these steps at the example's sizes, without the calls that only support it."""
+        assert self.program
         for step in steps:
             if isinstance(step, Choice):
-                step = step.at_most if hints(step.size) <= step.limit else step.beyond
-            if isinstance(step, Launch):
-                totals[self.generated.kernel_of[step]] += sum(traffic(nest, hints) for nest in step.nests)
+                yield step.at_most if self.program.hints(step.size) <= step.limit else step.beyond
+            elif isinstance(step, Launch) or (isinstance(step, Call) and step.kind != "support"):
+                yield step
+
+    def moved(self, steps: Iterable[Step]) -> Counter[str]:
+        """Bytes that each kernel moves in these steps."""
+        assert self.program and self.generated
+        totals = Counter[str]()
+        for launch in (work for work in self.works(steps) if isinstance(work, Launch)):
+            totals[self.generated.kernel_of[launch]] += sum(traffic(nest, self.program.hints) for nest in launch.nests)
         return totals

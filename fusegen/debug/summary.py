@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fusegen.codegen.kernels import short_op
-from fusegen.debug.refusals import RefusalInfo, actionable, refusals_of
+from fusegen.debug.ranking import TimeInfo, times_of
+from fusegen.debug.refusals import RefusalInfo, actionable, boundaries_of
 from fusegen.debug.stages import PassRun, Resources, Stages, launches_of, places
 from fusegen.debug.timing import bandwidth_share
 from fusegen.ir.program import Call
@@ -45,7 +46,7 @@ class CallInfo:
 
 
 def _table(rows: Sequence[dict[str, str]]) -> list[str]:
-    heads = ("region", "graph", "kind", "name", "calls", "time", "bandwidth", "registers", "lines", "what")
+    heads = "region graph kind name calls share predicted measured floor bandwidth registers lines what".split()
     shown = [head for head in heads if any(row.get(head) for row in rows)]
     if len({row["region"] for row in rows}) == 1:
         shown = [head for head in shown if head != "region"]
@@ -54,23 +55,17 @@ def _table(rows: Sequence[dict[str, str]]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells] if rows else []
 
 
-def _row(kernel: KernelInfo) -> dict[str, str]:
-    row = {"region": kernel.region, "graph": kernel.graph, "kind": "kernel", "name": kernel.name}
-    row["calls"] = str(kernel.launches)
-    if kernel.microseconds is not None:
-        row |= {"time": f"{kernel.microseconds:.1f} us", "bandwidth": f"{kernel.bandwidth_share:.0%}"}
-    if used := kernel.resources:
+def _row(time: TimeInfo, total: float, kernel: KernelInfo | None) -> dict[str, str]:
+    row = {"region": time.region, "graph": time.graph, "kind": time.kind, "name": time.name, "calls": str(time.calls)}
+    row |= {"share": f"{time.microseconds / total:.0%}", "predicted": f"{time.predicted:.1f} us"}
+    row |= {"floor": f"{time.floor:.1f} us ({time.bound})", "lines": places(time.lines), "what": time.shapes}
+    if time.measured is not None:
+        row["measured"] = f"{time.measured:.1f} us"
+    if kernel and kernel.bandwidth_share is not None:
+        row["bandwidth"] = f"{kernel.bandwidth_share:.0%}"
+    if kernel and (used := kernel.resources):
         row["registers"] = f"{used.registers}" + f" (spills {used.spilled} bytes)" * bool(used.spilled)
-    return row | {"lines": places(kernel.lines), "what": f"{kernel.strategy}: {', '.join(kernel.ops)}"}
-
-
-def _call_rows(kind: str, calls: Sequence[CallInfo]) -> Iterable[dict[str, str]]:
-    alike = defaultdict(list)
-    for call in calls:
-        alike[call.region, call.graph, call.op.removesuffix(".default")].append((call.file, call.line))
-    for (region, graph, name), lines in alike.items():
-        row = {"region": region, "graph": graph, "kind": kind, "name": name}
-        yield row | {"calls": str(len(lines)), "lines": places(lines)}
+    return row | ({"what": f"{kernel.strategy}: {', '.join(kernel.ops)}"} if kernel else {})
 
 
 @dataclass
@@ -84,13 +79,21 @@ class Report:
     result: Any = field(default=None, repr=False)  # what the function returned
     pass_seconds: dict[str, float] = field(default_factory=dict, repr=False)  # compile time, over all the graphs
     _runs: set[PassRun] = field(default_factory=set, repr=False)
-    _starts: dict[int, int] = field(default_factory=dict, repr=False)  # in `kernels`, by the id of a graph's stages
+    # By the id of a graph's stages: its places in `kernels` and in `_times`.
+    _starts: dict[int, tuple[int, int]] = field(default_factory=dict, repr=False)
+    _times: list[Iterable[TimeInfo]] = field(default_factory=list, repr=False)  # for each graph
+
+    @property
+    def ranking(self) -> list[TimeInfo]:
+        """Kernels and calls, the slowest first: as measured, or else as predicted."""
+        return sorted((each for own in self._times for each in own), key=lambda t: -t.microseconds)
 
     def add(self, stages: Stages) -> None:
         assert stages.schedule
-        self._starts[id(stages)] = len(self.kernels)
+        self._starts[id(stages)] = len(self.kernels), len(self._times)
+        self._times.append([*times_of(stages).values()])
         self.kernels += _kernels(stages)
-        self.refusals += refusals_of(stages)
+        self.refusals += (refusal for *_, refusal in boundaries_of(stages))
         for step in stages.schedule.steps:
             if isinstance(step, Call) and step.kind != "support":
                 calls = self.library_calls if step.kind == "library" else self.fallbacks
@@ -102,16 +105,18 @@ class Report:
 
     def add_times(self, stages: Stages) -> None:
         """Of a graph that was added earlier, and has since been measured."""
-        kernels, start = list(_kernels(stages)), self._starts[id(stages)]
+        kernels, (start, number) = list(_kernels(stages)), self._starts[id(stages)]
         self.kernels[start : start + len(kernels)] = kernels
+        self._times[number] = [*times_of(stages).values()]
 
     def kernels_at(self, line: int, file: str = "") -> list[KernelInfo]:
         """The kernels that compute a line of the user's. `file` is the end of its path."""
         return [k for k in self.kernels if any(n == line and path.endswith(file) for path, n in k.lines)]
 
     def __str__(self) -> str:
-        calls = *_call_rows("library", self.library_calls), *_call_rows("fallback", self.fallbacks)
-        lines = _table([*map(_row, self.kernels), *calls])
+        ranking, kernels = self.ranking, {(k.region, k.graph, k.name): k for k in self.kernels}
+        total = sum(each.microseconds for each in ranking) or 1
+        lines = _table([_row(each, total, kernels.get((each.region, each.graph, each.name))) for each in ranking])
         if refusals := actionable(self.refusals):
             lines += ["", "Not fused:"]
             for refusal, count in refusals:

@@ -309,6 +309,7 @@ class Schedule:
     steps: tuple[Step, ...] = ()  # empty until the operations have been ordered
     refusals: tuple[Refusal, ...] = ()
     verdicts: tuple[tuple[Origin, str], ...] = ()  # for each product, why it is generated or called
+    stored: tuple[tuple[Buffer, str], ...] = ()  # results that were offered to their readers, and why they stay
     exchanges: tuple[Exchange, ...] = ()
     free: frozenset[sympy.Symbol | Buffer] = frozenset()  # the host's numbers that may change under one CUDA graph
 

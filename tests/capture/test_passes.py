@@ -7,12 +7,8 @@ import torch
 from torch import nn
 
 import fusegen
-from tests.gpu_code import plan
+from tests.gpu_code import plan, with_gpu_passes
 from tests.lowering.checks import assert_generated
-
-
-def for_device(name, device):
-    return mock.patch(f"fusegen.capture.passes.{name}.DEVICE_TYPE", device)
 
 
 def gradients(result, leaves):
@@ -31,7 +27,7 @@ def test_misaligned_matmuls_are_padded(sizes, device):
     layer = nn.Linear(*sizes[1:]).to(device, torch.bfloat16)
     x = torch.randn(sizes[:2], device=device, dtype=torch.bfloat16, requires_grad=True)
     with (
-        for_device("matmul_padding", device),
+        with_gpu_passes(),
         mock.patch("fusegen.capture.passes.matmul_padding.OPERATIONS_PER_BYTE", 0),
     ):
         report = fusegen.explain(layer)(x)
@@ -48,7 +44,7 @@ def test_convolutions_run_in_channels_last_without_copies_between_them(device):
             x = x + conv(x).tanh()
         return x
 
-    with for_device("channels_last", device):
+    with with_gpu_passes():
         report = fusegen.explain(fn)(x)
     assert_near(*(gradients(y, [x, *convs.parameters()]) for y in (report.result, fn(x))))
     forward = [kernel for kernel in report.kernels if kernel.graph == "forward" and "tanh" in kernel.ops]
@@ -79,7 +75,7 @@ def test_a_convolutions_bias_joins_the_kernel_after_it(conv, learns, device):
     layer = conv(4, 6, 3).to(device, torch.float64).requires_grad_(False)
     leaves = [getattr(layer, name).requires_grad_() for name in learns]
     x = torch.randn(2, 4, *[5] * (layer.weight.dim() - 2), device=device, dtype=torch.float64)
-    with for_device("channels_last", device):
+    with with_gpu_passes():
         report = fusegen.explain(lambda x: layer(x).tanh())(x)
     torch.testing.assert_close(*(gradients(y, leaves) for y in (report.result, layer(x).tanh())))
     assert {"add", "tanh"} <= set(report.kernels[0].ops)
@@ -121,5 +117,5 @@ EMPTY_CONVOLUTIONS = {
 def test_an_empty_convolution(name, learns, device):
     conv, *shapes = EMPTY_CONVOLUTIONS[name]
     args = [torch.randn(shape, device=device, requires_grad=learns) for shape in (*shapes, (4,))]
-    with for_device("channels_last", device):
+    with with_gpu_passes():
         assert_generated(lambda *args: conv(*args).relu(), *args)

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -24,11 +25,12 @@ def test_run_puts_fusegen_in_inductors_place(device, tmp_path):
     (tmp_path / "code").mkdir()
     (tmp_path / "code/neighbour.py").write_text("SCALE = 3")
     (tmp_path / "code/train.py").write_text(SCRIPT)
-    words = ["run", "code/train.py", device, "--dump", "my dump", "--lr", "1", "--", "--check"]
+    words = ["run", "code/train.py", device, "--dump", "my dump", "--measure", "--lr", "1", "--", "--check"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TORCH_LOGS": "output_code"}
     done = subprocess.run([sys.executable, "-m", "fusegen", *words], capture_output=True, text=True, env=environment)
     assert f"__main__ ['{device}', '--lr', '1', '--check'] [3.0, 3.0]" in done.stdout, done.stderr
-    assert (tmp_path / "my dump/scaled_0_0_inference/index.html").exists()
+    assert "<button>Measured" in (tmp_path / "my dump/scaled_0_0_inference/index.html").read_text(encoding="utf-8")
+    assert re.search("predicted +measured", done.stderr)
     assert "def call(args)" in done.stderr and done.stderr.count("fusegen replaces Inductor") == 1
 
 

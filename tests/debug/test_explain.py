@@ -1,3 +1,4 @@
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -7,8 +8,10 @@ import torch.nn.functional as F
 
 import fusegen
 from fusegen.debug.refusals import REMEDIES
+from fusegen.debug.summary import summarize
 from fusegen.scheduler import fusion
 from tests.debug.helpers import arguments, line_of, two_kernels
+from tests.gpu_code import plan
 
 
 def test_a_line_leads_to_its_kernel(device, library_products):
@@ -25,10 +28,79 @@ def test_a_refusal_is_put_in_words(device):
         return before * (before @ weight)
 
     report = fusegen.explain(around_a_matmul)(*arguments(device))
-    (refusal,) = report.refusals
+    (refusal,) = (each for each in report.refusals if "aten.mm" not in each.kernels)
     assert refusal.first.line == line_of(around_a_matmul, "sin")
     assert "mm" in refusal.reason and "stay apart, because" in str(refusal)
     assert not refusal.advice and "Not fused" not in str(report)  # nothing can be done about a product
+
+
+def test_every_boundary_has_a_reason_with_both_times_and_lines(device, library_products):
+    report = fusegen.explain(two_kernels)(*arguments(device))
+    first, second = (kernel.name for kernel in report.kernels)
+    relu, product, scaled = (line_of(two_kernels, text) for text in ("relu", "@", "softmax"))
+    found = [(each.kernels, each.first.line, each.second.line) for each in report.refusals]
+    assert found == [((first, "aten.mm"), relu, product), (("aten.mm", second), product, scaled)]
+    assert all('products is "library"' in each.reason and min(each.microseconds) > 0 for each in report.refusals)
+
+
+def test_a_product_that_was_weighed_gives_the_prices():
+    def fn(x, weight):
+        return (x @ weight).sin().cos().lgamma().tan()
+
+    planned = plan(fn, *torch.empty(2, 4096, 4096, dtype=torch.bfloat16), runs=False)
+    (refusal,) = summarize(planned.graphs).refusals
+    assert re.fullmatch(r"fused they would take [\d.]+ us or more, against [\d.]+ us apart", refusal.reason)
+
+
+def test_a_refusal_over_a_transpose_names_the_op_that_reads_it(device):
+    def fn(x):
+        running = x.cumsum(-1)
+        mixed = running + running.t()
+        return mixed.tanh() * 2
+
+    (refusal,) = fusegen.explain(fn)(torch.randn(16, 16, device=device)).refusals
+    assert (refusal.first.line, refusal.second.line) == (line_of(fn, "cumsum"), line_of(fn, "running.t()"))
+
+
+def test_the_ranking_has_calls_too_and_starts_with_the_slowest():
+    def fn(x, weight, small):
+        return x @ weight, x.softmax(-1), small.exp()
+
+    x, weight = torch.empty(2, 4096, 4096, dtype=torch.bfloat16)
+    report = summarize(plan(fn, x, weight, torch.empty(64), products="library", runs=False).graphs)
+    product, softmax, small = report.ranking
+    assert (product.name, product.bound, product.moved_bytes) == ("aten.mm", "arithmetic", 3 * x.nbytes)
+    assert (softmax.kind, softmax.bound, softmax.moved_bytes) == ("kernel", "bytes", 2 * x.nbytes)
+    assert all(each.measured is None and each.floor < each.predicted < 2 * each.floor for each in (product, softmax))
+    rows = str(report).splitlines()
+    assert "predicted" in rows[0] and "aten.mm" in rows[1] and small.name in rows[3]
+
+
+def test_measuring_times_library_calls_beside_their_predictions(either_device, library_products):
+    report = fusegen.explain(two_kernels, measure=True)(*arguments(either_device))
+    assert {each.kind for each in report.ranking} == {"kernel", "library"}
+    assert all(each.measured > 0 and each.predicted > 0 for each in report.ranking)
+    assert re.search("predicted +measured", str(report))
+
+
+def test_a_preview_takes_the_passes_that_the_card_would():
+    def fn(x, weight):
+        return F.conv2d(x, weight, padding=1, groups=4)
+
+    args = torch.randn(2, 4, 6, 6), torch.randn(4, 1, 3, 3)
+    preview, plain = (fusegen.explain(fn, options={"target": target})(*args) for target in ("sm_90", "auto"))
+    assert not preview.library_calls and plain.library_calls
+    torch.testing.assert_close(preview.result, fn(*args))
+
+
+def test_a_saved_tensor_keeps_its_name_in_the_backward_graph(device, library_products):
+    def fn(x, weight):
+        hidden = x @ weight
+        return hidden.view(-1).sin()
+
+    x, weight = arguments(device)
+    forward, backward = fusegen.explain(fn)(x.requires_grad_(), weight).kernels
+    assert "hidden_ptr" in forward.source and "hidden_ptr" in backward.source
 
 
 def around_a_fallback(x):
@@ -46,7 +118,7 @@ def against_its_own_shift(x):
 )
 def test_not_fused_says_once_what_to_try(device, fn, advice):
     report = fusegen.explain(fn)(torch.randn(4, 16, device=device))
-    (refusal,) = report.refusals
+    (refusal,) = (each for each in report.refusals if "aten.histc" not in each.kernels)
     assert refusal.kernels == tuple(kernel.name for kernel in report.kernels)
     assert refusal.advice.startswith(advice) and str(report).count("stay apart") == 1
 

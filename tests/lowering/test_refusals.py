@@ -3,14 +3,13 @@
 import math
 import operator
 import warnings
-from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import fusegen
-from tests.gpu_code import plan
+from tests.gpu_code import plan, with_gpu_passes
 from tests.lowering.checks import assert_generated
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -53,7 +52,7 @@ def test_unlike_dtypes(name, device):
     for wide in range(len(shapes)):
         torch._dynamo.reset()
         args = [torch.rand(shape, device=device, dtype=FP32 if n == wide else BF16) for n, shape in enumerate(shapes)]
-        with mock.patch("fusegen.capture.passes.channels_last.DEVICE_TYPE", device):
+        with with_gpu_passes():
             assert_refused(lambda *args: fn(*args) + 1, args, products="generated")
 
 

@@ -9,16 +9,17 @@ import torch
 import torch.nn.functional as F
 
 import fusegen
+from tests.gpu_code import with_gpu_passes
 from tests.products.checks import BF16, assert_accurate, randn
 
 ROWS, WIDTH, CLASSES = 50, 16, 41
 
 
 @pytest.fixture(autouse=True)
-def small_chunks(device):
+def small_chunks():
     with (
         mock.patch.multiple("fusegen.capture.passes.chunked_loss", LEAST_ROWS=4, LEAST_BYTES=1, ROW_TILE=2),
-        mock.patch("fusegen.capture.passes.matmul_padding.DEVICE_TYPE", device),
+        with_gpu_passes(),
     ):
         yield
 

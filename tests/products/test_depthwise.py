@@ -1,12 +1,10 @@
 """Depthwise convolutions as loops."""
 
-from unittest import mock
-
 import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.gpu_code import plan
+from tests.gpu_code import plan, with_gpu_passes
 from tests.products.checks import assert_accurate, randn
 
 CONVOLUTIONS = {
@@ -33,8 +31,8 @@ def inputs(device, shape, window, is_channels_last=True, **settings):
 
 
 @pytest.fixture(autouse=True)
-def on_this_device(device):
-    with mock.patch("fusegen.capture.passes.channels_last.DEVICE_TYPE", device):
+def on_any_device():
+    with with_gpu_passes():
         yield
 
 
@@ -58,8 +56,7 @@ def test_a_large_window_stays_with_the_library(device):
 
 def test_neighbouring_results_share_their_loads():
     args = [tensor.detach() for tensor in inputs("cpu", (8, 64, 32, 32), (3, 3))]
-    with mock.patch("fusegen.capture.passes.channels_last.DEVICE_TYPE", "cpu"):
-        (nest,) = plan(lambda *args: layer(*args, padding=1), *args).launches[-1].nests
+    (nest,) = plan(lambda *args: layer(*args, padding=1), *args).launches[-1].nests
     assert (len(nest.stores), sum(load.buffer.numel == args[0].numel() for load in nest.loads)) == (4, 6 * 3)
 
 

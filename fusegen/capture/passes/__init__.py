@@ -40,7 +40,7 @@ from fusegen.capture.passes.rewrites import (
 class GraphPass(NamedTuple):
     run: Callable[..., None]
     roles: tuple[str, ...]  # of the graphs that it runs on
-    needs_support: bool = False  # it also takes an AttentionSupport
+    takes: str = ""  # a second argument: "attention" for an AttentionSupport, or "is_gpu"
     option: str = ""  # that must be on
 
 
@@ -50,7 +50,7 @@ GRAPH_PASSES = (
     # Needs attention as one call. Once AOTAutograd has traced it, a mask has already ruled out the fastest kernels.
     GraphPass(simplify_attention, ("dynamo",)),
     # After the masks that need not exist are gone, and before autograd, so that its backward pass is ours too.
-    GraphPass(generate_attention, ("dynamo",), needs_support=True),
+    GraphPass(generate_attention, ("dynamo",), takes="attention"),
     # Must precede autograd, whose own formula it replaces.
     GraphPass(replace_cumprod, ("dynamo",)),
     # Before AOTAutograd, which takes the op apart.
@@ -74,14 +74,14 @@ GRAPH_PASSES = (
     GraphPass(drop_unread_statistics, _WHOLE),
     GraphPass(route_by_offsets, _WHOLE),
     # Before the layouts of convolutions are chosen, so that the sum of the bias's gradient joins the conversion.
-    GraphPass(split_convolution_bias, _WHOLE),
+    GraphPass(split_convolution_bias, _WHOLE, takes="is_gpu"),
     # These two need both halves, so that the forward and the backward pass can share one padded or converted copy.
-    GraphPass(pad_matmuls, _WHOLE),
-    GraphPass(convolve_channels_last, _WHOLE),
+    GraphPass(pad_matmuls, _WHOLE, takes="is_gpu"),
+    GraphPass(convolve_channels_last, _WHOLE, takes="is_gpu"),
     # Once convolutions have their layouts, and have lost their biases.
-    GraphPass(replace_depthwise, _WHOLE),
+    GraphPass(replace_depthwise, _WHOLE, takes="is_gpu"),
     # After the padding, so that all chunks share one padded weight, and one padded gradient of it.
-    GraphPass(chunk_losses, ("joint",)),
+    GraphPass(chunk_losses, ("joint",), takes="is_gpu"),
     # Last, because the passes above add copies. The partitioner has already merged the repeats in a training graph.
     GraphPass(drop_clones_and_repeats, ("inference",)),
     GraphPass(drop_clones, ("forward", "backward")),

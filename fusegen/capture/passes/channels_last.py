@@ -9,29 +9,28 @@ import torch
 from torch import fx
 
 from fusegen.capture.decompositions.refusals import is_refused
-from fusegen.capture.nodes import example, insert
+from fusegen.capture.nodes import IsGpu, example, insert
 
 aten = torch.ops.aten
 
-DEVICE_TYPE = "cuda"
 _IMAGES = {aten.convolution.default: 2, aten.convolution_backward.default: 3}  # the number of leading 4D arguments
 
 
-def _is_ordinary(call: fx.Node) -> bool:
+def _is_ordinary(call: fx.Node, is_gpu: IsGpu) -> bool:
     """An empty convolution has rules of its own: with no input channels, its result has none either."""
     images = [example(arg) for arg in call.args[: _IMAGES[call.target]]]
     is_empty = any(type(size) is int and size == 0 for image in images for size in image.shape)
-    return images[0].device.type == DEVICE_TYPE and not is_empty and not is_refused(call)
+    return is_gpu(images[0].device) and not is_empty and not is_refused(call)
 
 
-def convolutions_in(graph: fx.Graph, op: object) -> list[fx.Node]:
+def convolutions_in(graph: fx.Graph, op: object, is_gpu: IsGpu) -> list[fx.Node]:
     """The calls of the convolution, or of its backward, that the passes for a GPU may rewrite."""
-    return [call for call in graph.find_nodes(op="call_function", target=op) if _is_ordinary(call)]
+    return [call for call in graph.find_nodes(op="call_function", target=op) if _is_ordinary(call, is_gpu)]
 
 
-def _is_wanted(node: fx.Node) -> bool:
+def _is_wanted(node: fx.Node, is_gpu: IsGpu) -> bool:
     images = [example(arg) for arg in node.args[: _IMAGES[node.target]]]
-    is_half = _is_ordinary(node) and images[0].dtype in (torch.float16, torch.bfloat16)
+    is_half = _is_ordinary(node, is_gpu) and images[0].dtype in (torch.float16, torch.bfloat16)
     if not is_half or images[0].dim() != 4 or any(type(size) is not int for image in images for size in image.shape):
         return False
     return not any(
@@ -46,8 +45,8 @@ def _in_old_layout(new: fx.Node, old: fx.Node) -> None:
     old.graph.erase_node(old)
 
 
-def convolve_channels_last(graph: fx.Graph) -> None:
-    convolutions = [node for node in graph.nodes if node.target in _IMAGES and _is_wanted(node)]
+def convolve_channels_last(graph: fx.Graph, is_gpu: IsGpu) -> None:
+    convolutions = [node for node in graph.nodes if node.target in _IMAGES and _is_wanted(node, is_gpu)]
     converted: dict[fx.Node, fx.Node] = {}
     for node in convolutions if len(convolutions) > 2 else ():  # with so few, the conversions would not cancel
         count = _IMAGES[node.target]

@@ -14,9 +14,8 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fusegen.capture.nodes import example, hint, insert, is_view, with_sources
+from fusegen.capture.nodes import IsGpu, example, hint, insert, is_view, with_sources
 from fusegen.capture.own_ops import own
-from fusegen.capture.passes import matmul_padding
 
 aten = torch.ops.aten
 
@@ -301,7 +300,7 @@ def _product_before(loss: fx.Node) -> fx.Node | None:
 
 def _chunk_count(product: fx.Node, loss: fx.Node) -> int:
     logits, log_probs = example(product), example(loss.args[0])
-    if logits.device.type != matmul_padding.DEVICE_TYPE or logits.dtype not in _DTYPES:
+    if logits.dtype not in _DTYPES:
         return 0
     if (
         log_probs.dim() != 2
@@ -316,8 +315,8 @@ def _chunk_count(product: fx.Node, loss: fx.Node) -> int:
     return min(MAX_CHUNKS, rows // LEAST_ROWS, rows * cols * logits.element_size() // LEAST_BYTES)
 
 
-def chunk_losses(graph: fx.Graph) -> None:
+def chunk_losses(graph: fx.Graph, is_gpu: IsGpu) -> None:
     for loss in graph.find_nodes(op="call_function", target=_LOSS):
-        product = _product_before(loss)
+        product = _product_before(loss) if is_gpu(example(loss.args[0]).device) else None
         if product and (count := _chunk_count(product, loss)) > 1 and (region := _Region(product, loss)).is_closed():
             _Chunks(region).write(count)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fusegen.capture.nodes import example, insert
+from fusegen.capture.nodes import IsGpu, example, insert
 from fusegen.capture.own_ops import define, own
 from fusegen.capture.passes.channels_last import convolutions_in
 
@@ -52,13 +52,13 @@ def _geometry(images: Sequence[fx.Node], settings: Sequence[Any]) -> list[list[i
     return geometry if span <= MAX_SPAN else None
 
 
-def replace_depthwise(graph: fx.Graph) -> None:
-    for call in convolutions_in(graph, aten.convolution.default):
+def replace_depthwise(graph: fx.Graph, is_gpu: IsGpu) -> None:
+    for call in convolutions_in(graph, aten.convolution.default, is_gpu):
         images = call.args[:2]
         if call.args[2] is None and (geometry := _geometry(images, call.args[3:])):
             call.replace_all_uses_with(insert(call, own.depthwise.default, *images, *geometry))
             graph.erase_node(call)
-    for call in convolutions_in(graph, aten.convolution_backward.default):
+    for call in convolutions_in(graph, aten.convolution_backward.default, is_gpu):
         images, wanted = call.args[:3], call.args[-1]
         if not wanted[2] and (geometry := _geometry(images[1:], call.args[4:-1])):
             for item in list(call.users):

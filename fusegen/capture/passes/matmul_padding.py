@@ -6,11 +6,10 @@ Aligned strides alone do not help. The padding is pointwise, so it fuses into wh
 import torch
 from torch import fx
 
-from fusegen.capture.nodes import example, hint, insert
+from fusegen.capture.nodes import IsGpu, example, hint, insert
 
 aten = torch.ops.aten
 
-DEVICE_TYPE = "cuda"
 ALIGNED, PADDED_TO = 8, 64  # elements
 # A misaligned matmul does about 30 operations while one byte is copied. Padding must win clearly.
 OPERATIONS_PER_BYTE = 100
@@ -45,12 +44,12 @@ def _gaps(left: torch.Tensor, right: torch.Tensor) -> tuple[int, int, int]:
     return gaps if 2 * rows * inner * cols > OPERATIONS_PER_BYTE * 2 * left.element_size() * sum(areas) else (0, 0, 0)
 
 
-def pad_matmuls(graph: fx.Graph) -> None:
+def pad_matmuls(graph: fx.Graph, is_gpu: IsGpu) -> None:
     made: dict[object, fx.Node] = {}
     for node in [node for node in graph.nodes if node.target in (aten.mm.default, aten.addmm.default)]:
         *bias, left, right = node.args
         result = example(node)
-        if result.device.type != DEVICE_TYPE or result.dtype not in (torch.float16, torch.bfloat16):
+        if not is_gpu(result.device) or result.dtype not in (torch.float16, torch.bfloat16):
             continue
         if node.kwargs.get("alpha") == 0:  # another kernel may then treat NaN otherwise
             continue

@@ -176,4 +176,8 @@ class Dump:
         files = {edits.MANIFEST: edits.manifest(unedited, self.stages.generated.files)}
         files |= {"eager.py": whole_reference(self.stages)}
         write(self.folder, files | _case_files(self.stages))
+        self.write_page()
+
+    def write_page(self) -> None:
+        """Again, once the graph has been measured."""
         write_pages(self.folder, self.stages)

@@ -11,6 +11,7 @@ from torch import fx
 
 from fusegen.codegen.kernels import short_op
 from fusegen.debug.page.memory import memory_of
+from fusegen.debug.ranking import grouped, times_of
 from fusegen.debug.stages import Stages, launches_of, places
 from fusegen.debug.summary import launches_by_kernel, summarize
 from fusegen.ir.buffers import Buffer
@@ -45,6 +46,10 @@ def bytes_text(count: float) -> str:
     return f"{count / 1000**power:.{min(power, 1)}f} {('B', 'kB', 'MB', 'GB')[power]}"
 
 
+def time_text(microseconds: float) -> str:
+    return f"{microseconds:,.{int(microseconds < 100)}f} µs"
+
+
 def type_text(tensor: Buffer | torch.Tensor) -> str:
     return f"{short_name(tensor.dtype)}{list(tensor.shape)}"
 
@@ -54,16 +59,16 @@ def tensors_text(buffers: Iterable[Buffer]) -> list[str]:
 
 
 class Facts:
-    """A *work* is what the right pane can show: a kernel or a call."""
+    """A *work* is what the right pane can show: a kernel, or the calls of one op at one line and one shape."""
 
     def __init__(self, stages: Stages) -> None:
         assert stages.schedule and stages.generated
         self.stages, self.schedule, self.generated = stages, stages.schedule, stages.generated
         self.report, self.memory, self.launches = summarize([stages]), memory_of(stages), launches_by_kernel(stages)
         self.hues = dict(zip(self.launches, itertools.cycle(HUES)))
-        calls = (step for step in self.schedule.steps if isinstance(step, Call) and step.kind != "support")
-        self.calls = {f"call-{number}": call for number, call in enumerate(calls)}
-        self._keys = {call: key for key, call in self.calls.items()}
+        self.times, self.groups = times_of(stages), grouped(stages)
+        self._keys = {work: key for key, works in self.groups.items() for work in works if isinstance(work, Call)}
+        self.calls = {key: call for call, key in reversed(self._keys.items())}  # the first of each group
         self.at_node: dict[str, dict[str, None]] = defaultdict(dict)
         self.at_line: dict[tuple[str, int], dict[str, None]] = defaultdict(dict)
         for step in self.schedule.steps:
@@ -94,7 +99,7 @@ class Facts:
 
     def link(self, work: str, origin: Origin | None = None) -> Link:
         if call := self.calls.get(work):
-            return Link(call.name.removesuffix(".default"), work, call.origins[0].node)
+            return Link(call.name.removesuffix(".default"), work, (origin or call.origins[0]).node)
         return Link(work, work, origin.node if origin else "")
 
     def places(self, work: str, origins: Iterable[Origin]) -> list[Link]:

@@ -5,12 +5,14 @@ import linecache
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from fusegen.debug.page.facts import Facts, Link, bytes_text, tensors_text
+from fusegen.debug.page.facts import Facts, Link, bytes_text, tensors_text, time_text
 from fusegen.debug.page.tabs import TABS, rows_of
 from fusegen.debug.summary import KernelInfo
 from fusegen.ir.program import Call, Origin
+from fusegen.scheduler.plans import Launch
 
 CONTEXT = 5  # lines of source shown around each line that became part of the graph
 _PREAMBLE = re.compile(r"(?:(?:#|//|import |from |namespace |using ).*\n|\n)*")
@@ -22,7 +24,7 @@ class Article(NamedTuple):
 
     work: str
     summary: str
-    places: list[Link]
+    places: list[tuple[Link, str]]  # each with its line of source
     reads: list[str]
     writes: list[str]
     path: str = "wrapper.py"
@@ -57,26 +59,26 @@ def _sources(origins: Iterable[Origin]) -> Iterator[tuple[str, list[tuple[int, s
         yield file, [(number, lines[number - 1]) for number in sorted(shown)]
 
 
-def _kernel_article(facts: Facts, kernel: KernelInfo) -> Article:
-    launches, path = facts.launches[kernel.name], facts.generated.path_of[kernel.name]
-    lines = _highlighted(kernel.source, path)
-    start = preamble[0].count("\n") if (preamble := _PREAMBLE.match(kernel.source)) else 0
-    summary = [kernel.strategy, f"moves {bytes_text(kernel.moved_bytes)}", str(kernel.resources or "")]
+def _article(facts: Facts, work: str, steps: Sequence[Launch | Call], summary: list[str]) -> Article:
+    origins = [origin for step in steps for origin in step.origins]
+    codes = {origin.node: origin.code for origin in origins}
+    if time := facts.times.get(work):
+        taken = f"{time_text(time.microseconds)} {'predicted' if time.measured is None else 'measured'}"
+        summary[1:1] = taken, f"moves {bytes_text(time.moved_bytes)}"
     return Article(
-        kernel.name,
+        work,
         " · ".join(filter(None, summary)),
-        facts.places(kernel.name, (origin for launch in launches for origin in launch.origins)),
-        tensors_text(buffer for launch in launches for buffer in launch.reads),
-        tensors_text(buffer for launch in launches for buffer in launch.writes),
-        path,
-        lines[:start],
-        lines[start:],
+        [(link, codes[link.node]) for link in facts.places(work, origins)],
+        tensors_text(buffer for step in steps for buffer in step.reads),
+        tensors_text(buffer for step in steps for buffer in step.writes),
     )
 
 
-def _call_article(facts: Facts, key: str, call: Call, verdict: str | None) -> Article:
-    summary = _CALL_NOTES[call.kind] + (f" · {verdict}" if verdict else "")
-    return Article(key, summary, facts.places(key, call.origins), tensors_text(call.reads), tensors_text(call.writes))
+def _kernel_article(facts: Facts, kernel: KernelInfo) -> Article:
+    lines = _highlighted(kernel.source, path := facts.generated.path_of[kernel.name])
+    start = preamble[0].count("\n") if (preamble := _PREAMBLE.match(kernel.source)) else 0
+    article = _article(facts, kernel.name, facts.launches[kernel.name], [kernel.strategy, str(kernel.resources or "")])
+    return article._replace(path=path, preamble=lines[:start], code=lines[start:])
 
 
 @functools.cache
@@ -86,22 +88,24 @@ def template(name: str) -> Any:
 
     loader = jinja2.PackageLoader(__package__, "assets")
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    environment.filters["bytes"] = bytes_text
+    environment.filters |= {"bytes": bytes_text, "time": time_text}
     environment.globals["token_styles"] = "\n".join(HtmlFormatter(style="friendly").get_token_style_defs(".code"))
     return environment.get_template(name)
 
 
-def render(facts: Facts, index: str, forward: str | None) -> str:
-    """`index` is the name of the dump's index page, and `forward` that of a backward graph's forward folder."""
+def render(facts: Facts, index: str, forward: Path | None) -> str:
+    """`index` is the name of the dump's index page, and `forward` a backward graph's forward folder."""
     origins, verdicts = [node.origin for node in facts.nodes if node.origin.file], dict(facts.schedule.verdicts)
     sources = dict(_sources(origins))
     numbers = {file: number for number, file in enumerate(sources)}
     articles = [_kernel_article(facts, kernel) for kernel in facts.report.kernels]
-    articles += [_call_article(facts, key, call, verdicts.get(call.origins[0])) for key, call in facts.calls.items()]
+    for key, call in facts.calls.items():
+        summary = [_CALL_NOTES[call.kind], verdicts.get(call.origins[0], "")]
+        articles.append(_article(facts, key, facts.groups[key], summary))
     return template("page.html").render(
         facts=facts,
         index=index,
-        forward=forward,
+        forward=forward and forward.name,
         sources=sources,
         traced={(origin.file, origin.line) for origin in origins},
         line_id=lambda file, line: f"{numbers[file]}-{line}" if file in numbers else "",

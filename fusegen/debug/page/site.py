@@ -1,22 +1,32 @@
 """Writes a graph's page, links it with its forward graph's, and lists every graph of the dump on an index page."""
 
+import contextlib
 import html
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from fusegen.debug.page.facts import Facts
 from fusegen.debug.page.render import render, template
-from fusegen.debug.page.tabs import Cell, Row, count, size
+from fusegen.debug.page.tabs import Cell, Row, count, duration, size
 from fusegen.debug.stages import Stages
 from fusegen.runtime.files import replacing
 
 PAGE, TOTALS = "index.html", "totals.json"
 _SIGNATURE = b'<meta name="generator" content="fusegen index">'
 _BACKWARD_SLOT = "<!-- backward -->"  # users' text is escaped, so it cannot hold this
-_COLUMNS = {"Kernels": count, "Moves": size, "Library calls": count, "Fallbacks": count, "Peak": size}
+_COLUMNS: dict[str, Callable[[Any], Cell]] = {
+    "Predicted": duration,
+    "Kernels": count,
+    "Moves": size,
+    "Library calls": count,
+    "Fallbacks": count,
+    "Peak": size,
+}
 _forwards: dict[tuple[Path, str], Path] = {}  # the latest forward folder, by dump and name
+_partners: dict[Path, Path] = {}  # the folders of one step's two graphs, each by the other
 
 
 def _replace(path: Path, text: str) -> None:
@@ -31,18 +41,18 @@ def _index_name(root: Path) -> str:
     return PAGE if is_ours else f"fusegen_{PAGE}"
 
 
-def _totals(facts: Facts) -> dict[str, int]:
+def _totals(facts: Facts) -> dict[str, float]:
     report, peak = facts.report, facts.memory.peak_bytes
-    moved = sum(kernel.moved_bytes for kernel in report.kernels)
-    return dict(zip(_COLUMNS, (len(report.kernels), moved, len(report.library_calls), len(report.fallbacks), peak)))
+    taken, moved = sum(each.predicted for each in report.ranking), sum(each.moved_bytes for each in report.ranking)
+    counts = len(report.library_calls), len(report.fallbacks)
+    return dict(zip(_COLUMNS, (taken, len(report.kernels), moved, *counts, peak), strict=True))
 
 
 def _row(folder: Path) -> Row:
-    try:
+    cells = dict.fromkeys(_COLUMNS, Cell(number=-1))
+    with contextlib.suppress(OSError, ValueError, TypeError):  # an earlier version wrote fewer totals, or none
         totals = json.loads((folder / TOTALS).read_bytes())
-        cells = {heading: cell(int(totals[heading])) for heading, cell in _COLUMNS.items()}
-    except (OSError, ValueError, LookupError, TypeError):  # an earlier version wrote none
-        cells = dict.fromkeys(_COLUMNS, Cell(number=-1))
+        cells |= {heading: cell(totals[heading]) for heading, cell in _COLUMNS.items() if heading in totals}
     return {"Graph": Cell(folder.name, href=f"{quote(folder.name)}/{PAGE}")} | cells
 
 
@@ -67,11 +77,13 @@ def _link_to_backward(forward: Path, backward: Path) -> None:
 
 def write_pages(folder: Path, stages: Stages) -> None:
     root, facts = folder.parent, Facts(stages)
-    if stages.role == "forward":
+    if stages.role == "forward" and not (folder / PAGE).exists():
         _forwards[root, stages.name] = folder
-    forward = _forwards.pop((root, stages.name), None) if stages.role == "backward" else None
+    if stages.role == "backward" and (forward := _forwards.pop((root, stages.name), None)):
+        _partners.update({folder: forward, forward: folder})
+    partner = _partners.get(folder)
     _replace(folder / TOTALS, json.dumps(_totals(facts), indent=1) + "\n")
-    _replace(folder / PAGE, render(facts, index := _index_name(root), forward.name if forward else None))
-    if forward:
-        _link_to_backward(forward, folder)
+    _replace(folder / PAGE, render(facts, index := _index_name(root), partner if stages.role == "backward" else None))
+    if partner:
+        _link_to_backward(*((partner, folder) if stages.role == "backward" else (folder, partner)))
     _write_index(root, index)

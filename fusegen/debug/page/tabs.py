@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from fusegen.codegen.kernels import describe, short_op
-from fusegen.debug.page.facts import Facts, Link, bytes_text, tensors_text
-from fusegen.debug.refusals import actionable
+from fusegen.debug.page.facts import Facts, Link, bytes_text, tensors_text, time_text
+from fusegen.debug.refusals import boundaries_of
 from fusegen.debug.stages import places
-from fusegen.ir.program import Call, Origin
+from fusegen.ir.program import Origin
 
 
 class Cell(NamedTuple):
@@ -41,38 +41,51 @@ def size(number: int) -> Cell:
     return Cell(bytes_text(number), number=number)
 
 
-def _op(facts: Facts, origin: Origin, work: str) -> Cell:
-    return Cell(short_op(origin), [*facts.places(work, [origin]), facts.link(work, origin)])
+def duration(microseconds: float) -> Cell:
+    return Cell(time_text(microseconds), number=microseconds)
 
 
-def _kernels(facts: Facts) -> Iterator[Row]:
-    total = sum(kernel.moved_bytes for kernel in facts.report.kernels) or 1
-    for kernel in facts.report.kernels:
+def _op(facts: Facts, origin: Origin, work: str, microseconds: float) -> Cell:
+    return Cell(short_op(origin), [*facts.places(work, [origin]), facts.link(work, origin)], time_text(microseconds))
+
+
+def _time(facts: Facts) -> Iterator[Row]:
+    total = sum(each.microseconds for each in facts.times.values()) or 1
+    kernels, is_measured = {kernel.name: kernel for kernel in facts.report.kernels}, facts.stages.microseconds
+    for work, time in facts.times.items():
+        what = f"{kernel.strategy}: {', '.join(kernel.ops)}" if (kernel := kernels.get(work)) else time.shapes
+        measured = Cell(number=-1) if time.measured is None else duration(time.measured)
+        reached = time.floor / (time.microseconds or 1)
         yield {
-            "Kernel": Cell(links=[facts.link(kernel.name)], note=", ".join(kernel.ops)),
-            "Moves": size(kernel.moved_bytes),
-            "Share": Cell(f"{kernel.moved_bytes / total:.0%}", number=kernel.moved_bytes),
-            "Launches": count(kernel.launches),
-            "Plan": Cell(kernel.strategy),
-            "Lines": Cell(places(kernel.lines, most=3)),
+            "Kernel or call": Cell(
+                links=[facts.link(work)], note=" · ".join(filter(None, [what, places(time.lines, 3)]))
+            ),
+            "Share": Cell(f"{time.microseconds / total:.0%}", number=time.microseconds),
+            "Predicted": duration(time.predicted),
+            **({"Measured": measured} if is_measured else {}),
+            "Floor": Cell(f"{reached:.0%}", note=time.bound, number=reached),
+            "Moves": size(time.moved_bytes),
+            "Runs": count(time.calls),
         }
 
 
 def _refusals(facts: Facts) -> Iterator[Row]:
-    for refusal, times in actionable(facts.report.refusals):
+    alike = defaultdict(list)
+    for early, late, refusal in boundaries_of(facts.stages):
+        lines = refusal.first[2:4], refusal.second[2:4]
+        alike[facts.work_of(early), facts.work_of(late), refusal.reason, *lines].append(refusal)
+    rows = sorted(alike.items(), key=lambda row: (not row[1][0].advice, -sum(row[1][0].microseconds) * len(row[1])))
+    for (early, late, *_), (refusal, *others) in rows:
         yield {
-            "This": _op(facts, refusal.first, refusal.kernels[0]),
-            "and this": _op(facts, refusal.second, refusal.kernels[1]),
+            "This": _op(facts, refusal.first, early, refusal.microseconds[0]),
+            "and this": _op(facts, refusal.second, late, refusal.microseconds[1]),
             "stay apart because": Cell(refusal.reason, note=refusal.advice),
-            "Times": count(times),
+            "Times": count(1 + len(others)),
         }
 
 
 def _products(facts: Facts) -> Iterator[Row]:
-    assert facts.stages.program
-    products = (op.origins[0] for op in facts.stages.program.operations if isinstance(op, Call) and op.as_loop)
-    unweighed = "called: no kernel was weighed against the library, with this target, shape and options"
-    for origin, verdict in (dict.fromkeys(products, unweighed) | dict(facts.schedule.verdicts)).items():
+    for origin, verdict in facts.schedule.verdicts:
         if works := facts.at_node[origin.node]:
             choice, _, reason = verdict.partition(": ")
             links = [*facts.places(next(iter(works)), [origin]), *(facts.link(work, origin) for work in works)]
@@ -80,20 +93,13 @@ def _products(facts: Facts) -> Iterator[Row]:
 
 
 def _calls(facts: Facts) -> Iterator[Row]:
-    alike = defaultdict(list)
-    for key, call in facts.calls.items():
-        alike[call.kind, call.name, *call.origins[0][2:4]].append(key)
-    for key, *others in sorted(alike.values(), key=lambda keys: facts.kind(keys[0])):
+    for key in sorted((key for key in facts.groups if key in facts.calls), key=facts.kind):
         yield {
-            "Op": Cell(links=[facts.link(key)]),
+            "Op": Cell(links=[facts.link(key)], note=facts.times[key].shapes),
             "Kind": Cell(facts.kind(key)),
             "Line": Cell(links=facts.places(key, facts.calls[key].origins[:1])),
-            "Calls": count(1 + len(others)),
+            "Calls": count(facts.times[key].calls),
         }
-
-
-def _microseconds(number: float) -> Cell:
-    return Cell(f"{number:,.0f} µs", number=number)
 
 
 def _collectives(facts: Facts) -> Iterator[Row]:
@@ -104,8 +110,8 @@ def _collectives(facts: Facts) -> Iterator[Row]:
             "Collective": Cell(
                 links=[facts.link(facts.work_of(exchange.start))], note=", ".join(tensors_text(exchange.start.reads))
             ),
-            "On the link": _microseconds(exchange.on_the_link),
-            "Exposed": _microseconds(exchange.exposed),
+            "On the link": duration(exchange.on_the_link),
+            "Exposed": duration(exchange.exposed),
             "Hidden by": Cell(links=[facts.link(work) for work in works]) if works else Cell(nothing),
         }
 
@@ -136,13 +142,22 @@ def _memory(facts: Facts) -> Iterator[Row]:
 
 
 TABS = (
-    Tab("kernels", "Kernels", _kernels, "Bytes are those of all of a kernel's launches.", "No kernels.", "Moves"),
+    Tab(
+        "time",
+        "Time",
+        _time,
+        "Times are predicted, unless fusegen run --measure has added measured ones. Floor is the share of that time"
+        " which the bytes or the arithmetic would take at the device's peak rate.",
+        "Nothing runs.",
+        "Share",
+    ),
     Tab(
         "refusals",
         "Not fused",
         _refusals,
-        "Ops that a change of yours may bring into one kernel. schedule.txt lists every refused fusion.",
-        "Nothing that you could change keeps two kernels apart.",
+        "Each place where a result passes through memory, or two kernels read the same, with both predicted times."
+        " Those that a change of yours may remove come first.",
+        "No kernel shares memory with another, or with a call.",
     ),
     Tab(
         "products",

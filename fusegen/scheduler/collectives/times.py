@@ -13,17 +13,20 @@ from fusegen.scheduler.cost.counts import buffer_bytes
 from fusegen.scheduler.cost.untiled import least_microseconds_of
 from fusegen.scheduler.loops.dependencies import predecessors, reversed_edges
 from fusegen.scheduler.plans import Choice, Context, Exchange, Launch, Schedule, Work
+from fusegen.scheduler.target import Target
+
+
+def on_the_link(start: Call, hints: Hints, target: Target) -> float:
+    size = max(sum(buffer_bytes(buffer, hints) for buffer in each) for each in (start.reads, start.writes))
+    return target.link_microseconds + (1 + ("all_reduce" in start.name)) * size / target.link_bytes_per_microsecond
 
 
 def microseconds(operation: Operation, hints: Hints, context: Context) -> float:
-    """Of a collective's start: its time on the link."""
     if is_wait(operation) or not operation.writes or (isinstance(operation, Call) and operation.kind == "support"):
         return 0
     target = context.target_of(operation.writes[0].device)
     if isinstance(operation, Call) and is_start(operation):
-        size = max(sum(buffer_bytes(buffer, hints) for buffer in each) for each in (operation.reads, operation.writes))
-        rounds = 1 + ("all_reduce" in operation.name)
-        return target.link_microseconds + rounds * size / target.link_bytes_per_microsecond
+        return on_the_link(operation, hints, target)
     return least_microseconds_of(operation, hints, target)
 
 

@@ -10,7 +10,7 @@ from fusegen.ir.expr import Expr
 from fusegen.ir.index import volume
 from fusegen.ir.ops import cost_of
 from fusegen.ir.program import Call, Loop, Operation, views_in
-from fusegen.ir.sizes import Hints
+from fusegen.ir.sizes import Hints, product
 from fusegen.scheduler.cost.accesses import alignment_of
 from fusegen.scheduler.cost.counts import access_bytes, buffer_bytes, is_plain_product, kind_of, traffic
 from fusegen.scheduler.cost.model import Usage, microseconds
@@ -30,17 +30,22 @@ def spread_out(events: Mapping[str, float], launches: Mapping[str, float], gpu: 
 def _products(dot: Expr, loop: Loop, hints: Hints) -> float:
     """Multiply-adds. The batch of a dot with bounds shares its inner axis out."""
     batch = volume(frozenset().union(*(bound.axes for bound in dot.args[2:])))
-    axes = dot.axes if loop.walks else loop.axes  # half of the scores are taken to be masked, for as much work after
+    # Attention does as much work again after its scores, and is taken to skip half of them.
+    axes = dot.axes if loop.walks else loop.axes
     return hints(volume(axes)) * hints(volume(dot.combined_axes)) / max(hints(batch), 1)
 
 
 def _events_of_call(call: Call, hints: Hints) -> dict[str, float]:
-    """Attention is taken to be causal. Anything else counts only by its bytes."""
-    heads = [view.shape for view in views_in(call.args) if len(view.shape) == 4]
-    is_attention = call.kind == "library" and "scaled_dot_product" in call.name and len(heads) >= 3
-    products = math.prod(map(hints, (*heads[0], heads[2][2]))) if is_attention else 0
-    moved = sum(buffer_bytes(buffer, hints) for buffer in (*call.reads, *call.writes))
-    return {"bytes": moved, "products": products * (2.5 if "backward" in call.name else 1)}
+    """Of a call that is no plain product. Only attention and convolutions count by more than their bytes."""
+    views, is_backward, products = [*views_in(call.args)], "backward" in call.name, 0.0
+    shapes = [[*map(hints, view.shape)] for view in views if len(view.shape) > 2]
+    if "scaled_dot_product" in call.name and shapes[2:]:  # taken to be causal
+        products = math.prod(shapes[0]) * shapes[2][-2] * (2.5 if is_backward else 1)
+    elif "convolution" in call.name and call.kind == "library" and shapes[1:]:
+        image, (_, *window) = (shapes[0], shapes[2]) if is_backward else (map(hints, call.writes[0].shape), shapes[1])
+        products = math.prod([*image, *window]) * len(call.writes)
+    read = (min(hints(product(v.shape)) * v.buffer.dtype.itemsize, buffer_bytes(v.buffer, hints)) for v in views)
+    return {"bytes": sum(read) + sum(buffer_bytes(buffer, hints) for buffer in call.writes), "products": products}
 
 
 def _events_of_loop(loop: Loop, hints: Hints, threads: int) -> dict[str, float]:
@@ -56,11 +61,15 @@ def _events_of_loop(loop: Loop, hints: Hints, threads: int) -> dict[str, float]:
     return events
 
 
-def least_microseconds_of(operation: Operation, hints: Hints, target: Target) -> float:
-    """No tiling is predicted to take less."""
+def events_of(operation: Operation, hints: Hints, target: Target) -> dict[str, float]:
     work = operation if isinstance(operation, Loop) else operation.as_loop or operation
     threads = target.schedulers * target.warp_size if isinstance(target, Gpu) else 1
-    events = _events_of_loop(work, hints, threads) if isinstance(work, Loop) else _events_of_call(work, hints)
+    return _events_of_loop(work, hints, threads) if isinstance(work, Loop) else _events_of_call(work, hints)
+
+
+def least_microseconds_of(operation: Operation, hints: Hints, target: Target) -> float:
+    """No tiling is predicted to take less."""
+    events = events_of(operation, hints, target)
     if isinstance(target, Gpu):
         return float(microseconds(spread_out(events, {"launches": 1}, target), target)[0])
     assert isinstance(target, Cpu)

@@ -45,17 +45,28 @@ class _Placer:
         self.order, self.reasons = Order(self.program.operations), dict[Origin, str]()
         self.ties = Ties(self.program.operations, context.options.overlap_collectives)
         self.pending: list[Operation] = []  # for this round
+        self.stored = dict(schedule.stored)
         self.calls: dict[Operation, Nest] = {}  # those that may be generated, each with its bare product
-        for call in self.program.operations if is_final and context.options.products != "library" else ():
-            if isinstance(call, Call) and call.as_loop and self._may_generate(call.as_loop):
+        for call in self.program.operations if is_final else ():
+            if isinstance(call, Call) and call.as_loop:
                 with blame("placement", call.origins):
-                    if bare := product_nests(replace(call.as_loop, position=call.position), self.hints):
-                        self.calls[call] = bare[0]
+                    self._admit(call, replace(call.as_loop, position=call.position))
         self.prices, self.makers = Prices(self.hints, context, self.calls), makers_of(self.program)
 
-    def _may_generate(self, loop: Loop) -> bool:
-        target = self.context.target_of(loop.device)
-        return isinstance(target, Gpu) and (self.is_forced or target.has_product_rates)
+    def _admit(self, call: Call, product: Loop) -> None:
+        target = self.context.target_of(product.device)
+        if self.context.options.products == "library":
+            reason = 'the option products is "library"'
+        elif not isinstance(target, Gpu):
+            reason = "the C++ target generates no products"
+        elif not (self.is_forced or target.has_product_rates):
+            reason = f"the cost model has no rates for products on {target.name}"
+        elif bare := product_nests(product, self.hints):
+            self.calls[call] = bare[0]
+            return
+        else:
+            reason = "an operand is the same along all of its rows or columns, which no tile is made for"
+        self.reasons[call.origins[0]] = f"called: {reason}"
 
     def _loop(self, operation: Operation) -> Loop:
         loop = self.calls.get(operation, operation)
@@ -108,6 +119,9 @@ class _Placer:
             self.order.replace(old, new)
             self.pending += [loop for loop in new if not loop.dots]  # each may now have more to offer
             self.ties.waits |= dict.fromkeys(new, self.ties.of(old))
+            return
+        for buffer in {b for each in old for b in each.writes}.intersection(b for each in old for b in each.reads):
+            self.stored.setdefault(buffer, f"fused they would take {after} or more, against {before} apart")
 
     # Offers
 
@@ -235,7 +249,9 @@ def _place(schedule: Schedule, context: Context, is_final: bool) -> Schedule:
                 with blame("placement", operation.origins):
                     visit(placer, operation)
     program = without_dead_code(schedule.program.with_operations(placer.order.operations()))
-    return replace(schedule, program=program, verdicts=tuple(placer.reasons.items()))
+    return replace(
+        schedule, program=program, verdicts=tuple(placer.reasons.items()), stored=tuple(placer.stored.items())
+    )
 
 
 def place_pointwise_values(schedule: Schedule, context: Context) -> Schedule:

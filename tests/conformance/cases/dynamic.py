@@ -1,5 +1,6 @@
 """Sizes and Python scalars that change between calls."""
 
+import torch
 import torch.nn.functional as F
 
 from tests.conformance.inputs import in_steps, randn, whole
