@@ -95,7 +95,7 @@ def _shapes(call: Call) -> str:
 def grouped(stages: Stages) -> dict[str, list[Launch | Call]]:
     """By a kernel's name, or a key for equal calls."""
     assert stages.schedule and stages.generated
-    groups, keys = defaultdict(list), dict[object, str]()
+    groups, keys = defaultdict[str, list[Launch | Call]](list), dict[object, str]()
     for work in stages.works(stages.schedule.steps):
         if isinstance(work, Launch):
             groups[stages.generated.kernel_of[work]].append(work)

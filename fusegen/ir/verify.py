@@ -10,7 +10,8 @@ class InvalidProgram(AssertionError):
 def verify(program: Program) -> None:
     """Reads follow their writes and precede any overwrite, types agree, and loops use only their own axes."""
     written = set(program.given)
-    overwritten = set()
+    overwritten, named = set(), {buffer.name: buffer for buffer in written}
+    filled = {buffer for operation in program.lowered for buffer in operation.writes}
     for operation in program.operations:
         ops = ", ".join(origin.op for origin in operation.origins)
         # Loops that share the work of one overwrite each touch only their own elements.
@@ -18,6 +19,11 @@ def verify(program: Program) -> None:
         for buffer in operation.reads:
             if buffer not in written or (buffer in overwritten and buffer not in shared):
                 raise InvalidProgram(f"{ops} reads {buffer}, which does not hold its value then")
+        for buffer in operation.writes:
+            if buffer.previous in filled and buffer.previous not in written:
+                raise InvalidProgram(f"{ops} updates {buffer.previous}, which does not hold its value then")
+            if named.setdefault(buffer.name, buffer) is not buffer:
+                raise InvalidProgram(f"{ops} writes a second buffer named {buffer}")
         written.update(operation.writes)
         overwritten |= shared
         if isinstance(operation, Loop):

@@ -75,10 +75,10 @@ def _refusals(facts: Facts) -> Iterator[Row]:
         lines = refusal.first[2:4], refusal.second[2:4]
         alike[facts.work_of(early), facts.work_of(late), refusal.reason, *lines].append(refusal)
     rows = sorted(alike.items(), key=lambda row: (not row[1][0].advice, -sum(row[1][0].microseconds) * len(row[1])))
-    for (early, late, *_), (refusal, *others) in rows:
+    for (first, second, *_), (refusal, *others) in rows:
         yield {
-            "This": _op(facts, refusal.first, early, refusal.microseconds[0]),
-            "and this": _op(facts, refusal.second, late, refusal.microseconds[1]),
+            "This": _op(facts, refusal.first, first, refusal.microseconds[0]),
+            "and this": _op(facts, refusal.second, second, refusal.microseconds[1]),
             "stay apart because": Cell(refusal.reason, note=refusal.advice),
             "Times": count(1 + len(others)),
         }

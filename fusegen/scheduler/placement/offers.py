@@ -96,6 +96,9 @@ class _Placer:
     def _is_allowed(self, offer: Offer) -> bool:
         if any(self.ties.of([old]) != self.ties.of(offer.old) for old in offer.old if self._is_product(old)):
             return False  # it would wait for a collective that it can hide
+        dropped = {b for old in offer.old for b in old.writes}.difference(*(new.writes for new in offer.new))
+        if any(not dropped.isdisjoint((read, *read.aliases)) for new in offer.new for read in new.reads):
+            return False  # as where a value gives the positions at which it is read itself
         limit = self.context.options.max_kernel_args
         if any(len(new.dots) > MAX_DOTS or len(new.nodes) > MAX_NODES for new in offer.new):
             return False

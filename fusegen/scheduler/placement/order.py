@@ -30,9 +30,9 @@ class Order:
     def place(self, old: Sequence[Operation], new: Operation) -> Fraction | None:
         """A rank for an operation that replaces the old ones, as near to the last of those as can be."""
         reads = _with_aliases(new.reads)
-        for member in old:  # one may overwrite only what it alone reads, in the way that it did before
+        for member in old:  # one may overwrite only what it alone touches, in the way that it did before
             overwritten = {buffer.storage for buffer in member.writes if buffer.previous}
-            others = (buffer.storage for other in old if other is not member for buffer in _with_aliases(other.reads))
+            others = (b.storage for op in old if op is not member for b in (*_with_aliases(op.reads), *op.writes))
             if not overwritten.isdisjoint(others):
                 return None
         if not set(reads).isdisjoint(new.writes):

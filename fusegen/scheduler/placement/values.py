@@ -11,7 +11,7 @@ from fusegen.ir.dtypes import limits
 from fusegen.ir.expr import Expr, combine, load, rewrite, store, substitute, value_of, walk, where
 from fusegen.ir.index import Axis, Index, Loaded, index_of, volume
 from fusegen.ir.program import Loop
-from fusegen.ir.sizes import Hints, canon
+from fusegen.ir.sizes import Hints, Size, canon
 from fusegen.scheduler.loops.normal_form import normalize
 
 
@@ -22,20 +22,20 @@ def joined(loops: Sequence[Loop], like: Loop, stores: Sequence[Expr]) -> Loop:
     return Loop(like.outer, like.inner, tuple(stores), tuple(origins), position, fences)
 
 
-def coords_at(store: Expr, offset: Index, hints: Hints) -> dict[Axis, Index] | None:
-    """The point of its loop at which a store that fills a dense buffer writes the given offset."""
-    place, coords, stride = store.indices[0], {}, 1
+def coords_at(place: Index, span: Size, offset: Index, hints: Hints) -> dict[Axis, Index] | None:
+    """The point of a loop at which `place` is the given offset. None unless it takes each of `span` offsets once."""
+    coords, stride = {}, 1
     for axis, step in sorted(place.terms, key=lambda term: hints(term[1])):
         if not isinstance(axis, Axis) or step != stride:
             return None
         stride = canon(step * axis.extent)
-        coords[axis] = offset // step if stride == store.buffer.span else offset // step % axis.extent
-    return coords if stride == store.buffer.span and place.const == 0 else None
+        coords[axis] = offset // step if stride == span else offset // step % axis.extent
+    return coords if stride == span and place.const == 0 else None
 
 
 def stored_values(source: Expr, loads: Sequence[Expr], hints: Hints) -> dict[Expr, Expr] | None:
     """What the store wrote where each load reads."""
-    places = [coords_at(source, each.indices[0], hints) for each in loads]
+    places = [coords_at(source.indices[0], source.buffer.span, each.indices[0], hints) for each in loads]
     if None in places:
         return None
     return {each: substitute(source.args[0], place or {}, each.mask) for each, place in zip(loads, places, strict=True)}
@@ -48,7 +48,7 @@ def covers(loads: Sequence[Expr], hints: Hints) -> bool:
     if len(gaps) > 1 or any(offset.terms != offsets[0].terms for offset in offsets):
         return False
     place = offsets[0] + index_of(Axis(-1, len(offsets))) * next(iter(gaps), 0)
-    return coords_at(store(loads[0].buffer, place, loads[0]), place, hints) is not None
+    return coords_at(place, loads[0].buffer.span, place, hints) is not None
 
 
 def _picked(gather: Expr, whole: Expr, loop: Loop) -> Expr | None:
@@ -64,7 +64,7 @@ def _picked(gather: Expr, whole: Expr, loop: Loop) -> Expr | None:
     return combine("reduce", "max", [element], [col])[0].to(gather.dtype)
 
 
-def _hand_over(other: Loop, whole: Expr, loop: Loop) -> tuple[list[Expr], Loop] | None:
+def _hand_over(other: Loop, whole: Expr, loop: Loop, turn: int) -> tuple[list[Expr], Loop] | None:
     """Where another loop only gathers from the rows: the stores of those elements, and that loop reading them."""
     stores, loads = [], {}
     for number, gather in enumerate(each for each in other.loads if each.buffer is whole.buffer):
@@ -74,7 +74,7 @@ def _hand_over(other: Loop, whole: Expr, loop: Loop) -> tuple[list[Expr], Loop] 
         moved = substitute(gather, {theirs: index_of(row)})
         if (value := _picked(moved, whole, loop)) is None:
             return None
-        name = f"_{whole.buffer.name}_picked_{other.position}_{number}"
+        name = f"_{whole.buffer.name}_picked_{turn}_{number}"
         picks = dense_buffer(name, gather.dtype, loop.device, [row.extent], "picked")
         stores.append(store(picks, index_of(row), value))
         loads[gather] = load(picks, index_of(theirs))
@@ -97,7 +97,7 @@ def with_epilogue(
     if not all(picks.values()):
         return None
     stores = list(rewrite(reader.stores, known=picks))  # type: ignore[arg-type]
-    handed = [pair for other in others or () if (pair := _hand_over(other, wholes[0], reader))]
+    handed = [pair for n, other in enumerate(others or ()) if (pair := _hand_over(other, wholes[0], reader, n))]
     if others is not None and len(handed) == len(others):
         stores += [each for own, _ in handed for each in own]
     elif covers(wholes, hints):
@@ -152,6 +152,4 @@ def placed(writer: Loop, stores: Sequence[Expr], reader: Loop, hints: Hints) -> 
             return None
         known |= values
     loop = joined([writer, reader], reader, rewrite(reader.stores, known=known))
-    if any(buffer is source.buffer for read in loop.reads for buffer in read.aliases for source in stores):
-        return None
     return loop if loop.dots else normalize(loop, hints)

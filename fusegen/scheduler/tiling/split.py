@@ -29,6 +29,7 @@ from fusegen.ir.expr import (
     store,
     substitute,
     value_of,
+    walk,
     where,
 )
 from fusegen.ir.index import Axis, Index, flatten, index_of, unflatten, volume
@@ -169,7 +170,9 @@ def split(nest: Nest, span: Size, workspace: Workspace, count: int | None = None
         partials[key] = load(buffer, offset)
     workspace.start = canon(workspace.start + volume([chunks, *kept])) if workspace.size else 0
     merged = _merged(wholes, partials, chunks)
-    inner = (chunks,) * any(total.op in ("pick", "where") for total in merged.values())
+    inner = (chunks,) * any(
+        chunks in each.combined_axes for each in walk(merged.values()) if each.op in ("reduce", "scan")
+    )
     merge = Loop(tuple(kept), inner, rewrite(late, known=merged), nest.origins, nest.position, nest.fences)
     storing = replace(first, stores=rewrite(stores, axes=moved))
     return [storing, *_scanning_on(first, merge, merged, workspace)] if is_scan else [storing, merge]

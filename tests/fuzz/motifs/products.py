@@ -83,6 +83,8 @@ def siblings(d):
         f"{x} @ {up}.T + {x} @ {d.weight(k, rank, inner=k)} @ {d.weight(rank, n, inner=rank)}",
         f"{x} @ {up}.T - {d.operand(m, k)} @ {gate}.T",
         f"torch.mul(*({x} @ torch.cat([{up}, {gate}]).T).chunk(2, -1))",
+        f"torch.slice_scatter(({x} @ {up}.T).relu(), ({x} @ {gate}.T)[::2], step=2)",
+        f"(y := {x} @ {up}.T).relu().index_add(0, torch.arange(len(y), device=y.device).flip(0), {x} @ {gate}.T)",
     )
     return [*_epilogue(d, d.let(d.pick(*forms)), m, n), *[(d.let(f"{x} @ {gate}.T"), (m, n))] * d.chance(0.3)]
 
