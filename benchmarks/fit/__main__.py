@@ -47,7 +47,7 @@ def main(argv=None):
     timing = commands.add_parser("time", help="add the timings that the data lacks, on this machine's card")
     timing.add_argument("card", choices=CARDS)
     timing.add_argument("--best", type=int, default=3, help="how many of the model's first choices to time")
-    timing.add_argument("--drawn", type=int, default=4, help="and how many others")
+    timing.add_argument("--drawn", type=int, default=4, help="and how many others, for a nest with no timings")
     timing.add_argument("--jobs", type=int, default=max(os.cpu_count() - 1, 1))
     timing.add_argument("--seconds", type=float, default=3600, help="stop after so long")
     timing.set_defaults(run=time)

@@ -36,12 +36,12 @@ HINTS = Hints({})
 PLAUSIBLE = 1.4  # times the best predicted time: the range from which further tilings are drawn
 
 
-def tilings_to_time(case, gpu, best, drawn):
-    """The model's best, and others at random, so that the fit also sees what it now misjudges."""
+def tilings_to_time(case, gpu, best, drawn, is_new=True):
+    """The model's best, and for a new case others at random, so that the fit also sees what it now misjudges."""
     found = usages(case.nest, proposals(case.nest, HINTS, gpu), HINTS, gpu, may_split=True)
     table, times = map(np.concatenate, zip(*((table, microseconds(usage, gpu)) for table, usage in found)))
     times, order = np.unique(times.round(6), return_index=True)
-    others = [n for n, taken in zip(order[best:], times[best:]) if taken < PLAUSIBLE * times[0]]
+    others = [n for n, taken in zip(order[best:], times[best:]) if is_new and taken < PLAUSIBLE * times[0]]
     return [
         tiling_in(table[n]) for n in (*order[:best], *random.Random(case.name).sample(others, min(drawn, len(others))))
     ]
@@ -79,7 +79,7 @@ def _times(case, kernels, calls_library, gpu):
 def _timed(job):
     line, card, done, choose = job
     case, gpu = decoded(line, "cuda:0"), CARDS[card]
-    tilings = [t for t in dict.fromkeys([None] if case.call else choose(case, gpu)) if t not in done]
+    tilings = [t for t in dict.fromkeys([None] if case.call else choose(case, gpu, is_new=not done)) if t not in done]
     kernels = {t: [built(launch, HINTS, gpu.card) for launch in launches_for(case.nest, t, gpu)] for t in tilings if t}
     kernels = {tiling: own for tiling, own in kernels.items() if not any(each.binary.exception() for each in own)}
     binaries = {tiling: own[0].binary.result() for tiling, own in kernels.items()}

@@ -183,6 +183,8 @@ def fit_and_report(folder, writes, lists_needs):
     samples = samples_in(folder)
     rates, _ = fitted(RATES, samples)
     rates = {resource: {event: float(f"{rate:.3g}") for event, rate in own.items()} for resource, own in rates.items()}
+    if writes:
+        RATES_PATH.write_text(json.dumps(rates, indent=1) + "\n")
     new, old = (np.concatenate([predicted(sample, each) for sample in samples.values()]) for each in (rates, RATES))
     moved = np.abs(np.log(new[fits := np.isfinite(new + old)] / old[fits]))
     count = sum((~sample.is_held_out).sum() for sample in samples.values())
@@ -191,5 +193,3 @@ def fit_and_report(folder, writes, lists_needs):
     print("On the programs that were left out:", *report(samples, rates), sep="\n")
     for rise, resource, event in sorted(_rises_without(rates, samples)) if lists_needs else ():
         print(f"{rise:8.1%} more error without {resource}: {event}")
-    if writes:
-        RATES_PATH.write_text(json.dumps(rates, indent=1) + "\n")

@@ -14,15 +14,8 @@ from benchmarks.workloads.drawn import Draw
 
 GROUPS = ("pointwise", "reduction", "reported", "matmul", "product", "attention", "decode", "token")
 MODELS = ("bert_infer_batch1", "vit_train")
-DRAWN = (
-    (7001, 1),
-    (7002, 1),
-    (7003, 1),
-    (7006, 1),
-    (7007, 1),
-    (7004, 8),
-    (7005, 128),
-)  # seeds, each with what it divides the sizes by
+# Seeds, each with what it divides the sizes by.
+DRAWN = (7001, 1), (7002, 1), (7003, 1), (7006, 1), (7007, 1), (7004, 8), (7005, 128)
 
 
 @dataclass(frozen=True)
@@ -133,6 +126,64 @@ def depthwise(draw):
     return Workload(lambda *args: F.silu(F.conv2d(*args, padding=1, groups=channels)), args, train=True)
 
 
+def pooled_depthwise(draw):
+    """As before a squeeze-and-excite block."""
+    side, channels, taps = draw.choice([7, 14, 28]), draw.size(64, 1024) // 8 * 8, draw.choice([3, 5, 5])
+    x = draw.randn(2**24 // (side * side * channels), channels, side, side).contiguous(
+        memory_format=torch.channels_last
+    )
+
+    def fn(x, weight, scale):
+        y = F.hardswish(F.conv2d(x, weight, padding=taps // 2, groups=channels) * scale)
+        return y, y.mean((2, 3))
+
+    return Workload(fn, (x, draw.randn(channels, 1, taps, taps), draw.randn(channels, 1, 1)))
+
+
+def broadcast_product(draw):
+    """A product that is spelled as a sum, whose operands stay in the cache."""
+    batch, rows, heads, width = (
+        draw.size(2, 4),
+        draw.choice([128, 256]),
+        draw.choice([12, 16, 24]),
+        draw.choice([32, 64]),
+    )
+    shapes = (
+        (batch, rows, rows, heads),
+        (batch, heads, width, rows) if draw.random() < 0.5 else (batch, rows, heads, width),
+    )
+    weights, values = (torch.empty(shape, requires_grad=True) for shape in shapes)
+
+    def fn(weights, values):
+        values = values if values.shape[1] == rows else values.permute(0, 3, 1, 2)
+        return (weights[..., None] * F.silu(values)[:, None]).sum(2)
+
+    return Workload(fn, (weights, values), train=True)
+
+
+def log_probabilities(draw):
+    tokens, classes, width = (
+        draw.size(1024, 16384) // 64 * 64,
+        draw.size(8192, 65536) // 64 * 64,
+        draw.choice([512, 2048]),
+    )
+    keeps_logits = draw.random() < 0.5
+
+    def fn(x, w):
+        logits = x @ w.t()
+        return (logits.float().logsumexp(1), *[logits] * keeps_logits)
+
+    return Workload(fn, tuple(torch.empty(size, width, dtype=torch.bfloat16) for size in (tokens, classes)))
+
+
+def dropped_attention(draw):
+    """With a learned bias, as T5 has."""
+    length = draw.choice([256, 512, 1024])
+    shapes = [(8192 // length, 12, length, 64)] * 3 + [(12, length, length)]
+    args = tuple(torch.empty(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes)
+    return Workload(lambda q, k, v, bias: F.scaled_dot_product_attention(q, k, v, bias, 0.1), args, train=True)
+
+
 def long_rows(draw):
     x = draw.main(draw.size(2**14, 2**20))
     norm = functools.partial(F.layer_norm, normalized_shape=x.shape[1:])
@@ -154,8 +205,8 @@ def programs():
         for seed, shrink in DRAWN * (entry.group == "drawn"):
             yield f"{name}_{seed}", functools.partial(entry.build, Unfilled("cpu", shrink=shrink, seed=seed)), False
     counts = {product: 80, grouped: 8, tf32_product: 10, odd_product: 6, feed_forward: 4, attention: 28}
-    for family, count in (
-        counts | {vector_product: 8, quantised: 12, depthwise: 4, long_rows: 10, sorted_rows: 4}
-    ).items():
+    counts |= {vector_product: 8, quantised: 12, depthwise: 4, long_rows: 10, sorted_rows: 4, pooled_depthwise: 6}
+    counts |= {broadcast_product: 6, log_probabilities: 6, dropped_attention: 3}
+    for family, count in counts.items():
         for name in (f"{family.__name__}_{number}" for number in range(count)):
             yield name, functools.partial(family, Draw(name, Unfilled("cpu"))), True

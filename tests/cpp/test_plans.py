@@ -39,6 +39,30 @@ def test_dynamic_sizes(program):
     check(program, dynamic=True, target="tiny")
 
 
+def test_an_operand_that_is_the_same_over_each_run():
+    def fn(x, scale, rows):
+        gate = scale.sigmoid()
+        centred = (x - (x * gate).mean((1, 2), keepdim=True)) * gate
+        return (x * scale).sum(1), (x / scale).softmax(1), x[rows].sum(1), centred
+
+    def make_args():
+        torch.manual_seed(0)
+        return torch.randn(4, 20, 32), torch.rand(4, 1, 1) + 1, torch.tensor([3, 0, 0, 2])
+
+    assert_matches_eager(fn, make_args)
+
+
+def test_a_second_pass_keeps_the_last_of_several_writes():
+    def fn(x, target, rows):
+        return target.index_put((rows,), x - x.amax(0))
+
+    def make_args():
+        torch.manual_seed(0)
+        return torch.randn(40, 64), torch.zeros(3, 64), torch.arange(40) % 3
+
+    assert_matches_eager(fn, make_args, exact=True)
+
+
 def test_programs_reach_every_strategy():
     seen = " ".join(
         kernel.strategy

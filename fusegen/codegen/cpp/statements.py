@@ -59,6 +59,7 @@ class KernelPrinter:
         blocks = (each for each in statements_in(kernel.body) if isinstance(each, Tile) and each.size)
         self.tile = next(blocks, Tile("col", self.axis, position(0), 1))
         self.at, self.range = Code(self.fresh(self.tile.name)), (Code("0"), Code("1"))
+        self.is_in_run = False  # of the held axis, so that sweeps need not look for theirs
         self.arrays: dict[Expr, str] = {}  # of the carries, by the value that each is to be given
 
     def write(self) -> None:
@@ -101,7 +102,7 @@ class KernelPrinter:
     @contextlib.contextmanager
     def _runs(self, lanes: Lanes, at: Code, extent: Range, parent: Scope) -> Iterator[tuple[Range, Scope]]:
         """Cuts the range at the multiples of the run's length. Within a run, remainders just count up."""
-        if lanes.run is None:
+        if lanes.run is None or self.is_in_run:
             yield extent, parent
             return
         emit, scope, axis = self.emit, parent.child(), lanes.axis
@@ -166,7 +167,15 @@ class KernelPrinter:
             elif not isinstance(statement, Fetch | Barrier):  # a task has one thread, which loads before it stores
                 flush(body[number:])
                 self._bind(statement, scope)
-        flush(())
+                if statement is self.tile and self.kernel.is_column_major:
+                    return self._run_by_run(body[number + 1 :], scope)
+        return flush(())
+
+    def _run_by_run(self, body: Body, scope: Scope) -> None:
+        """No lane needs another. Each run's memory lies together, and so stays in the cache through all its loops."""
+        with self._runs(self.lanes, self.at, self.range, scope) as (self.range, run):
+            self.is_in_run = True
+            self._body(body, run)
 
     def _bind(self, statement: Statement, scope: Scope) -> None:
         match statement:
@@ -185,7 +194,8 @@ class KernelPrinter:
 
     def _is_wide(self, statement: Let | Expr) -> bool:
         (value,) = values_of(statement)
-        return self.axis in value.axes or value.op == "fold" or value in self.arrays
+        varies = value in self.lanes.varying if self.is_in_run else self.axis in value.axes
+        return varies or value.op == "fold" or value in self.arrays
 
     def _joins(self, statement: Let | Expr, group: Sequence[Let | Expr], scope: Scope) -> bool:
         """A fold's result is known only when its sweep has ended."""
@@ -220,13 +230,21 @@ class KernelPrinter:
         with braces(self.lines, head, "});"):
             yield inside
 
+    def _is_due(self, statement: Let | Expr, scope: Scope) -> bool:
+        """A value that is the same all over a run gets no array. Each sweep that needs it works it out for the run."""
+        (value,) = values_of(statement)
+        has_lanes = value in self.lanes.varying or value.op in ("fold", "store")
+        return value in self.arrays or (has_lanes and value not in scope.known)
+
     def _sweep(self, group: Sequence[Let | Expr], later: Sequence[Statement], scope: Scope) -> None:
-        emit, roots = self.emit, [values_of(each)[0] for each in group]
-        due = {root: each for root, each in zip(roots, group) if root not in scope.known or root in self.arrays}
+        emit, due = self.emit, {values_of(each)[0]: each for each in group if self._is_due(each, scope)}
+        if not (roots := [*due]):
+            return
         folds, others = [root for root in due if root.op == "fold"], [due[root] for root in due if root.op != "fold"]
         wanted = [value for each in statements_in(later) for value in values_of(each)]
-        needed = {*wanted, *(source for node in walk(wanted, {*roots, *scope.known}) for source in node.inputs)}
-        kept = (each.value for each in others if isinstance(each, Let) and each.value in needed | self.arrays.keys())
+        needed = {*wanted, *self.arrays}
+        needed.update(source for node in walk(wanted, {*roots, *scope.known}) for source in node.inputs)
+        kept = (each.value for each in others if isinstance(each, Let) and each.value in needed)
         arrays = {value: self.arrays.get(value) or self._array(f"kept_{label_of(value)}", value) for value in kept}
         emit.hoist(roots, scope, self.whole)
         states = {n: self._state(n) for n in (*(n for n in walk(roots, scope.known) if n.op == "scan"), *folds)}

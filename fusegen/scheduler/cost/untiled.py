@@ -93,7 +93,7 @@ def library_usage(bare: Nest, hints: Hints, gpu: Gpu) -> Usage:
     events = {
         "bytes": traffic(bare, hints),
         "library_plain_products" if is_plain else f"library_{name}_products": products,
-        "library_results": results,
+        "library_results": results * max(bare.stores[0].dtype.itemsize / 2, 1) * (1 + (bare.batch.extent != 1)),
         "library_grouped_products": products * (segments != 1 or is_bounded(dot)),
         "library_unaligned_products": products * is_unaligned,
     }

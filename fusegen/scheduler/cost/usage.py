@@ -22,6 +22,7 @@ from fusegen.scheduler.target import GROUP_ROWS, GROUP_WARPS, Gpu
 LINE_BYTES = 128
 WARP_ROWS, ROW_LANES = GROUP_ROWS // GROUP_WARPS, 4  # of a matmul's result: a warp's rows, and the lanes that share one
 CONVERTED_BYTES = 512  # of shared memory, times the square of the warps: the most that a matmul's result passes through
+LOADS_IN_FLIGHT = 16  # of one access in one thread. ptxas makes further ones wait for these
 MOST_TEMPORARIES = 50  # instructions for an element, beyond which more take no more registers
 
 
@@ -155,6 +156,7 @@ class _Tally:
         count = elements / (vector := minimum(self._vector(access), side.vector))
         events["vector_accesses"] += count * (vector > 1)
         events["scalar_accesses"] += count * (vector == 1)
+        events["queued_loads"] += maximum(count - LOADS_IN_FLIGHT, 0) * (access.op == "load") * ~is_staged
         if not access.is_gathered:
             by_warp = [minimum(sides[dim].lanes * sides[dim].vector, self.filled[dim]) for dim in access.dims]
             lines = minimum(_touched(access, *_footprint(access, by_warp), LINE_BYTES), self.gpu.warp_size)
@@ -243,6 +245,8 @@ class _Tally:
             events["code"] += elements * count * copies / times
         for combine in stretch.combines:
             self._count_combine(combine)
+        if stretch.combines and self.matmuls and not stretch.matmuls:  # the tensor cores stand idle meanwhile
+            events["folded_sums"] += max((self.per_thread(each.dims) for each in stretch.combines), key=np.sum)
         for matmul in stretch.matmuls:
             self._count_matmul(matmul)
         events["code"] += (4 * events["vector_accesses"] + 8 * events["scalar_accesses"]) * copies / times

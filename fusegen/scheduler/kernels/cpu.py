@@ -19,6 +19,8 @@ MAX_STAGED = 4  # transposed tiles, which live on the stack
 
 
 class CpuBuilder(RowBuilder):
+    turns_back = False  # eager goes forwards, so that the last of several writes to one place stays
+
     def __init__(self, part: Part, launch: Launch) -> None:
         self.is_across, self.keeps = part.nest.layout is Layout.ACROSS, not part.tiling.is_looped
         nest, (rows, cols, *_) = in_primitives(part.nest, is_widened=True), part.tiling
@@ -30,8 +32,8 @@ class CpuBuilder(RowBuilder):
         nest, number, block = self.nest, self.find_tile(), position(self.part.tiling.row_block)
         if nest.row_span is not None:
             self.sum_over_rows(number)
-        elif self.is_across or nest.rows.extent == 1:
-            self.hold_rows(self.named("first_row", number * block))
+        elif self.is_across or nest.rows.extent == 1 or (block.is_const(1) and nest.layout is not Layout.TRANSPOSED):
+            self.hold_rows(number * block)
             self.each_pass()
         else:
             first = self.named("first_row", number * block)
@@ -39,7 +41,7 @@ class CpuBuilder(RowBuilder):
                 self.each_pass()
             stop = self.named("stop_row", apply("minimum", first + block, position(nest.rows.extent)))
             self.body.append(For("row", nest.rows, first, stop, position(1), tuple(body)))
-        return Kernel((nest.rows if self.is_across else nest.cols,), tuple(self.body), rank=1)
+        return Kernel((nest.rows if self.is_across else nest.cols,), tuple(self.body), 1, self.is_across)
 
     def guard_in(self, cols: Columns | None) -> None:
         return None

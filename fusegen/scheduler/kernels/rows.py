@@ -34,6 +34,8 @@ def threads_span_rows(tiling: Tiling) -> bool:
 
 
 class RowBuilder(TileBuilder):
+    turns_back = True  # a later pass starts where the one before it ended, whose data are likeliest to be in the cache
+
     def __init__(self, part: Part, launch: Launch) -> None:
         super().__init__(part, launch)
         self.passes = passes_before(self.nest.nodes, self.nest.cols)
@@ -177,8 +179,7 @@ class RowBuilder(TileBuilder):
         states = {
             whole: self._carried(whole, lanes if self.is_per_lane(whole) else ()) for whole in (*scans, *reductions)
         }
-        # A later pass starts where the one before it ended, whose data are the likeliest to be in the cache.
-        backwards = number % 2 == 1 and not scans
+        backwards = self.turns_back and number % 2 == 1 and not scans
         first = (turns - 1 - position(turn) if backwards else position(turn)) * position(self.tiling.col_block)
         first = first if nest.col_span is None else self.col_program * position(nest.col_span) + first
         with self.nested() as body:
@@ -191,7 +192,8 @@ class RowBuilder(TileBuilder):
                     nexts[whole] = self.update(whole, old, cols, turn, backwards)
             self._store(stores, cols)
         carries = [c._replace(next=new) for whole in states for c, new in zip(states[whole], nexts[whole], strict=True)]
-        self.body.append(self.tuned(For("turn", turn, position(0), turns, position(1), tuple(body), tuple(carries))))
+        name = "col" if self.tiling.col_block == 1 and nest.col_span is None else "turn"
+        self.body.append(self.tuned(For(name, turn, position(0), turns, position(1), tuple(body), tuple(carries))))
         edges = self.edges() if self.part.peel else None
         for reduction in reductions:
             state: State = [carry.result for carry in states[reduction]]
@@ -305,7 +307,7 @@ class RowBuilder(TileBuilder):
         pairs = zip(self.at(scan.args[:count], cols), identity(scan.data, scan.args), strict=False)
         elements = [spread(fill(element, neutral, cols.axes), self.rows) for element, neutral in pairs]
         whole = node("scan", scan.dtype, (*elements, *scan.args[count:]), tuple(map(index_of, cols.axes)), scan.data)
-        return [self.let(pick(whole, number)) for number in range(count)]
+        return [self.let(pick(whole, number), "scanned") for number in range(count)]
 
     def _scan_on(self, scan: Expr, earlier: State, cols: Columns) -> State:
         """Goes on from the earlier blocks' state, and gives that after this block."""

@@ -90,8 +90,10 @@ def _held(nest: Nest, shape: RowShape, length: int, hints: Hints, gpu: Gpu) -> I
 
 
 def _looped(nest: Nest, shape: RowShape, gpu: Gpu) -> Iterator[Tiling]:
-    # A pipeline pays where a loop only waits for its loads, or for its carry.
+    # A pipeline pays where a loop only waits for its carry, or for loads that copy whole vectors.
     is_streaming = not shape.along and (nest.has("scan") or not any(nest.cols in store.axes for store in nest.stores))
+    offsets = (load.indices[0] for load in nest.loads if load.axes >= {nest.rows, nest.cols})
+    is_streaming &= all(offset.is_contiguous_along(nest.rows) for offset in offsets)
     # Several long rows in one program gain nothing, unless they share a load.
     shares_loads = any(load.axes == {nest.cols} for load in nest.loads) and not shape.column_sums
     most_rows = (4 if shares_loads else 1) if shape.along or shape.column_sums else math.inf
