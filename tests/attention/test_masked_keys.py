@@ -209,4 +209,5 @@ def test_lists_are_searched_a_block_at_a_time(device):
     """Nothing but attention itself does work for each score."""
     blocks = create_block_mask(lambda b, h, i, j: j <= i, None, None, 256, 256, device, BLOCK_SIZE=64)
     report = fusegen.explain(flex_attention, options={"target": "sm_90"})(*heads(device, 256, 256), block_mask=blocks)
-    assert not any("256" in kernel.source for kernel in report.kernels if kernel.strategy != "attention")
+    others = [k.source for k in report.kernels if k.strategy != "attention" and "partial_ptr" not in k.source]
+    assert others and not any("256" in source for source in others)  # a merge of split keys works on each result

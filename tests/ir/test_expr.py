@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 
+from fusegen.codegen.expressions import INFIX
 from fusegen.codegen.triton import spelling
 from fusegen.ir.buffers import coords_of, dense_buffer
 from fusegen.ir.dtypes import convert
@@ -41,4 +42,4 @@ def test_a_substitution_cannot_take_points_from_a_reduction():
 
 
 def test_every_scalar_op_has_a_triton_spelling():
-    assert set(OPS) == {*spelling.INFIX, *spelling.FUNCTIONS, "neg", "not", "rarely"}
+    assert set(OPS) == {*INFIX, *spelling.FUNCTIONS, "neg", "not", "rarely"}

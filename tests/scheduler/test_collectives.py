@@ -43,7 +43,7 @@ def late_start_and_early_wait(x, w):
 
 
 def test_what_feeds_a_collective_goes_first_and_its_wait_last(group):
-    args = torch.ones(2**20), torch.ones(256, 256)
+    args = torch.ones(2**20), torch.ones(128, 128)  # whose products take less than the link
     traced = schedule_of(late_start_and_early_wait, *args, overlap_collectives=False)
     assert names(traced)[:4] == ["mm", "kernel", "all_reduce", "wait_tensor"]
     schedule = schedule_of(late_start_and_early_wait, *args)

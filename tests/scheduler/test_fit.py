@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.fit import fitting
 from benchmarks.fit.__main__ import main
-from benchmarks.fit.records import CARDS, DATA, add_timings, case_lines, decoded, encoded, save_case_lines, timings_of
+from benchmarks.fit.records import DATA, add_timings, case_lines, decoded, encoded, save_case_lines, timings_of
 from fusegen.scheduler.cost.model import RATES
 
 
@@ -27,7 +27,7 @@ def test_timings_are_read_back_as_they_were(tmp_path):
     assert timings_of(tmp_path, "H200") == known
 
 
-@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("card", [path.stem for path in DATA.glob("*.csv")])
 def test_the_rates_in_use_predict_the_programs_that_were_left_out(samples, card):
     off, behind = fitting.errors(samples[card], RATES, samples[card].is_held_out)
     assert len(off) > 100 and np.median(off) < 0.15 and np.median(behind) < 0.03 and behind.mean() < 0.08

@@ -64,15 +64,18 @@ def _slowest(order: Numbers, *cycles: Numbers) -> Numbers:
     return most * sum((n / most) ** order for n in cycles) ** (1 / order)
 
 
-def _resident(usage: Usage, gpu: Gpu, rates: Rates) -> Numbers:
-    """The programs on a processor, for the estimate of their registers and for a pessimistic one."""
+def _resident(usage: Usage, gpu: Gpu, rates: Rates) -> tuple[Numbers, Numbers]:
+    """The programs on a processor, and the share of their registers that spills.
+
+    Each has two rows: for the estimate of the registers, and for a pessimistic one.
+    """
     registers, threads = registers_of(usage, rates) * np.array([[1], [REGISTER_DOUBT]]), usage.warps * gpu.warp_size
     limit = minimum(gpu.max_thread_registers, gpu.registers // threads)
     allocated = threads * np.clip(np.ceil(registers / REGISTER_UNIT) * REGISTER_UNIT, REGISTER_UNIT, limit)
     by_shared_memory = (gpu.shared_bytes + RESERVED_SHARED_BYTES) // (usage.shared_bytes + RESERVED_SHARED_BYTES)
     by_threads = minimum(minimum(gpu.max_programs, gpu.max_threads // threads), gpu.registers // allocated)
     has_registers = maximum(usage.events[0].get("live_words", 0), registers[0] / MOST_SPILLED) < limit
-    return minimum(by_threads, by_shared_memory) * (usage.fits & has_registers)
+    return minimum(by_threads, by_shared_memory) * (usage.fits & has_registers), maximum(registers / limit - 1, 0)
 
 
 def _alone(usage: Usage, gpu: Gpu, rates: Rates) -> tuple[Numbers, Numbers]:
@@ -99,7 +102,7 @@ def microseconds(usage: Usage, gpu: Gpu, rates: Rates = RATES) -> Numbers:
     def total(resource: str) -> Numbers:
         return sum(_cost(events, rates[resource]) for events in usage.events)
 
-    shape, room, each = rates["shape"], _resident(usage, gpu, rates), usage.programs / gpu.processors
+    shape, (room, spilled), each = rates["shape"], _resident(usage, gpu, rates), usage.programs / gpu.processors
     resident, cycles_per_byte = maximum(room, 1), gpu.cycles_per_microsecond / gpu.bytes_per_microsecond
     reread = sum(events.get("reread_bytes", 0) for events in usage.events)
     in_use = minimum(resident, each) * gpu.processors * reread
@@ -118,6 +121,6 @@ def microseconds(usage: Usage, gpu: Gpu, rates: Rates = RATES) -> Numbers:
     waves, rest = np.divmod(each, resident)
     full, last = wave(resident), wave(maximum(rest, 1e-9)) * (rest > 0)
     uneven = maximum(each / resident * full, last) + shape["tail"] * lifetime
-    cycles = np.where(usage.is_uneven, uneven, waves * full + last).mean(0)
+    cycles = (np.where(usage.is_uneven, uneven, waves * full + last) * (1 + shape["spilling"] * spilled)).mean(0)
     cycles = cycles + total("launches") * gpu.launch_cycles + total("serial_bytes") * cycles_per_byte
     return np.where(room[0] >= 1, cycles / gpu.cycles_per_microsecond, np.inf)

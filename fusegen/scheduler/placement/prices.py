@@ -17,7 +17,7 @@ from fusegen.scheduler.tiling.product_nests import fastest, product_nests
 from fusegen.scheduler.tiling.ranking import time_of
 from fusegen.scheduler.tiling.split_reductions import span_of
 
-# The library stays unless a kernel is predicted to win by this factor and this time.
+# The library stays unless a kernel is predicted to win by this factor, and outside of CUDA graphs by this time too.
 MODEL_ERROR, LEAST_GAIN = 1.05, 1.0
 LARGE_BYTES = 2**29  # if a change spares a result this large, a doubtful case goes its way
 SIZE_RANGE = 16  # how many times larger or smaller than the example's a dynamic size may well be
@@ -60,14 +60,14 @@ class Prices:
 
     def weighed(self, offer: Offer, hints: Hints, is_exact: bool = False) -> Verdict:
         before, after = (sum(self._microseconds(each, hints, is_exact) for each in some) for some in offer)
-        if not any(isinstance(each, Call) for each in offer.old):
-            gpu = self.target_of(offer.old[0].writes[0].device)  # too short a kernel hides no launch behind it
-            hidden = gpu.overlapped_cycles / gpu.cycles_per_microsecond if isinstance(gpu, Gpu) else 0
+        gpu = self.target_of(offer.old[0].writes[0].device)
+        hidden = gpu.overlapped_cycles / gpu.cycles_per_microsecond if isinstance(gpu, Gpu) else 0
+        if not any(isinstance(each, Call) for each in offer.old):  # too short a kernel hides no launch behind it
             return Verdict(offer, before, after, before - after + hidden * (len(offer.old) - len(offer.new)))
         results = {buffer for call in offer.old if isinstance(call, Call) for buffer in call.writes}
         freed = sum(buffer_bytes(buffer, hints) for buffer in results.difference(*(loop.writes for loop in offer.new)))
         doubt = MODEL_ERROR ** (-1 if freed > LARGE_BYTES else 1)
-        return Verdict(offer, before, after, before - after * doubt - LEAST_GAIN)
+        return Verdict(offer, before, after, before - after * doubt - LEAST_GAIN * (not hidden))
 
     def judged(self, offer: Offer, is_forced: bool) -> Verdict | None:
         """None if no kernel has the form of one of its products. Nothing is tiled unless a gain is possible."""

@@ -51,6 +51,8 @@ def tile(nest: Nest, hints: Hints, gpu: Gpu, other_elements: int = 0, warps: Siz
         settings["span"] = 0
     candidates = ranked(nest, hints, gpu, copies, length, **settings)
     sharing = ranked(nest, hints, gpu, copies, length, **settings, warps=warps) if warps else []
+    if warps and not sharing and rows * cols <= warps * gpu.warp_size * gpu.vector_bytes:  # some warps then idle
+        sharing = [Candidate(candidates[0].microseconds, candidates[0].tiling._replace(warps=warps))]
     if sharing and sharing[0].microseconds - candidates[0].microseconds < copies * least_microseconds(0, gpu):
         candidates = sharing
     tiling = candidates[0].tiling

@@ -97,8 +97,9 @@ def _looped(nest: Nest, shape: RowShape, gpu: Gpu) -> Iterator[Tiling]:
     # Several long rows in one program gain nothing, unless they share a load.
     shares_loads = any(load.axes == {nest.cols} for load in nest.loads) and not shape.column_sums
     most_rows = (4 if shares_loads else 1) if shape.along or shape.column_sums else math.inf
+    most = 16 if any(node.data == "moments" for node in nest.nodes if node.op == "reduce") else 32  # two sums a lane
     for col_block in powers(gpu.warp_size if shape.along else 2, max(next_power_of_2(shape.cols) // 2, 2)):
-        for tile in _tiles(shape, col_block, 4, 32, gpu):
+        for tile in _tiles(shape, col_block, 4, most, gpu):
             if tile.row_block <= most_rows and (shape.along or tile.warps <= gpu.schedulers):
                 per_thread = tile.row_block * col_block // (tile.warps * gpu.warp_size)
                 for unroll in powers(8 // max(per_thread, 4), min(MOST_UNROLLED // max(per_thread, 1), 4)):
