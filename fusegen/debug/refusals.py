@@ -142,6 +142,9 @@ class _Boundaries:
             "the first prepares values that are cheaper to store than to work out again": buffer.name
             not in self.makers,
             "the second overwrites memory, or the first does, so the result must be complete": buffer.previous,
+            "both multiply matrices, and no kernel feeds one product into the next": all(
+                map(_multiplies, (early, late))
+            ),
             "the second does not take the product's result tile by tile": _multiplies(early),
             "the result is returned, or saved for the backward pass, so it is stored anyway": (
                 _multiplies(late) and self.program.is_visible(buffer)

@@ -18,6 +18,7 @@ from fusegen.ir.program import Origin
 from fusegen.ir.sizes import Hints, Size, canon, exact_quotient, is_nonnegative
 from fusegen.lowering.registry import aten
 from fusegen.lowering.values import Spec
+from fusegen.torch_internals.naming import saved_positions
 from fusegen.torch_internals.operators import FloorDiv, OpOverload
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -145,14 +146,17 @@ def origin_of(node: fx.Node) -> Origin:
 
 
 def variables_of(origins: dict[fx.Node, Origin]) -> dict[fx.Node, str]:
-    """For each line that assigns to a plain variable, the last tensor that it computes, with the variable's name."""
-    variables = {}
+    """For each line that assigns to a plain variable, the last tensor that it computes, with the variable's name.
+
+    What only the backward pass needs, such as a norm's statistics, is not what the line assigns.
+    """
+    variables, output = {}, next(node for node in reversed(origins) if node.op == "output")
+    saved = set(saved_positions(output))
+    returned = {node for position, node in enumerate(results_of(output)) if position not in saved}
     for (_, _, code), run in itertools.groupby(origins, lambda node: origins[node][2:]):
-        computed = [
-            node
-            for node in run
-            if isinstance(example_of(node), torch.Tensor) and not getattr(node.target, "is_view", False)
-        ]
+        used = (node for node in run if [*node.users] != [output] or node in returned)
+        tensors = (node for node in used if isinstance(example_of(node), torch.Tensor))
+        computed = [node for node in tensors if not getattr(node.target, "is_view", False)]
         assigned = re.match(r"([A-Za-z]\w*) *[-+*/]?= ", code, re.ASCII)
         if assigned and computed and computed[-1].meta.get("partitioner_tag") != "is_backward":
             variables[computed[-1]] = assigned[1]

@@ -60,7 +60,7 @@ def test_equal_work_is_done_once_and_idle_copies_go():
     assert (calls, len(planned.launches)) == (["aten.mm.default"] * 2, 1)
 
 
-def test_kernels_use_the_users_names(device):
+def test_kernels_use_the_users_names(device, library_products):
     def fn(logits, weight):
         probabilities = logits.softmax(-1)
         return probabilities @ weight

@@ -103,6 +103,15 @@ def test_a_saved_tensor_keeps_its_name_in_the_backward_graph(device, library_pro
     assert "hidden_ptr" in forward.source and "hidden_ptr" in backward.source
 
 
+def test_a_norms_statistics_do_not_take_the_name_of_its_result(device, library_products):
+    def fn(x, weight):
+        normed = F.layer_norm(x, x.shape[-1:])
+        return normed @ weight
+
+    forward, *_ = fusegen.explain(fn)(*(each.requires_grad_() for each in arguments(device))).kernels
+    assert "normed float32[8, 16]" in forward.source
+
+
 def around_a_fallback(x):
     before = F.layer_norm(x, x.shape[-1:])
     return before * torch.histc(before, x.shape[-1])

@@ -11,7 +11,8 @@ from fusegen.scheduler.tiling import cpu_reductions
 from fusegen.scheduler.tiling.nests import estimate_loop
 from fusegen.scheduler.tiling.rows import REPEATED, RowShape, held_limit
 
-DOUBT = 1.05  # a merge that is predicted to lose less is taken, since it surely saves memory and a launch
+# A merge may be predicted so many times slower. The model rates a row's second read about a fifth above its timings.
+DOUBT, REREAD_DOUBT = 1.05, 1.25
 SHORT_ROW = 2048  # elements; a shorter one repays its launch even if each needs a division
 
 
@@ -43,7 +44,7 @@ def _row_shape(group: Group, hints: Hints) -> RowShape:
 
 def _check_time(group: Group, parts: Sequence[Group], hints: Hints, gpu: Gpu) -> None:
     merged, *apart = (estimate_loop(normalize(each.as_loop(), hints), hints, gpu) for each in (group, *parts))
-    if merged > DOUBT * sum(apart):
+    if merged > (DOUBT if group.sums_rows else REREAD_DOUBT) * sum(apart):
         raise Refused(f"one kernel would take {merged:.1f} us, and two take {sum(apart):.1f}")
 
 
