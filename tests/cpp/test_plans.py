@@ -11,7 +11,7 @@ import torch
 import fusegen
 import tests.conformance.cases  # noqa: F401
 from fusegen.runtime.cpp import toolchain
-from tests.compare import assert_matches_eager
+from tests.compare import assert_bounds_error, assert_matches_eager
 from tests.conformance import error_case
 from tests.conformance.registry import CASES, ERROR_CASES
 from tests.cpp import programs
@@ -50,6 +50,24 @@ def test_an_operand_that_is_the_same_over_each_run():
         return torch.randn(4, 20, 32), torch.rand(4, 1, 1) + 1, torch.tensor([3, 0, 0, 2])
 
     assert_matches_eager(fn, make_args)
+
+
+def test_a_result_in_place_waits_for_the_last_pass():
+    def fn(x, w, residual):
+        hidden = residual + x @ w
+        total = residual.sum(-1, keepdim=True)
+        return hidden, hidden * hidden.abs().amax(-1, keepdim=True), residual.add_(1) * total
+
+    def make_args():
+        torch.manual_seed(0)
+        return tuple(torch.randint(-4, 5, (rows, 32)).float() for rows in (4, 32, 4))
+
+    assert_matches_eager(fn, make_args, exact=True)
+
+
+def test_a_scatter_that_becomes_a_select_still_checks_its_index():
+    compiled = torch.compile(lambda x, ids: torch.zeros_like(x).scatter(1, ids, 1.0).sum(1), backend="fusegen")
+    assert_bounds_error(compiled, (torch.ones(2, 9), torch.tensor([[1], [9]])))
 
 
 def test_a_second_pass_keeps_the_last_of_several_writes():

@@ -106,3 +106,33 @@ def test_assigning_a_number_under_a_mask_is_a_select(device):
 def test_a_single_row_is_still_checked(read):
     with pytest.raises(IndexError):
         torch.compile(read, backend="fusegen")(torch.zeros(1, 4), torch.tensor([0, 1]))
+
+
+def test_the_gradient_of_a_tokens_log_probability_is_no_scatter(device):
+    def fn(logits, ids):
+        return logits.float().log_softmax(-1).gather(-1, ids)
+
+    logits, ids = torch.randn(16, 200, device=device, requires_grad=True), torch.randint(200, (16, 1), device=device)
+    backward = [kernel for kernel in assert_generated(fn, logits, ids).kernels if kernel.graph == "backward"]
+    assert len(backward) == 1 and backward[0].moved_bytes < 2.1 * logits.nbytes
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8, torch.bool])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_one_write_to_each_row_of_a_constant_and_its_near_misses(dtype, dynamic, device):
+    def fn(x, ids):
+        one, changed = ids[:, :1], torch.zeros_like(x)
+        changed[1] = 1
+        return (
+            torch.zeros_like(x).scatter(1, one, x),
+            torch.full_like(x, 1).scatter_add(1, one, x * x),
+            torch.zeros_like(x).scatter(-1, one, 1).sum(1),
+            torch.zeros_like(x).t().scatter(0, one.t(), x.t()),
+            torch.zeros_like(x).scatter_add(1, ids, x),  # several to a row
+            torch.zeros_like(x).scatter(1, one[:3], x),  # not to every row
+            changed.scatter_add(1, one, x),
+            torch.zeros_like(x).scatter_(1, one, x).scatter_add_(1, ids[:, 1:2], x),
+        )
+
+    x, ids = torch.randint(-20, 20, (6, 9), device=device).to(dtype), torch.randint(9, (6, 4), device=device)
+    assert_generated(fn, x, ids, exact=True, dynamic=dynamic)

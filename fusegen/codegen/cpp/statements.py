@@ -4,6 +4,7 @@ What a statement places for a later sweep, and what a loop carries along that ax
 """
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
@@ -161,7 +162,7 @@ class KernelPrinter:
 
         for number, statement in enumerate(body):
             if isinstance(statement, Let | Expr) and values_of(statement)[0].op != "narrow":
-                if group and not self._joins(statement, group, scope):
+                if group and not self._joins(body[number:], group, scope):
                     flush(body[number:])
                 group.append(statement)
             elif not isinstance(statement, Fetch | Barrier):  # a task has one thread, which loads before it stores
@@ -197,11 +198,16 @@ class KernelPrinter:
         varies = value in self.lanes.varying if self.is_in_run else self.axis in value.axes
         return varies or value.op == "fold" or value in self.arrays
 
-    def _joins(self, statement: Let | Expr, group: Sequence[Let | Expr], scope: Scope) -> bool:
-        """A fold's result is known only when its sweep has ended."""
+    def _joins(self, rest: Sequence[Any], group: Sequence[Let | Expr], scope: Scope) -> bool:
+        """A fold's result is known only when its sweep has ended. Stores that follow each other stay in one sweep,
+        since one may overwrite what the next reads."""
+        is_wide = self._is_wide(group[0])
+        if self._is_wide(rest[0]) != is_wide:
+            return False
+        stores = itertools.takewhile(lambda each: isinstance(each, Expr) and self._is_wide(each) == is_wide, rest)
+        sources = [source for each in [*stores] or rest[:1] for source in values_of(each)[0].inputs]
         folds = {each.value for each in group if isinstance(each, Let) and each.value.op == "fold"}
-        is_alike = self._is_wide(statement) == self._is_wide(group[0])
-        return is_alike and not (folds and folds.intersection(walk(values_of(statement)[0].inputs, scope.known)))
+        return not (folds and folds.intersection(walk(sources, scope.known)))
 
     def _array(self, wish: str, like: Expr) -> str:
         name = self.fresh(wish)

@@ -100,6 +100,7 @@ def lookups(d):
         f"F.embedding({at}, {table})",
         f"{table}[{at}].sin()",
         f"{table}.index_add(0, {at}, {d.tensor(count, width)})",
+        f"{d.tensor(count, width)}.log_softmax(1).gather(1, {d.indices(width, count, d.pick(1, 1, 2))})",
     )
     return [d.let(form) for form in d.rng.sample(forms, 2)]
 

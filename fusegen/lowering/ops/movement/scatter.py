@@ -10,7 +10,7 @@ from fusegen.ir import dtypes
 from fusegen.ir.buffers import Buffer, coords_of
 from fusegen.ir.expr import Expr, apply, in_range, value_of, where
 from fusegen.ir.index import Index, dot, unflatten
-from fusegen.ir.sizes import Size, canon
+from fusegen.ir.sizes import Size, canon, is_nonnegative
 from fusegen.lowering.builder import Builder
 from fusegen.lowering.ops.elementwise.arithmetic import floor_divide
 from fusegen.lowering.ops.movement.indexing import advanced_index, position
@@ -99,11 +99,29 @@ def along(x: Value, dim: int, index: Value, source: Any) -> tuple[list[Index], V
     return replaced(coords, x.dim(dim), target) if x.rank else [], Value(index.shape, element)
 
 
+def _one_hot(builder: Builder, x: Value, dim: int, index: Value, source: Any, adds: bool) -> Value | None:
+    """One write to each row of a constant, as in the gradient of a gather, is a select. The rest is never stored."""
+    fill = builder.computed.get(x.expr.buffer, x.expr) if x.expr.op == "read" else x.expr
+    if fill.op != "const" or not x.rank or tuple(index.shape) != tuple(replaced(x.shape, x.dim(dim), 1)):
+        return None
+    if x.dtype is torch.bool or x.dtype in dtypes.FP8 or not is_nonnegative(x.shape[dim] - 2):
+        return None
+    (places, written), dim = along(x, dim, index, source), x.dim(dim)
+    element = written.to(x.dtype).expr
+    element = (fill.widen() + element.widen()).to(x.dtype) if adds else element
+    for place in places[dim].values:  # a sum along the row drops the comparison, and must not drop the check with it
+        element = where(place >= 0, element, fill)
+    return Value(x.shape, where(value_of(coords_of(x.shape)[dim]).eq(value_of(places[dim])), element, fill))
+
+
 @lowers(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
 def scatter(builder: Builder, x: Value, dim: int, index: Value, source: Any, reduce: str | None = None) -> Any:
     if reduce not in (None, "add"):
         raise Unsupported
-    return x if index.numel == 0 else scattered(builder, x, *along(x, dim, index, source), reduce and "sum")
+    if index.numel == 0:
+        return x
+    selected = _one_hot(builder, x, dim, index, source, adds=bool(reduce))
+    return selected or scattered(builder, x, *along(x, dim, index, source), reduce and "sum")
 
 
 @lowers(aten.scatter_add.default)
