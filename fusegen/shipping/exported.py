@@ -16,7 +16,7 @@ from fusegen.shipping import structures
 from fusegen.shipping.inputs import dense_strides, order_of, pattern_of
 from fusegen.shipping.plain import from_json, to_json
 from fusegen.shipping.state import memory_of
-from fusegen.torch_internals.aot_export import METADATA_CHECK, Tracing, assume_guards, bounds_of
+from fusegen.torch_internals.aot_export import METADATA_CHECK, Tracing, assume_guards, bounds_of, is_unnamed
 from fusegen.torch_internals.operators import FakeTensor
 from fusegen.torch_internals.trees import parts_of, tree_leaves, tree_unflatten
 
@@ -33,7 +33,9 @@ class Exported(NamedTuple):
     tests: Sequence[tuple[torch.SymBool, bool]] = ()  # of sizes in Python, with their outcomes
     unsaved: Sequence[str] = ()  # the Python state that a call changes, and the program does not
     unread: Sequence[str] = ()  # the tensor attributes that a call replaces without reading them
-    excluded: Sequence[Any] = ()  # symbols that must not be 1
+    widened: Sequence[Any] = ()  # symbols that the user lets be 1, though export's range for them starts later
+    excluded: Sequence[Sequence[Any]] = ()  # groups of symbols that must not all be 1
+    pinned: Sequence[Any] = ()  # symbols that are to be compiled as a static 1
     identities: tuple[Sequence[int], list[list[int]]] | None = None  # inputs, and the `pattern_of` each call it serves
     ordered_keywords: Sequence[str] | None = None  # set if dicts, and these keyword arguments, must keep their order
 
@@ -41,8 +43,22 @@ class Exported(NamedTuple):
         """What must hold of the program's symbols."""
         found = [test.node.expr if outcome else sympy.Not(test.node.expr) for test, outcome in self.tests]
         found += [sympy.Ne(size.node.expr, 1) for size in _squeezed_sizes(self.program)]
-        found += [sympy.Ne(symbol, 1) for symbol in self.excluded]
+        found += [sympy.Ne(sum(group), len(group)) for group in self.excluded]
+        lows = {symbol: bounds_of(self.program.range_constraints[symbol])[0] for symbol in self.widened}
+        found += [symbol >= low for symbol, low in lows.items() if low > 2]  # a guard has raised it
         return [test for test in dict.fromkeys(found) if getattr(test, "free_symbols", None)]
+
+
+def dynamic_sizes(program: ExportedProgram) -> dict[tuple[int, int], torch.SymInt]:
+    """By input and dimension, those that are a formula of one symbol with a range."""
+    return {
+        (leaf, dim): size
+        for leaf, node in enumerate(user_inputs(program))
+        if isinstance(value := node.meta.get("val"), Tensor)
+        for dim, size in enumerate(value.shape)
+        if isinstance(size, torch.SymInt) and len(symbols := size.node.expr.free_symbols) == 1
+        if symbols <= program.range_constraints.keys()
+    }
 
 
 def _squeezed_sizes(program: ExportedProgram) -> Iterator[torch.SymInt]:
@@ -90,7 +106,11 @@ def as_exported(program: ExportedProgram) -> Exported:
                     f"{group[0].name}. Export it with a copy"
                 )
             firsts |= {inputs.index(node): group[0] for node in group}
-    return Exported(program, identities=([*firsts], [pattern_of([*firsts.values()])]) if firsts else None)
+    # The program's own `module()` takes a size of 1 where its range starts at 2.
+    sizes = [size for size in dynamic_sizes(program).values() if size.node.expr.is_Symbol and is_unnamed(size)]
+    widened = [size.node.expr for size in sizes if bounds_of(program.range_constraints[size.node.expr])[0] == 2]
+    identities = ([*firsts], [pattern_of([*firsts.values()])]) if firsts else None
+    return Exported(program, widened=widened, identities=identities)
 
 
 class Flat(NamedTuple):
@@ -98,6 +118,7 @@ class Flat(NamedTuple):
     examples: list[Any]  # fake
     weights: dict[str, Tensor]
     signature: dict[str, Any]
+    symbols: dict[sympy.Symbol, str]  # the signature's name for each of the program's
 
 
 def _check_plain(tensor: Any, name: str) -> None:
@@ -123,14 +144,17 @@ def _weights(exported: Exported) -> dict[str, tuple[str, Tensor]]:
 class _Sizes:
     """Gives each of the program's symbols a new one, so that compiling leaves the program as it was."""
 
-    def __init__(self, program: ExportedProgram, tracing: Tracing) -> None:
-        self.constraints, self.tracing = program.range_constraints, tracing
+    def __init__(self, exported: Exported, tracing: Tracing) -> None:
+        self.constraints, self.widened, self.tracing = exported.program.range_constraints, exported.widened, tracing
+        self.ones = dict.fromkeys(exported.pinned, sympy.S.One)
         self.names: dict[sympy.Symbol, str] = {}
         self.ranges: dict[str, tuple[int, int | None]] = {}
 
     def describe(self, size: Any) -> Any:
-        if not isinstance(size, torch.SymInt) or not (formula := size.node.expr).free_symbols:
+        if not isinstance(size, torch.SymInt):
             return int(size)
+        if not (formula := size.node.expr.xreplace(self.ones)).free_symbols:
+            return int(formula)
         offset, term = formula.as_coeff_Add()
         factor, symbol = term.as_coeff_Mul()
         if not (symbol.is_Symbol and factor.is_Integer and factor > 0):
@@ -138,10 +162,11 @@ class _Sizes:
         if symbol not in self.names:
             name = self.names[symbol] = f"n{len(self.names)}"
             values = self.constraints.get(symbol) or size.node.shape_env.var_to_range[symbol]
-            low, high = self.ranges[name] = bounds_of(values)
+            low, high = bounds_of(values)
+            self.ranges[name] = 1 if symbol in self.widened else low, high
             hint = DEFAULT_HINT if size.node.hint is None else (size.node.hint - offset) // factor
             # At a hint of 1, the size would be taken to broadcast.
-            self.tracing.add_symbol(name, int(min(max(hint, low, 2), high or sympy.oo)), low, high)
+            self.tracing.add_symbol(name, int(min(max(hint, low, 2), high or sympy.oo)), *self.ranges[name])
         return [self.names[symbol], int(factor), int(offset)]
 
     def input(self, example: Any, name: str) -> dict[str, Any]:
@@ -240,10 +265,10 @@ def _demands(exported: Exported, inputs: Sequence[Any]) -> dict[str, Any]:
 
 def flatten(exported: Exported, tracing: Tracing) -> Flat:
     program = exported.program
-    weights, sizes = _weights(exported), _Sizes(program, tracing)
+    weights, sizes = _weights(exported), _Sizes(exported, tracing)
     graph, inputs, outputs = _flat_graph(program, weights)
     specs = [sizes.input(node.meta["val"], node.name) for node in inputs if isinstance(node, fx.Node)]
-    for test in exported.assumptions():
+    for test in (test.xreplace(sizes.ones) for test in exported.assumptions()):
         if test.free_symbols <= sizes.names.keys():  # the others are of sizes that depend on data
             tracing.assume(test, sizes.names)
     fake_weights = [tracing.mode.from_tensor(tensor, static_shapes=True) for _, tensor in weights.values()]
@@ -272,4 +297,4 @@ def flatten(exported: Exported, tracing: Tracing) -> Flat:
         "outputs": structures.describe(call.out_spec, _leaves(outputs)),
         **_demands(exported, inputs),
     }
-    return Flat(graph, [*fake_weights, *fakes], dict(weights.values()), signature)
+    return Flat(graph, [*fake_weights, *fakes], dict(weights.values()), signature, sizes.names)

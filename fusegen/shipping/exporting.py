@@ -15,11 +15,11 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from fusegen.shipping.exported import Exported, user_inputs
+from fusegen.shipping.exported import Exported, dynamic_sizes, user_inputs
 from fusegen.shipping.inputs import dense_strides, order_of
 from fusegen.shipping.numbering import Identical, Sizes, fingerprint, written_inputs
 from fusegen.shipping.state import SYMBOLIC, Snapshot, is_tensor, memory_of, random_states
-from fusegen.torch_internals.aot_export import noting_size_tests
+from fusegen.torch_internals.aot_export import declared_minimums, noting_size_tests
 from fusegen.torch_internals.trees import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 aten = torch.ops.aten
@@ -37,10 +37,13 @@ class Example(NamedTuple):
     def unshared(self) -> "Example":
         """Export gives one placeholder the uses of all the inputs and weights that are the same tensor."""
         shapes = self.dynamic_shapes
-        if isinstance(shapes, torch.export.ShapesCollection):  # it knows tensors by their identity
+        if isinstance(shapes, torch.export.ShapesCollection | torch.export.AdditionalInputs):  # while ids still hold
             shapes = shapes.dynamic_shapes(self.model, self.args, self.kwargs)
         args, kwargs = tree_map_only(Tensor, _copy, (self.args, self.kwargs))
         return Example(self.model, args, kwargs, shapes)
+
+    def minimums(self) -> dict[tuple[int, int], int | None]:
+        return declared_minimums(self.model, self.args, self.kwargs, self.dynamic_shapes)
 
 
 class Call(NamedTuple):
@@ -274,6 +277,16 @@ def _changed_constants(program: ExportedProgram, trace: _Trace, original: Snapsh
     return found
 
 
+def _widened(program: ExportedProgram, example: Example) -> list[Any]:
+    """The symbols for which 1 is within all that the user has declared."""
+    minimums, allowed = example.minimums(), dict[Any, bool]()
+    for place, size in dynamic_sizes(program).items():
+        (symbol,), least = size.node.expr.free_symbols, minimums.get(place)
+        is_within = least is not None and bool(size.node.expr.subs(symbol, 1) >= max(least, 1))
+        allowed[symbol] = allowed.get(symbol, True) and is_within
+    return [symbol for symbol in allowed if allowed[symbol]]
+
+
 def export(example: Example, call: Call) -> Exported:
     trace = _Trace(example.model, call)
     holder = _holder(trace, [*example.writable.values()])
@@ -299,7 +312,7 @@ def export(example: Example, call: Call) -> Exported:
     if call.earlier is None:
         _make_sizes_static(program, call)
         unread = _drop_unread(program, trace)
-    return Exported(program, _names(program, example), trace.tests, trace.unsaved, unread)
+    return Exported(program, _names(program, example), trace.tests, trace.unsaved, unread, _widened(program, example))
 
 
 def check_later_call(example: Example, call: Call, earlier: Sequence[Call], unsaved: Sequence[str]) -> None:

@@ -41,6 +41,11 @@ def _overlap(first: Tensor, second: Tensor) -> bool:
     return all(start < tensor.data_ptr() + span_of(tensor) * tensor.itemsize for tensor in (first, second))
 
 
+def holds(condition: Any, values: Mapping[str, int]) -> bool:
+    """`condition` is one of a signature's, as text or compiled."""
+    return bool(eval(condition, {**values, "math": math, "torch": torch}))
+
+
 class Inputs:
     """A size is an int, or [symbol, factor, offset] for factor * symbol + offset."""
 
@@ -91,9 +96,9 @@ class Inputs:
                 self._bind(bound, size, actual, f"dimension {dim} of {name}")
 
     def _check_conditions(self, bound: Bound) -> None:
-        scope = {symbol: value for symbol, (value, _) in bound.items()} | {"math": math, "torch": torch}
+        values = {symbol: value for symbol, (value, _) in bound.items()}
         for text, code in self.conditions.items():
-            if not eval(code, scope):
+            if not holds(code, values):
                 legend = ", ".join(f"{s} = {bound[s][0]} from {bound[s][1]}" for s in code.co_names if s in bound)
                 raise ValueError(f"fusegen: the model was saved for sizes with {text}, but {legend}")
 

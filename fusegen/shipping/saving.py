@@ -2,12 +2,14 @@
 
 import contextlib
 import inspect
+import itertools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch.export import ExportedProgram
 
@@ -19,8 +21,9 @@ from fusegen.runtime.builds import platform_facts
 from fusegen.shipping import archive
 from fusegen.shipping.exported import Exported, Flat, as_exported, flatten
 from fusegen.shipping.exporting import Example
+from fusegen.shipping.inputs import holds
 from fusegen.shipping.plain import to_json
-from fusegen.shipping.variants import export_variants
+from fusegen.shipping.variants import MAX_SIZE_CASES, export_variants, groups_of
 from fusegen.torch_internals.aot_export import PROMOTING_OPS, Tracing
 
 _HEADER = re.compile(r"\A(?:(?:# |//).*\n)+")  # a kernel's, which quotes the user's paths and lines
@@ -75,14 +78,40 @@ def _signature(flat: Flat, artifact: Artifact, mutated: Sequence[int]) -> dict[s
     }
 
 
-def _compiled(exported: Exported, model: Any, options: Options) -> archive.Saved:
+class _Compiled(NamedTuple):
+    saved: archive.Saved
+    exported: Exported
+    symbols: Mapping[sympy.Symbol, str]
+    hints: Mapping[str, int]
+
+    def serves(self, ones: Sequence[sympy.Symbol]) -> bool:
+        """Whether it takes the example's sizes with these symbols at 1."""
+        values = {name: 1 if symbol in ones else self.hints[name] for symbol, name in self.symbols.items()}
+        conditions = self.saved.signature["conditions"]
+        with contextlib.suppress(ZeroDivisionError):
+            return {*self.exported.pinned} <= {*ones} and all(holds(condition, values) for condition in conditions)
+        return False
+
+
+def _compiled(exported: Exported, model: Any, options: Options) -> _Compiled:
     with (tracing := Tracing()).compiling():
         flat = flatten(exported, tracing)
         artifact, mutated = compile_whole(flat.graph, flat.examples, options, type(model).__name__)
         signature = _signature(flat, artifact, mutated) | {"conditions": tracing.conditions()}
     signature["positional"] = _positional(model, signature["positional"])
     artifact = artifact._replace(files={name: _HEADER.sub("", source) for name, source in artifact.files.items()})
-    return archive.Saved(artifact, flat.weights, signature, platform_facts())
+    saved = archive.Saved(artifact, flat.weights, signature, platform_facts())
+    return _Compiled(saved, exported, flat.symbols, {name: size.node.hint for name, size in tracing.symbols.items()})
+
+
+def _at_sizes_of_one(first: _Compiled, model: Any, options: Options) -> Iterator[_Compiled]:
+    """Compiling may assume that a size is not 1, as for a reshape that would then be a view. These serve that size."""
+    known, ranges = [first], first.saved.signature["symbols"]
+    for ones in groups_of([symbol for symbol, name in first.symbols.items() if ranges[name][0] == 1]):
+        if not any(program.serves(ones) for program in known):
+            with contextlib.suppress(ValueError, CompileError):  # such as where the trace has assumed it too
+                known.append(_compiled(first.exported._replace(pinned=ones), model, options))
+                yield known[-1]
 
 
 def save(
@@ -108,4 +137,5 @@ def save(
     for exported in others:
         with contextlib.suppress(ValueError, CompileError):  # the saved model then refuses this variant's calls
             programs.append(_compiled(exported, model, chosen))
-    archive.write(path, programs)
+    pinned = (other for program in programs for other in _at_sizes_of_one(program, model, chosen))
+    archive.write(path, [program.saved for program in (*programs, *itertools.islice(pinned, MAX_SIZE_CASES - 1))])

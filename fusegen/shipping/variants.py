@@ -5,6 +5,7 @@ Tracing sees no `is` between inputs, no order of a dict's keys, and no size of 1
 
 import inspect
 import itertools
+import logging
 import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ import sympy
 import torch
 from torch import Tensor
 
-from fusegen.shipping.exported import Exported, user_inputs
+from fusegen.shipping.exported import Exported, dynamic_sizes, user_inputs
 from fusegen.shipping.exporting import Call, Example, check_later_call, export
 from fusegen.shipping.inputs import pattern_of
 from fusegen.shipping.numbering import Identical, Sizes, fingerprint
@@ -22,17 +23,22 @@ from fusegen.torch_internals.aot_export import bounds_of
 from fusegen.torch_internals.trees import tree_leaves
 
 MAX_SIZE_CASES = 8
+FEW_SYMBOLS = 4  # up to this many, every combination of them is tried at 1
 FEW_PATTERNS, MAX_PATTERNS = 5, 15  # the ways in which three inputs, and four, can be the same tensor
 
 
 def _attempt(example: Example, call: Call) -> Exported | None:
     """None if the module fails on such a call. The saved model then refuses it."""
+    level = logging.root.manager.disable
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the first trace has shown them
+        logging.disable(max(level, logging.ERROR))  # torch logs the failure of a call that the user never made
         try:
             return export(example, call)
         except Exception:
             return None
+        finally:
+            logging.disable(level)
 
 
 def _changed(exported: Exported) -> set[str]:
@@ -52,45 +58,71 @@ def _tensors(exported: Exported) -> dict[int, Tensor]:
     return {leaf: value for leaf, value in enumerate(values) if isinstance(value, Tensor)}
 
 
-def _ones(exported: Exported) -> Iterator[tuple[list[sympy.Symbol], Sizes]]:
-    """Symbols that may be 1, with the sizes that then are static: each alone, and those that a test needs together."""
-    sizes = {
-        (leaf, dim): size.node
-        for leaf, tensor in _tensors(exported).items()
-        for dim, size in enumerate(tensor.shape)
-        if isinstance(size, torch.SymInt) and len(size.node.expr.free_symbols) == 1
-    }
+def groups_of(symbols: Sequence[sympy.Symbol]) -> list[tuple[sympy.Symbol, ...]]:
+    """Those to try at 1 together, from the smallest."""
+    counts = range(1, len(symbols) + 1) if len(symbols) <= FEW_SYMBOLS else (1, len(symbols))
+    return [group for count in counts for group in itertools.combinations(symbols, count)]
+
+
+def _ones(exported: Exported) -> Iterator[tuple[Sequence[sympy.Symbol], Sizes]]:
+    """Groups of symbols that may be 1, from the smallest, each with the sizes that then are static."""
+    sizes = {place: size.node for place, size in dynamic_sizes(exported.program).items()}
     hints = {s: sympy.solve(size.expr - size.hint, s)[0] for size in sizes.values() for s in size.expr.free_symbols}
     ranges = exported.program.range_constraints
-    symbols = [symbol for symbol in hints if symbol in ranges and bounds_of(ranges[symbol])[0] == 1]
-    choices = [[symbol] for symbol in symbols]
+    symbols = [symbol for symbol in hints if symbol in exported.widened or bounds_of(ranges[symbol])[0] == 1]
+    choices = groups_of(symbols)  # tracing takes `min(m + n, 3)` for 3, which only m and n together make false
     for test in exported.assumptions():
-        tested = [symbol for symbol in symbols if symbol in test.free_symbols]
+        tested = tuple(symbol for symbol in symbols if symbol in test.free_symbols)
         if len(tested) > 1 and _fails(test, hints | dict.fromkeys(tested, sympy.S.One)):
             choices.append(tested)
-    for chosen in choices:
+    for chosen in sorted(dict.fromkeys(choices), key=len):
         ones = dict.fromkeys(chosen, sympy.S.One)
         yield chosen, {key: int(s.expr.xreplace(ones)) for key, s in sizes.items() if s.expr.free_symbols <= {*ones}}
 
 
-def _by_size(example: Example, first: Exported) -> list[tuple[Call, Exported]]:
+def _broadcasts(example: Example, exported: Exported) -> Iterator[Sizes]:
+    """Sizes that the user left independent, and that tracing took for equal. In eager one of them may be 1."""
+    sizes, minimums = {place: s.node.expr for place, s in dynamic_sizes(exported.program).items()}, example.minimums()
+    for place, size in sizes.items():
+        if minimums.get(place) in (0, 1) and [*sizes.values()].count(size) > 1:
+            yield {place: 1}
+
+
+class _SizeCases:
     """The first program, and one for each case of sizes of 1 that it does not serve."""
-    cases, traces = [(Call(), first)], dict[frozenset[Any], Exported | None]()
-    for number, (call, exported) in enumerate(cases):
-        excluded = []
-        for symbols, more in _ones(exported):
-            sizes = {**call.sizes, **more}
-            if (key := frozenset(sizes)) not in traces:
-                traces[key] = _attempt(example, Call(sizes))
-            other, ones = traces[key], dict.fromkeys(symbols, sympy.S.One)
-            is_tested = any(_fails(test, ones) for test in exported.assumptions())
-            if is_tested or not _agree(exported, other, {}, more):
-                excluded += symbols if len(symbols) == 1 else []
-                is_wanted = len(cases) < MAX_SIZE_CASES and all(known.sizes != sizes for known, _ in cases)
-                if other and is_wanted and _can_alternate(example, cases[0], (Call(sizes), other)):
-                    cases.append((Call(sizes), other))
-        cases[number] = call, exported._replace(excluded=excluded)
-    return cases
+
+    def __init__(self, example: Example, first: Exported) -> None:
+        self.example, self.cases, self.checked = example, [(Call(), first)], 0
+        self.traces: dict[frozenset[Any], Exported | None] = {}
+        self._check_new_cases()
+        for sizes in _broadcasts(example, first):
+            self._add(sizes)
+        self._check_new_cases()
+
+    def _trace(self, sizes: Sizes) -> Exported | None:
+        if (key := frozenset(sizes.items())) not in self.traces:
+            self.traces[key] = _attempt(self.example, Call(sizes))
+        return self.traces[key]
+
+    def _add(self, sizes: Sizes) -> None:
+        if len(self.cases) < MAX_SIZE_CASES and all(known.sizes != sizes for known, _ in self.cases):
+            other = self._trace(sizes)
+            if other and _can_alternate(self.example, self.cases[0], (Call(sizes), other)):
+                self.cases.append((Call(sizes), other))
+
+    def _check_new_cases(self) -> None:
+        """Keeps each from the sizes of 1 at which the module does something else, and adds cases for those."""
+        while self.checked < len(self.cases):
+            (call, exported), excluded = self.cases[self.checked], list[Sequence[sympy.Symbol]]()
+            for symbols, more in _ones(exported):
+                if not any({*group} <= {*symbols} for group in excluded):
+                    sizes, ones = {**call.sizes, **more}, dict.fromkeys(symbols, sympy.S.One)
+                    is_tested = any(_fails(test, ones) for test in exported.assumptions())
+                    if is_tested or not _agree(exported, self._trace(sizes), {}, more):
+                        excluded.append(symbols)
+                        self._add(sizes)
+            self.cases[self.checked] = call, exported._replace(excluded=excluded)
+            self.checked += 1
 
 
 def _fails(test: Any, values: Mapping[sympy.Symbol, Any]) -> bool:
@@ -191,11 +223,11 @@ def _with_order(example: Example, call: Call, exported: Exported) -> Exported:
 
 
 def export_variants(example: Example) -> list[Exported]:
-    """The first is for calls like the example, with distinct tensors. No two accept the same call."""
+    """The first is for calls like the example, with distinct tensors. Any that accepts a call is right for it."""
     given, example = tree_leaves((example.args, example.kwargs)), example.unshared()
     first = export(example, Call())
     if first.unsaved:
         check_later_call(example, Call(), [Call()], first.unsaved)
-    cases = _by_size(example, first)
+    cases = _SizeCases(example, first).cases
     variants = [variant for call, exported in cases for variant in _by_identity(example, call, exported, given)]
     return [_with_order(example, call, exported) for call, exported in variants]

@@ -18,7 +18,8 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import LocalSource, is_from_global_source
 from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.export import dynamic_shapes
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StrictMinMaxConstraint
 
 from fusegen.torch_internals.aot_autograd import run_aot_autograd
 
@@ -96,6 +97,43 @@ def bounds_of(values: Any) -> tuple[int, int | None]:
     """Those of a ValueRanges, for a size that is not zero."""
     low, high = (int(end) if isinstance(end, sympy.Integer) else None for end in (values.lower, values.upper))
     return max(low or 1, 1), high
+
+
+def declared_minimums(model: torch.nn.Module, args: Any, kwargs: Any, shapes: Any) -> dict[tuple[int, int], int | None]:
+    """By leaf and dimension: the `min` of each `Dim.DYNAMIC` and `Dim.AUTO`, and None for a named `Dim`.
+
+    Export raises that `min` to 2 in what it records. The leaves must be distinct tensors.
+    """
+    if not shapes or not isinstance(shapes, dict | tuple | list):
+        return {}
+    if hasattr(dynamic_shapes, "_normalize_dynamic_shapes"):  # from torch 2.16, **kwargs may be named at the top
+        shapes = dynamic_shapes._normalize_dynamic_shapes(shapes, model, args, kwargs)
+    leaves = {id(leaf): n for n, leaf in enumerate(torch.utils._pytree.tree_leaves((args, kwargs)))}
+    found: dict[tuple[int, int], int | None] = {}
+
+    def note(_: Any, leaf: Any, dims: Any) -> None:
+        if isinstance(leaf, torch.Tensor) and dims:
+            for dim, given in dims.items() if isinstance(dims, dict) else enumerate(dims):
+                is_hint = isinstance(given, dynamic_shapes._DimHint)
+                found[leaves[id(leaf)], dim % leaf.dim()] = (given.min or 0) if is_hint else None
+
+    named = dynamic_shapes._combine_args(model, args, kwargs)
+    dynamic_shapes._tree_map_with_path(
+        note, named if isinstance(shapes, dict) else type(shapes)(named.values()), shapes
+    )
+    return found
+
+
+def is_unnamed(size: torch.SymInt) -> bool:
+    """Whether it is known to come of `Dim.DYNAMIC` or `Dim.AUTO` alone. A program from a file does not say."""
+    constraints = [
+        constraint
+        for tracked in size.node.shape_env.tracked_fakes or ()
+        if isinstance(tracked.fake, torch.Tensor) and tracked.symbolic_context
+        for other, constraint in zip(tracked.fake.shape, tracked.symbolic_context.constraint_sizes)
+        if isinstance(other, torch.SymInt) and other.node.expr.free_symbols & size.node.expr.free_symbols
+    ]
+    return bool(constraints) and not any(isinstance(constraint, StrictMinMaxConstraint) for constraint in constraints)
 
 
 def size_range(symbol: sympy.Symbol) -> tuple[int, int | None]:

@@ -119,10 +119,11 @@ BRANCHES = {
 }
 
 
+@pytest.mark.parametrize("batch", [BATCH, Dim.DYNAMIC], ids=["named", "unnamed"])
 @pytest.mark.parametrize("case", BRANCHES)
-def test_a_branch_on_a_size_of_one(case, tmp_path):
+def test_a_branch_on_a_size_of_one(case, batch, tmp_path):
     model = module_of(BRANCHES[case])
-    loaded = reloaded(model, tmp_path, (torch.randn(4, 8),), dynamic_shapes=({0: BATCH},))
+    loaded = reloaded(model, tmp_path, (torch.randn(4, 8),), dynamic_shapes=({0: batch},))
     for rows in (1, 2, 5):
         assert_close(loaded(x := torch.randn(rows, 8)), model(x))
     with pytest.raises(ValueError, match="dimension 0 of x"):
@@ -130,11 +131,58 @@ def test_a_branch_on_a_size_of_one(case, tmp_path):
 
 
 @pytest.mark.quick
-def test_a_model_with_no_branch_takes_a_size_of_one_with_one_program(tmp_path):
+@pytest.mark.parametrize("batch", [BATCH, Dim.DYNAMIC, Dim.AUTO], ids=["named", "dynamic", "auto"])
+def test_a_model_with_no_branch_takes_a_size_of_one_with_one_program(batch, tmp_path):
     model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.GELU())
-    loaded = reloaded(model, tmp_path, (torch.randn(4, 8),), dynamic_shapes=({0: BATCH},))
+    loaded = reloaded(model, tmp_path, (torch.randn(4, 8),), dynamic_shapes=({0: batch},))
     assert_close(loaded(x := torch.randn(1, 8)), model(x))
     assert variant_count(tmp_path) == 0
+
+
+def test_a_declared_minimum_holds(tmp_path):
+    model, example = module_of(BRANCHES["equal"]), (torch.randn(4, 8),)
+    program = torch.export.export(model, example, dynamic_shapes=({0: Dim("batch", min=2)},))
+    by_name = {"x": [Dim.DYNAMIC(min=2), None]}
+    for loaded in (reloaded(model, tmp_path, example, dynamic_shapes=by_name), reloaded(program, tmp_path)):
+        with pytest.raises(ValueError, match="dimension 0 of x must be at least 2"):
+            loaded(torch.randn(1, 8))
+
+
+def test_a_size_of_one_below_the_range_that_tracing_found(tmp_path):
+    model = module_of(lambda self, x: x + 1 if x.shape[0] > 2 else x * 2)
+    loaded = reloaded(model, tmp_path, (torch.randn(4, 8),), dynamic_shapes=({0: Dim.DYNAMIC},))
+    for x in (torch.randn(1, 8), torch.randn(3, 8)):
+        assert_close(loaded(x), model(x))
+    with pytest.raises(ValueError, match="= 2 from dimension 0 of x"):
+        loaded(torch.randn(2, 8))
+
+
+def test_a_size_of_one_broadcasts(tmp_path):
+    model, shapes = module_of(lambda self, x, y: (x - y).sum(0) / y.shape[0]), [{0: Dim.DYNAMIC}] * 2
+    loaded = reloaded(model, tmp_path, (*torch.randn(2, 4, 8),), dynamic_shapes=shapes)
+    for rows in ((1, 1), (1, 3), (3, 1), (5, 5)):
+        assert_close(loaded(*(args := [torch.randn(n, 8) for n in rows])), model(*args))
+    with pytest.raises(ValueError, match="dimension 0 of y must be 2 to match"):
+        loaded(torch.randn(2, 8), torch.randn(3, 8))
+
+
+def test_two_sizes_of_one_that_only_matter_together(tmp_path):
+    model = module_of(lambda self, x: x * torch.sym_min(x.shape[0] + x.shape[1], 3))
+    loaded = reloaded(model, tmp_path, (torch.randn(4, 3),), dynamic_shapes=([Dim.DYNAMIC] * 2,))
+    for x in map(torch.randn, ((1, 1), (1, 3), (2, 1))):
+        assert_close(loaded(x), model(x))
+
+
+@pytest.mark.parametrize("source", ["module", "program"])
+def test_sizes_of_one_that_compiling_rules_out(source, tmp_path):
+    model = module_of(lambda self, x: x.transpose(0, 1).reshape(-1, 8) * 2)
+    example, shapes = (torch.randn(4, 3, 8),), ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},)
+    if source == "module":
+        loaded = reloaded(model, tmp_path, example, dynamic_shapes=shapes)
+    else:
+        loaded = reloaded(torch.export.export(model, example, dynamic_shapes=shapes), tmp_path)
+    for x in map(torch.randn, ((1, 1, 8), (1, 3, 8), (2, 1, 8), (2, 5, 8))):
+        assert_close(loaded(x), model(x))
 
 
 def test_an_exported_program_that_squeezes_refuses_a_size_of_one(tmp_path):

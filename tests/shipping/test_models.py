@@ -53,7 +53,7 @@ def test_a_llama_answers_in_a_fresh_process_with_no_compiler(device, tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=1, tie_word_embeddings=True, **sizes)
     model = transformers.LlamaForCausalLM(config).to(device).eval().requires_grad_(False)
-    prompts = [torch.randint(50, shape, device=device) for shape in ((2, 9), (4, 16), (3, 5), (2, 2))]
+    prompts = [torch.randint(50, shape, device=device) for shape in ((2, 9), (4, 16), (1, 5), (3, 1), (1, 1), (2, 2))]
     shapes = {"input_ids": {0: Dim.DYNAMIC(max=4), 1: Dim.DYNAMIC(max=16)}, "use_cache": None}
     fusegen.save(model, tmp_path / "llama", (prompts[0],), {"use_cache": False}, dynamic_shapes=shapes)
     torch.save([(ids, model(ids, use_cache=False).logits) for ids in prompts], tmp_path / "cases.pt")
