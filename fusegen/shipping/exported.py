@@ -16,7 +16,7 @@ from fusegen.shipping import structures
 from fusegen.shipping.inputs import dense_strides, order_of, pattern_of
 from fusegen.shipping.plain import from_json, to_json
 from fusegen.shipping.state import memory_of
-from fusegen.torch_internals.aot_export import METADATA_CHECK, Tracing, assume_guards, bounds_of, is_unnamed
+from fusegen.torch_internals.aot_export import GIVEN_NAME, METADATA_CHECK, Tracing, assume_guards, bounds_of, is_unnamed
 from fusegen.torch_internals.operators import FakeTensor
 from fusegen.torch_internals.trees import parts_of, tree_leaves, tree_unflatten
 
@@ -127,6 +127,14 @@ def _check_plain(tensor: Any, name: str) -> None:
         raise ValueError(f"fusegen can save only plain, dense tensors on the CPU or a GPU, which {name} is not")
 
 
+def _twins(program: ExportedProgram, weights: Mapping[str, tuple[str, Tensor]]) -> dict[str, str]:
+    """By placeholder, an earlier one that is the same view of the same memory, such as a buffer that a cache holds."""
+    firsts: dict[Any, str] = {}
+    found = {key: firsts.setdefault((memory_of(tensor), _layout(tensor)), key) for key, (_, tensor) in weights.items()}
+    assigned = {found.get(node.args[0].name) for node in _assignments(program)}  # which parts a buffer from its twins
+    return {key: first for key, first in found.items() if key != first and first not in assigned}
+
+
 def _weights(exported: Exported) -> dict[str, tuple[str, Tensor]]:
     """By placeholder."""
     program = exported.program
@@ -136,8 +144,14 @@ def _weights(exported: Exported) -> dict[str, tuple[str, Tensor]]:
             if name := spec.target if exported.names is None else exported.names.get(spec.target):
                 _check_plain(state[spec.target], name)
                 found[spec.arg.name] = name, state[spec.target].detach().resolve_conj().resolve_neg()
+        elif spec.kind == InputKind.TOKEN:
+            calls = (node for node in program.graph.nodes if name_of(node) == "with_effects")
+            ops = ", ".join(dict.fromkeys(str(node.args[1]) for node in calls))
+            raise ValueError(f"fusegen cannot save a program that calls {ops}, an op with ordered effects")
         elif spec.kind != InputKind.USER_INPUT:
-            raise ValueError(f"fusegen cannot save a program with an input of the kind {spec.kind.name}")
+            raise ValueError(
+                f"fusegen cannot save a program whose input {spec.target or spec.arg.name} is a {spec.kind.name}"
+            )
     return found
 
 
@@ -150,7 +164,7 @@ class _Sizes:
         self.names: dict[sympy.Symbol, str] = {}
         self.ranges: dict[str, tuple[int, int | None]] = {}
 
-    def describe(self, size: Any) -> Any:
+    def describe(self, size: Any, owner: str) -> Any:
         if not isinstance(size, torch.SymInt):
             return int(size)
         if not (formula := size.node.expr.xreplace(self.ones)).free_symbols:
@@ -158,7 +172,7 @@ class _Sizes:
         offset, term = formula.as_coeff_Add()
         factor, symbol = term.as_coeff_Mul()
         if not (symbol.is_Symbol and factor.is_Integer and factor > 0):
-            raise ValueError(f"fusegen cannot save an input whose size, {formula}, is not linear in one dimension")
+            raise ValueError(f"fusegen cannot save {owner}, whose size, {formula}, is not linear in one dimension")
         if symbol not in self.names:
             name = self.names[symbol] = f"n{len(self.names)}"
             values = self.constraints.get(symbol) or size.node.shape_env.var_to_range[symbol]
@@ -171,9 +185,9 @@ class _Sizes:
 
     def input(self, example: Any, name: str) -> dict[str, Any]:
         if not isinstance(example, Tensor):
-            return {"size": self.describe(example)}
+            return {"size": self.describe(example, name)}
         _check_plain(example, name)
-        shape, order = [*map(self.describe, example.shape)], order_of(example)
+        shape, order = [self.describe(size, name) for size in example.shape], order_of(example)
         return {"dtype": to_json(example.dtype), "device": str(example.device), "shape": shape, "order": order}
 
     def _symbolic(self, size: Any) -> Any:
@@ -219,6 +233,9 @@ def _flat_graph(program: ExportedProgram, weights: Mapping[str, Any]) -> tuple[f
     copies: dict[Any, Any] = values | {node: graph.placeholder(names.get(node.name, node.name)) for node in kept}
     for node in graph.nodes:
         node.target = node.name  # which is unique, unlike the names of `a.b` and `a_b`
+    for key, (name, _) in weights.items():
+        copies[placeholders[key]].meta[GIVEN_NAME] = name
+    copies |= {placeholders[key]: copies[placeholders[first]] for key, first in _twins(program, weights).items()}
     assignments, buffers = _assignments(program), dict(copies)
     for node in (node for node in program.graph.nodes if node not in assignments):
         # Checks of dtypes are made on entry. In the graph they would force their tensors into memory.
@@ -234,7 +251,9 @@ def _flat_graph(program: ExportedProgram, weights: Mapping[str, Any]) -> tuple[f
         elif spec.kind.name.endswith("MUTATION"):  # a decomposed program returns the new contents
             graph.call_function(aten.copy_.default, (copies[holders[spec.target]], copies[result]))
         else:
-            raise ValueError(f"fusegen cannot save a program with an output of the kind {spec.kind.name}")
+            raise ValueError(
+                f"fusegen cannot save a program whose output {spec.target or spec.arg.name} is a {spec.kind.name}"
+            )
     if assignments:  # whatever may be a view of an old buffer is copied first
         for node in dict.fromkeys([*outputs, *(node.args[1] for node in assignments)]):
             if isinstance(node, fx.Node) and isinstance(node.meta["val"], Tensor) and node not in values:
@@ -271,7 +290,10 @@ def flatten(exported: Exported, tracing: Tracing) -> Flat:
     for test in (test.xreplace(sizes.ones) for test in exported.assumptions()):
         if test.free_symbols <= sizes.names.keys():  # the others are of sizes that depend on data
             tracing.assume(test, sizes.names)
-    fake_weights = [tracing.mode.from_tensor(tensor, static_shapes=True) for _, tensor in weights.values()]
+    fakes_by_key = {key: tracing.mode.from_tensor(tensor, static_shapes=True) for key, (_, tensor) in weights.items()}
+    with tracing.faking():  # the graph reads no twin, and tracing must not see that it shares memory
+        fakes_by_key |= {key: torch.empty_like(fakes_by_key[key]) for key in _twins(program, weights)}
+    fake_weights = [*fakes_by_key.values()]
     if any("attention" in name_of(node) for node in graph.graph.nodes):
         with tracing.faking(), torch.no_grad():
             _Examples(graph).run(*fake_weights, *map(sizes.fake, specs))

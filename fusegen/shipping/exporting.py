@@ -169,8 +169,13 @@ class _Trace:
             args, kwargs = _reordered((args, kwargs), self.call.reorder)
         named = inspect.signature(self.model.forward).bind_partial(*args, **kwargs).arguments
         given = Snapshot(named)
+        ranks = {path: thing.dim() for path, thing in given.objects.items() if is_tensor(thing)}
         with noting_size_tests(self.tests), _DataAsDetach():
             results = self.model(*args, **kwargs)
+        if reshaped := [
+            path for path, rank in ranks.items() if given.objects[path].dim() != rank
+        ]:  # export would crash
+            raise ValueError(f"fusegen cannot save a model that changes the shape of {_listed(reshaped)}")
         if changed := [path for path in given.differences(Snapshot(named)) if _is_data(path, named)]:
             raise ValueError(
                 f"fusegen cannot save a model that changes its argument {_listed(changed)}. "

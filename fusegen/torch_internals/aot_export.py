@@ -25,6 +25,7 @@ from fusegen.torch_internals.aot_autograd import run_aot_autograd
 
 METADATA_CHECK = torch.ops.aten._assert_tensor_metadata.default
 PROMOTING_OPS = "fusegen_promoting_ops"  # the key, in a graph's `meta`, of the ops that read the default dtype
+GIVEN_NAME = "fusegen_given_name"  # the key, in a placeholder's `meta`, of what the user calls it
 _TRACER = ("torch._", "torch.fx.", "torch.utils._", "torch.export.")
 
 
@@ -197,14 +198,22 @@ def assume_guards(program: Any, named: Mapping[str, Any], flat: Sequence[Any]) -
             raise ValueError(f"fusegen cannot save a program that was exported on the condition {guard}")
 
 
-def _sharing(graph: fx.GraphModule, inputs: Sequence[Any]) -> str:
-    """The inputs that lie in one storage, for an error."""
-    groups: dict[int, list[str]] = {}
-    for node, example in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True):
-        if isinstance(example, torch.Tensor):
-            groups.setdefault(example.untyped_storage()._cdata, []).append(node.name)
-    shared = "; ".join(" and ".join(names) for names in groups.values() if len(names) > 1)
-    return shared and f" (as {shared} do)"
+def _obstacle(graph: fx.GraphModule, inputs: Sequence[Any], traced: fx.Graph, descriptions: Sequence[Any]) -> str:
+    """What the program does that needs AOTAutograd at run time. `descriptions` are of the traced inputs and outputs."""
+    names = [node.meta.get(GIVEN_NAME, node.name) for node in graph.graph.find_nodes(op="placeholder")]
+    if effects := traced.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects):
+        return f"calls {effects[0].args[1]}, an op with ordered effects"
+    storages = [x.untyped_storage()._cdata if isinstance(x, torch.Tensor) else None for x in inputs]
+    for description in descriptions:
+        if type(description).__name__ == "SyntheticBaseAOTInput":
+            sharers = [name for name, key in zip(names, storages) if key == storages[description.base_of.idx]]
+            return f"writes to a tensor that shares memory with another (as {' and '.join(sharers)} do)"
+    for description in descriptions:
+        if hasattr(changed := getattr(description, "mutated_input", None), "idx"):
+            return f"changes the shape, strides or storage of {names[changed.idx]}"  # type: ignore[union-attr]
+    others = [description.expr() for description in descriptions if not type(description).__name__.startswith("Plain")]
+    given = {getattr(node.meta.get("desc"), "idx", None) for node in traced.find_nodes(op="placeholder")}
+    return f"needs PyTorch to handle {', '.join(others or [x for n, x in enumerate(names) if n not in given])}"
 
 
 def compile_inference(
@@ -220,11 +229,8 @@ def compile_inference(
         places = [[getattr(desc, "idx", None) for desc in some] for some in (given, returned)]
         is_plain = all(type(desc).__name__ in ("PlainAOTInput", "PlainAOTOutput") for desc in (*given, *returned))
         if not is_plain or places != [[*range(len(inputs))], [*range(len(returned))]]:
-            raise ValueError(
-                "fusegen cannot save a program that changes the shape of an input or a buffer, "
-                f"writes to one that shares memory with another{_sharing(graph, inputs)}, "
-                "or calls an op with ordered effects"
-            )
+            obstacle = _obstacle(graph, inputs, module.graph, [*given, *returned])
+            raise ValueError(f"fusegen cannot save a program that {obstacle}")
         graph.meta[PROMOTING_OPS] = _pin_default_dtype(module.graph)
         results.append(compiler(module))
         return lambda _: None, None

@@ -48,17 +48,46 @@ print(json.dumps([heavy, type(result).__name__]))
 """
 
 
-def test_a_llama_answers_in_a_fresh_process_with_no_compiler(device, tmp_path):
+def llama(device):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=1, tie_word_embeddings=True, **sizes)
-    model = transformers.LlamaForCausalLM(config).to(device).eval().requires_grad_(False)
+    return transformers.LlamaForCausalLM(config).to(device).eval().requires_grad_(False)
+
+
+def test_a_llama_answers_in_a_fresh_process_with_no_compiler(device, tmp_path):
+    model = llama(device)
     prompts = [torch.randint(50, shape, device=device) for shape in ((2, 9), (4, 16), (1, 5), (3, 1), (1, 1), (2, 2))]
     shapes = {"input_ids": {0: Dim.DYNAMIC(max=4), 1: Dim.DYNAMIC(max=16)}, "use_cache": None}
     fusegen.save(model, tmp_path / "llama", (prompts[0],), {"use_cache": False}, dynamic_shapes=shapes)
     torch.save([(ids, model(ids, use_cache=False).logits) for ids in prompts], tmp_path / "cases.pt")
     assert on_another_machine(FRESH, tmp_path, PATH="", CXX="") == [[], "CausalLMOutputWithPast"]
     assert not (tmp_path / "FUSEGEN_CACHE_DIR").exists()
+
+
+def decoded(decoder, prompt, count):
+    """The tokens and the logits of greedy decoding, one position a call."""
+    tokens, logits = [*prompt.view(-1, 1, 1)], []
+    for position in torch.arange(count, device=prompt.device):
+        logits.append(decoder(input_ids=tokens[position], cache_position=position.view(1)))
+        if position + 1 == len(tokens):
+            tokens.append(logits[-1].argmax(-1))
+    return tokens, logits
+
+
+@pytest.mark.parametrize("source", ["module", "program"])
+def test_a_llama_decodes_with_a_static_cache(source, device, tmp_path):
+    model, executorch = llama(device), pytest.importorskip("transformers.integrations.executorch")
+    model.generation_config.update(use_cache=True, cache_implementation="static")
+    eager, decoder = (executorch.TorchExportableModuleWithStaticCache(model, 1, 8, device) for _ in range(2))
+    example = {"input_ids": torch.tensor([[1]], device=device), "cache_position": torch.tensor([0], device=device)}
+    if source == "module":
+        loaded = reloaded(decoder, tmp_path, (), example)
+    else:
+        loaded = reloaded(torch.export.export(decoder, (), example), tmp_path)
+    for prompt in torch.randint(50, (2, 3), device=device):
+        torch.testing.assert_close(decoded(loaded, prompt, 8), decoded(eager, prompt, 8))
+    torch.testing.assert_close(loaded.weights["key_cache_0"], eager.key_cache_0)
 
 
 class Stateful(torch.nn.Module):

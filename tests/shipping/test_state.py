@@ -157,13 +157,37 @@ def held_twice():
     return module_of(writes_inside, last=last, inner=types.SimpleNamespace(last=last))
 
 
-def test_a_buffer_that_a_plain_object_also_holds(tmp_path):
-    loaded = reloaded(eager := held_twice(), tmp_path, (torch.randn(4),))
+@pytest.mark.parametrize("source", ["module", "module with a view", "program"])
+def test_a_buffer_that_a_plain_object_also_holds(source, tmp_path):
+    eager, example = held_twice(), (torch.randn(4),)
+    if source == "module with a view":
+        eager.inner.last = eager.last[:]
+    if source == "program":
+        loaded = reloaded(torch.export.export(held_twice(), example), tmp_path)
+    else:
+        loaded = reloaded(eager, tmp_path, example)
     for x in torch.randn(3, 4):
-        torch.testing.assert_close(loaded(x), eager(x))
-    eager.inner.last = eager.last[:]
-    with pytest.raises(ValueError, match=r"shares memory with another \(as .*last and .*last do\)"):
-        reloaded(eager, tmp_path, (torch.randn(4),))
+        torch.testing.assert_close((loaded(x), loaded.weights["last"]), (eager(x), eager.last))
+
+
+def test_a_refusal_names_the_tensor_or_the_op(tmp_path):
+    def prints(self, x):
+        torch.ops.aten._print("called")
+        return x * 2
+
+    partly_shared, square, example = held_twice(), nn.Buffer(torch.randn(2, 2)), (torch.randn(1),)
+    partly_shared.inner.last = partly_shared.last[1:2]
+    refused = {
+        r"shares memory with another \(as (inner.last and last|last and inner.last) do\)$": partly_shared,
+        "changes the shape of x$": module_of(lambda self, x: x.unsqueeze_(0) * 2),
+        "changes the shape, strides or storage of w$": module_of(lambda self, x: self.w.t_() * x, w=square),
+        "calls aten._print.default, an op with ordered effects$": module_of(prints),
+    }
+    for message, model in refused.items():
+        with pytest.raises(ValueError, match=message):
+            reloaded(model, tmp_path, example)
+    with pytest.raises(ValueError, match=r"calls aten\._print\.default"):
+        reloaded(torch.export.export(module_of(prints), example).run_decompositions(), tmp_path)
 
 
 def reads_its_counter(self, x):
