@@ -19,7 +19,7 @@ from fusegen.debug.stages import PassRun, Stages
 from fusegen.ir.buffers import View
 from fusegen.lowering.nodes import results_of
 from fusegen.runtime import cache
-from fusegen.runtime.artifact import Artifact
+from fusegen.runtime.artifact import Artifact, Body
 from fusegen.runtime.cuda_graphs.replay import forget_recordings
 from fusegen.runtime.triton.building import workers
 from fusegen.scheduler.launches.cuda_graphs import plan_replay, with_free_numbers
@@ -64,7 +64,7 @@ class Compiler:
             self.saved_names = _output_names(stages)
         if self.observer:
             self.observer(stages)
-        if self.builds_ahead and not is_body:
+        if self.builds_ahead:
             assert stages.schedule and stages.generated
             with stages.running("building the kernels"):
                 return run_stages().with_builds(possible_launches(stages.schedule, stages.generated))
@@ -90,7 +90,9 @@ class Compiler:
             inner = dataclasses.replace(self, options=dataclasses.replace(options, cuda_graphs=False))
             inner.earlier, inner.saved_names = [], {}
             compiled = inner.compile(body, stages.role, f"{stages.name}_{name}", is_body=not is_region)
-            return compiled.load() if isinstance(compiled, Artifact) else compiled
+            if not isinstance(compiled, Artifact):
+                return compiled
+            return Body(compiled) if self.builds_ahead else compiled.load()
 
         support = lowering.Support(
             functools.partial(generates_for, options=options),
@@ -100,7 +102,7 @@ class Compiler:
             has_dots,
         )
         with stages.running("the lowering"):
-            stages.program = lowering.lower(stages.graph, support, compile_body)
+            stages.program = lowering.lower(stages.graph, support, compile_body, is_saved=self.builds_ahead)
         stages.schedule, stages.target_of = Schedule(stages.program), context.target_of
         for run in (*scheduler.PASSES, *tuning.PASSES):
             with stages.running(run.__name__):

@@ -76,6 +76,7 @@ def trace(
     known, placeholders = optimizer_names(), graph.graph.find_nodes(op="placeholder")
     input_names = [known.get(id(example)) or _user_name(node) for node, example in zip(placeholders, example_inputs)]
     attribute_names = {key: known.get(id(tensor)) for key, tensor in aot_autograd.attributes_of(graph).items()}
+    obstacles: list[str] = []  # to saving the graphs
 
     def compile_as(module: fx.GraphModule, role: str) -> Any:
         for node in module.graph.find_nodes(op="placeholder"):
@@ -87,6 +88,7 @@ def trace(
                 node.meta["description"] = _description(node)
         if not isinstance(compiled := compiler.compile(module, role, name), Artifact):
             return compiled, None
+        obstacles.extend(filter(None, [compiled.obstacle]))
         with blame("loading the generated code"):
             return compiled.load(), compiled if compiled.is_portable else None
 
@@ -107,7 +109,9 @@ def trace(
     inputs = [*aot_autograd.attributes_of(graph).values(), *example_inputs]
     checks = call_checks(graph, inputs, mutated, name)
     call = checks.around(compiled, in_eager)
-    return Precompiled(call, entries, checks, globals_of(graph, example_inputs)) if is_precompiling() else call
+    return (
+        Precompiled(call, entries, checks, globals_of(graph, example_inputs), obstacles) if is_precompiling() else call
+    )
 
 
 def trace_whole(

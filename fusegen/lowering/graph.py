@@ -20,9 +20,10 @@ from fusegen.ir.index import MAX_DIVISIONS, dot
 from fusegen.ir.program import Constant, Input, Path, Program
 from fusegen.ir.sizes import Size, canon
 from fusegen.lowering.builder import Builder, Support, Window, label_of
-from fusegen.lowering.calls.control_flow import Body, host_call, module_of, region
+from fusegen.lowering.calls.control_flow import host_call, module_of
 from fusegen.lowering.calls.emit import Callee, emit_call, new_symbols
 from fusegen.lowering.calls.mutating import can_call_in_place, in_place_callee
+from fusegen.lowering.calls.user_kernels import as_source
 from fusegen.lowering.lifetimes import Lifetimes, overwritten_arguments
 from fusegen.lowering.nodes import (
     example_of,
@@ -31,6 +32,7 @@ from fusegen.lowering.nodes import (
     is_mutating_region,
     is_number,
     mistyped_nodes,
+    op_name,
     origin_of,
     results_of,
     spec_of,
@@ -39,6 +41,9 @@ from fusegen.lowering.nodes import (
 )
 from fusegen.lowering.registry import LOWERINGS, Unsupported, aten
 from fusegen.lowering.values import Spec, Value
+from fusegen.runtime.artifact import Unsavable
+from fusegen.runtime.control_flow import Body, region
+from fusegen.torch_internals.operators import HigherOrderOperator, OpOverload
 
 _UNINITIALISED = {aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default, aten.empty_strided.default}
 _LITERALS = (bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format, sympy.Basic)
@@ -47,10 +52,15 @@ _LITERALS = (bool, int, float, complex, str, torch.dtype, torch.device, torch.la
 BodyCompiler = Callable[[fx.GraphModule, str, bool], Body]
 
 
-def lower(module: fx.GraphModule, support: Support, compile_body: BodyCompiler | None = None) -> Program:
-    """`compile_body` is given each body, its name, and whether it is a region. Without it they stay with ATen."""
+def lower(
+    module: fx.GraphModule, support: Support, compile_body: BodyCompiler | None = None, is_saved: bool = False
+) -> Program:
+    """`compile_body` is given each body, its name, and whether it is a region. Without it they stay with ATen.
+
+    A program that `is_saved` carries the user's Triton kernels as source.
+    """
     guard_broadcasts(module.graph)
-    return _GraphLowering(module, Builder(hints_of(module.graph), support), compile_body).run()
+    return _GraphLowering(module, Builder(hints_of(module.graph), support), compile_body, is_saved).run()
 
 
 def _tensors(tree: Any) -> Iterator[torch.Tensor]:
@@ -83,8 +93,10 @@ def bindings_of(inputs: Sequence[Input]) -> tuple[tuple[sympy.Symbol, str, Path,
 
 
 class _GraphLowering:
-    def __init__(self, module: fx.GraphModule, builder: Builder, compile_body: BodyCompiler | None) -> None:
-        self.module, self.builder, self.compile_body = module, builder, compile_body
+    def __init__(
+        self, module: fx.GraphModule, builder: Builder, compile_body: BodyCompiler | None, is_saved: bool
+    ) -> None:
+        self.module, self.builder, self.compile_body, self.is_saved = module, builder, compile_body, is_saved
         self.lifetimes = Lifetimes(module.graph)
         self.mistyped = mistyped_nodes(module.graph)
         # A node's result: a Buffer if it owns memory, a Value if it is a view, or a number, an object or a list.
@@ -142,6 +154,8 @@ class _GraphLowering:
 
     def _attribute(self, node: fx.Node) -> Any:
         thing = operator.attrgetter(node.target)(self.module)
+        if isinstance(thing, fx.GraphModule):
+            return thing  # kept only if a call takes it uncompiled
         if not isinstance(thing, torch.Tensor):
             return self._keep(thing)
         buffer = self.builder.new_buffer(spec_of(thing), "constant")
@@ -188,6 +202,9 @@ class _GraphLowering:
         if "val" not in node.meta and node.users:  # the partitioner adds calls without saying what they return
             example = object()
         callee = Callee(target, self._for_call(args), self._for_call(node.kwargs), example)
+        if self.is_saved and isinstance(target, HigherOrderOperator):
+            ops = " of ".join(map(op_name, [target, *(arg for arg in args if isinstance(arg, OpOverload))]))
+            callee = callee._replace(function=Unsavable(target, f"it has no compiled form of this {ops}"))
         return emit_call(self.builder, node, callee, self._keep)
 
     def _compile(self, body: fx.Node, is_region: bool) -> None:
@@ -204,6 +221,8 @@ class _GraphLowering:
     def _call_in_place(self, node: fx.Node) -> Any:
         targets = {key: self._writable(source, node) for key, source in overwritten_arguments(node).items()}
         callee = in_place_callee(node, targets, self._for_call)
+        if self.is_saved and op_name(callee.target) == "triton_kernel_wrapper_mutation":
+            callee = as_source(callee)
         returned = emit_call(self.builder, node, callee, self._keep)
         own = returned if isinstance(callee.example, tuple) else [returned]
         return dict(enumerate(own)) | {key: self.builder.latest(buffer) for key, buffer in targets.items()}

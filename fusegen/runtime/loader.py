@@ -18,19 +18,19 @@ CONSTANTS_FILE = "constants.pt"
 _loading: dict[str, tuple[Mapping[str, str], Mapping[str, Any], Builds | None]] = {}  # by folder; see load_wrapper
 
 
-def _run(path: str, source: str) -> types.ModuleType:
+def run_source(path: str, source: str, **names: Any) -> types.ModuleType:
     # Triton reads a kernel's source through linecache, and so do tracebacks. With no mtime the entry is kept.
     # Triton also writes the name into the assembly, unescaped.
     name = re.sub(r"[^\w/. -]", "_", path, flags=re.ASCII)
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
     module = types.ModuleType(f"fusegen_generated_{os.path.basename(path).partition('.')[0]}")
-    module.__file__ = path
+    vars(module).update(names, __file__=path)
     exec(compile(source, name, "exec"), module.__dict__)
     return module
 
 
 def load_kernel(name: str, source: str) -> Any:
-    return getattr(_run(f"{_in_memory([source])}/{name}.py", source), name)
+    return getattr(run_source(f"{_in_memory([source])}/{name}.py", source), name)
 
 
 def _in_memory(sources: Iterable[str]) -> str:
@@ -69,7 +69,7 @@ class Kernels:
 
     def _triton_kernel(self, name: str, source: str) -> Any:
         def from_source() -> Any:
-            return getattr(_run(os.path.join(self.folder, f"kernels/{name}.py"), source), name)
+            return getattr(run_source(os.path.join(self.folder, f"kernels/{name}.py"), source), name)
 
         return BuiltKernel(name, source, self._built[name], from_source) if name in self._built else from_source()
 
@@ -92,6 +92,6 @@ def load_wrapper(
     folder = os.path.abspath(folder or _in_memory(files.values()))
     _loading[folder] = (files, constants, builds if builds and builds.platform == platform_facts() else None)
     try:
-        return _run(os.path.join(folder, "wrapper.py"), files["wrapper.py"])
+        return run_source(os.path.join(folder, "wrapper.py"), files["wrapper.py"])
     finally:
         _loading.pop(folder, None)

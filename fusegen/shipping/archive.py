@@ -1,6 +1,6 @@
 """The saved file: a zip of a manifest, sources, weights and binaries. docs/shipping.md describes it.
 
-Every later fusegen must read format 1, so its keys are never renamed, and their meanings never change.
+Every later fusegen must read every format, so keys are never renamed, and their meanings never change.
 """
 
 import contextlib
@@ -16,19 +16,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusegen.runtime.artifact import Artifact
+from fusegen.runtime.artifact import Artifact, Body
 from fusegen.runtime.builds import Builds, Built, platform_facts
 from fusegen.runtime.cuda_graphs.replay import Replay
 from fusegen.runtime.entry import Entry
 from fusegen.runtime.files import replacing
 from fusegen.runtime.triton.driver import Binary
 from fusegen.runtime.triton.launch import Settings
+from fusegen.runtime.triton.user_kernel import UserKernel
 from fusegen.runtime.triton.worker import Card, Variant
 from fusegen.shipping import checksum
 from fusegen.shipping.plain import from_json, to_json
 from fusegen.torch_internals.tensors import storage_id_of
 
-FORMAT, VERSION = "fusegen", 1
+FORMAT, VERSION = "fusegen", 2
 MANIFEST, BUILDS, LIBRARY = "manifest.json", "built/index.json", "built/library.so"
 REPLAY = "built/replay.json"
 CHUNK_BYTES = 2**24
@@ -137,19 +138,41 @@ def _replacing(path: Path) -> Iterator[Any]:
             os.chmod(file.name, path.stat().st_mode & 0o777)
 
 
-def _write_program(file: zipfile.ZipFile, folder: str, saved: Saved, written: dict[int, str]) -> dict[str, Any]:
-    artifact = saved.artifact
+def _of_kind(artifact: Artifact, kind: type) -> dict[str, Any]:
+    return {name: constant for name, constant in artifact.constants.items() if isinstance(constant, kind)}
+
+
+def _write_user_kernel(file: zipfile.ZipFile, folder: str, kernel: UserKernel) -> dict[str, Any]:
+    paths = [f"{folder}{number}.py" for number in range(len(kernel.sources))]
+    for path, source in zip(paths, kernel.sources, strict=True):
+        file.writestr(_member(path), source)
+    return {"name": kernel.name, "sources": paths}
+
+
+def _write_artifact(file: zipfile.ZipFile, folder: str, artifact: Artifact, written: dict[int, str]) -> dict[str, Any]:
     assert artifact.builds
     for name, source in artifact.files.items():
         file.writestr(_member(folder + name), source)
     _write_builds(file, folder, artifact.builds, artifact.replay)
-    return {
+    described: dict[str, Any] = {
         "sources": [*artifact.files],
         "launches": [[name, str(device), arguments] for name, device, arguments in artifact.expected],
-        "weights": _write_tensors(file, saved.weights, written),
-        "constants": _write_tensors(file, artifact.constants, written),
-        "signature": saved.signature,
+        "constants": _write_tensors(file, _of_kind(artifact, Tensor), written),
     }
+    for name, body in _of_kind(artifact, Body).items():
+        described.setdefault("bodies", {})[name] = _write_artifact(
+            file, f"{folder}bodies/{name}/", body.artifact, written
+        )
+    for name, kernel in _of_kind(artifact, UserKernel).items():
+        described.setdefault("user_kernels", {})[name] = _write_user_kernel(
+            file, f"{folder}user_kernels/{name}/", kernel
+        )
+    return described
+
+
+def _write_program(file: zipfile.ZipFile, folder: str, saved: Saved, written: dict[int, str]) -> dict[str, Any]:
+    weights = _write_tensors(file, saved.weights, written)
+    return _write_artifact(file, folder, saved.artifact, written) | {"weights": weights, "signature": saved.signature}
 
 
 def _folder(number: int) -> str:
@@ -161,7 +184,9 @@ def write(path: Path, programs: Sequence[Saved]) -> None:
     with _replacing(path.resolve()) as stream:
         with zipfile.ZipFile(stream, "w") as file:
             first, *others = (_write_program(file, _folder(n), saved, written) for n, saved in enumerate(programs))
-            manifest = {"format": FORMAT, "version": VERSION, "platform": programs[0].platform, **first}
+            # The earliest format that holds it, so that earlier releases load what they can.
+            version = 2 if any(program.keys() & {"bodies", "user_kernels"} for program in (first, *others)) else 1
+            manifest = {"format": FORMAT, "version": version, "platform": programs[0].platform, **first}
             file.writestr(_member(MANIFEST), json.dumps(manifest | ({"variants": others} if others else {})))
             file.comment = checksum.BLANK
         stream.flush()
@@ -181,18 +206,28 @@ def _manifest(file: zipfile.ZipFile, path: Path) -> dict[str, Any]:
     return manifest
 
 
+def _read_artifact(
+    file: zipfile.ZipFile, folder: str, described: Mapping[str, Any], storages: dict[str, Any], builds_fit: bool
+) -> Artifact:
+    constants: dict[str, Any] = _read_tensors(file, described["constants"], storages)
+    for name, body in described.get("bodies", {}).items():
+        constants[name] = Body(_read_artifact(file, f"{folder}bodies/{name}/", body, storages, builds_fit))
+    for name, kernel in described.get("user_kernels", {}).items():
+        constants[name] = UserKernel(kernel["name"], [file.read(path).decode() for path in kernel["sources"]])
+    return Artifact(
+        {name: file.read(folder + name).decode() for name in described["sources"]},
+        constants,
+        [(name, torch.device(device), tuple(arguments)) for name, device, arguments in described["launches"]],
+        _read_replay(file, folder),
+        entry=Entry(has_calls=True),
+        builds=_read_builds(file, folder) if builds_fit else None,
+    )
+
+
 def _read_programs(file: zipfile.ZipFile, manifest: Mapping[str, Any]) -> Iterator[Saved]:
     storages: dict[str, Any] = {}
     for number, program in enumerate([manifest, *manifest.get("variants", ())]):
-        folder = _folder(number)
-        artifact = Artifact(
-            {name: file.read(folder + name).decode() for name in program["sources"]},
-            _read_tensors(file, program["constants"], storages),
-            [(name, torch.device(device), tuple(arguments)) for name, device, arguments in program["launches"]],
-            _read_replay(file, folder),
-            entry=Entry(has_calls=True),
-            builds=_read_builds(file, folder) if manifest["platform"] == platform_facts() else None,
-        )
+        artifact = _read_artifact(file, _folder(number), program, storages, manifest["platform"] == platform_facts())
         weights = _read_tensors(file, program["weights"], storages)
         yield Saved(artifact, weights, program["signature"], manifest["platform"])
 

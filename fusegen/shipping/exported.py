@@ -222,6 +222,26 @@ def _assignments(program: ExportedProgram) -> list[fx.Node]:
     return found
 
 
+def _with_literals(module: fx.GraphModule) -> fx.GraphModule:
+    """A copy in which `torch.tensor(...)` is a call again. AOTAutograd fails on what export makes of it in a body."""
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    for node in graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
+        if (source := node.all_input_nodes[0]).op == "get_attr" and len(source.users) == 1:
+            tensor = getattr(module, str(source.target))
+            node.target, node.args = torch.tensor, (tensor.tolist(),)
+            node.kwargs = {"dtype": tensor.dtype, "device": tensor.device}
+            graph.erase_node(source)
+    return _with_new_bodies(fx.GraphModule(module, graph))
+
+
+def _with_new_bodies(module: fx.GraphModule) -> fx.GraphModule:
+    for name, body in [*module.named_children()]:
+        if isinstance(body, fx.GraphModule):
+            setattr(module, name, _with_literals(body))
+    return module
+
+
 def _flat_graph(program: ExportedProgram, weights: Mapping[str, Any]) -> tuple[fx.GraphModule, list[Any], list[Any]]:
     """The graph, and the user's inputs and outputs, each as a node of the program or as a constant."""
     graph, specs = fx.Graph(), program.graph_signature.output_specs
@@ -261,7 +281,7 @@ def _flat_graph(program: ExportedProgram, weights: Mapping[str, Any]) -> tuple[f
     for node in assignments:
         graph.call_function(aten.copy_.default, (buffers[node.args[0]], copies[node.args[1]]))
     graph.output(tuple(copies[node] for node in outputs if isinstance(node, fx.Node)))
-    return fx.GraphModule(program.graph_module, graph), inputs, outputs
+    return _with_new_bodies(fx.GraphModule(program.graph_module, graph)), inputs, outputs
 
 
 class _Examples(fx.Interpreter):

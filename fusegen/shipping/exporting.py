@@ -19,7 +19,7 @@ from fusegen.shipping.exported import Exported, dynamic_sizes, user_inputs
 from fusegen.shipping.inputs import dense_strides, order_of
 from fusegen.shipping.numbering import Identical, Sizes, fingerprint, written_inputs
 from fusegen.shipping.state import SYMBOLIC, Snapshot, is_tensor, memory_of, random_states
-from fusegen.torch_internals.aot_export import declared_minimums, noting_size_tests
+from fusegen.torch_internals.aot_export import declared_minimums, noting_size_tests, tracing_triton_kernels
 from fusegen.torch_internals.trees import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 aten = torch.ops.aten
@@ -297,7 +297,7 @@ def export(example: Example, call: Call) -> Exported:
     holder = _holder(trace, [*example.writable.values()])
     original = Snapshot({"self": example.model})  # export leaves copies in place of the module's lists and dicts
     try:
-        with torch.no_grad():
+        with torch.no_grad(), tracing_triton_kernels():
             program = torch.export.export(
                 holder, example.args, example.kwargs, dynamic_shapes=example.dynamic_shapes, strict=False
             )

@@ -87,12 +87,13 @@ class Model:
 
 def _differences(saved: Saved) -> list[str]:
     """Why the binaries in the file may not serve here."""
-    here, builds = platform_facts(), saved.artifact.builds
+    here, parts = platform_facts(), [*saved.artifact.parts()]
+    builds = [part.builds for part in parts if part.builds]
     found = [f"{key} {value}, not {here.get(key)}" for key, value in saved.platform.items() if value != here.get(key)]
-    if builds and (missing := builds.missing_instructions()):
+    if missing := sorted({name for some in builds for name in some.missing_instructions()}):
         found.append(f"a processor with {', '.join(missing)}")
-    cards = {card for built in builds.kernels.values() for _, card in built.binaries} if builds else set()
-    cards -= {card_of(device.index) for _, device, _ in saved.artifact.expected if device.type == "cuda"}
+    cards = {card for some in builds for built in some.kernels.values() for _, card in built.binaries}
+    cards -= {card_of(device.index) for part in parts for _, device, _ in part.expected if device.type == "cuda"}
     return found + [f"an sm_{card.arch} GPU" for card in cards]
 
 

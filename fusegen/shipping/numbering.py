@@ -13,7 +13,8 @@ from torch.export.graph_signature import InputKind
 
 from fusegen.shipping.exported import user_inputs
 from fusegen.shipping.state import SYMBOLIC, memory_of
-from fusegen.torch_internals.aot_export import may_alias_input, written_by
+from fusegen.torch_internals.aot_export import may_alias_input, nodes_inside, written_by
+from fusegen.torch_internals.operators import user_kernel_of
 from fusegen.torch_internals.trees import tree_leaves
 
 Identical = Mapping[int, int]  # inputs, as leaves of the arguments, that are the same tensor as another
@@ -29,8 +30,35 @@ def _weight(program: ExportedProgram, spec: Any) -> str:
     tensor = program.constants.get(spec.target)
     if spec.kind != InputKind.CONSTANT_TENSOR or "lifted_tensor" not in spec.target or type(tensor) is not Tensor:
         return spec.target
+    return _contents(tensor)
+
+
+def _contents(tensor: Tensor) -> str:
     data = tensor.detach().resolve_conj().resolve_neg().cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
     return _number(tensor.shape, tensor.dtype, tensor.device, hashlib.sha256(data.data).digest())
+
+
+def _keywords(node: fx.Node) -> Any:
+    """A launch of the user's kernel has positions in tables, which are new in each trace."""
+    if "kernel_idx" not in node.kwargs:
+        return node.kwargs
+    kernel, constants = user_kernel_of(node.kwargs)
+    tuning = [*map(str, getattr(kernel, "configs", ()))]
+    while hasattr(kernel, "fn"):
+        kernel = kernel.fn
+    constants = {name: (id(value.fn) if hasattr(value, "fn") else repr(value)) for name, value in constants.items()}
+    return {**node.kwargs, "kernel_idx": (id(kernel), tuning), "constant_args_idx": constants}
+
+
+def _attribute(thing: Any) -> Any:
+    """The repr of a body, or of a large tensor, leaves out what it holds."""
+    if isinstance(thing, fx.GraphModule):
+        nodes = [*thing.graph.nodes]
+        held = [operator.attrgetter(node.target)(thing) for node in nodes if node.op == "get_attr"]
+        steps = [(node.op, str(node.target) * (node.op == "call_function")) for node in nodes]
+        arguments = fx.node.map_arg([(node.args, _keywords(node)) for node in nodes], lambda n: f"%{nodes.index(n)}")
+        return _number(steps, arguments, [*map(_attribute, held)])
+    return _contents(thing) if type(thing) is Tensor else thing
 
 
 class _Numbering:
@@ -69,6 +97,8 @@ class _Numbering:
         return sympy.sympify(size.node.expr.xreplace(self.symbols)) if isinstance(size, SYMBOLIC) else size
 
     def read(self, node: fx.Node) -> Any:
+        if node.op == "get_attr":
+            return _attribute(self.numbers[node])
         version = self.versions.get(self.memory(node))
         return self.numbers[node] if version is None else (self.numbers[node], version)
 
@@ -99,9 +129,10 @@ class _Numbering:
                 if isinstance(outer, fx.Node) and outer in self.constant_of:
                     self.constant_of[inner] = self.constant_of[outer]
             return tree_leaves(fx.node.map_arg(self.run(body, (context, node.args[:position])), self.numbers.get))
-        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        tags = (getattr(each.target, "tags", ()) for each in (node, *nodes_inside(node)))
+        is_random = any(torch.Tag.nondeterministic_seeded in some for some in tags)
         self.draws += is_random
-        arguments = fx.node.map_arg((node.args, node.kwargs), self.read)
+        arguments = fx.node.map_arg((node.args, _keywords(node)), self.read)
         number = _number(str(node.target), arguments, context, is_random and (self.is_started, self.draws))
         self.versions.update(dict.fromkeys(map(self.memory, written_by(node)), number))
         # After an op that returns its argument, such as `to`, the graph reads the op in place of the argument.

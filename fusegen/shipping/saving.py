@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 from fusegen.backend import compile_whole
 from fusegen.config import Options, resolve
 from fusegen.errors import CompileError
-from fusegen.runtime.artifact import Artifact
+from fusegen.runtime.artifact import Artifact, Body
 from fusegen.runtime.builds import platform_facts
 from fusegen.shipping import archive
 from fusegen.shipping.exported import Exported, Flat, as_exported, flatten
@@ -49,12 +49,10 @@ def _positional(model: Any, known: list[str]) -> list[str]:
 
 
 def _ops_called(artifact: Artifact) -> list[str]:
-    if others := [thing for thing in artifact.constants.values() if type(thing) is not torch.Tensor]:
-        raise ValueError(
-            "fusegen cannot save a model that calls Python objects, as torch.cond, torch.while_loop and your own "
-            f"Triton kernels do. This one needs {others[0]!r}"
-        )
-    ops = sorted(set(re.findall(r"^\w+ = torch\.ops\.([\w.]+)$", artifact.files["wrapper.py"], re.MULTILINE)))
+    if artifact.obstacle:
+        raise ValueError(f"fusegen cannot save this model, because {artifact.obstacle}")
+    wrappers = "\n".join(part.files["wrapper.py"] for part in artifact.parts())
+    ops = sorted(set(re.findall(r"^\w+ = torch\.ops\.([\w.]+)$", wrappers, re.MULTILINE)))
     if own := [op for op in ops if op.startswith("fusegen.")]:  # they belong to the compiler, and may change
         raise ValueError(
             f"fusegen cannot save this model, because it has no kernel for {own[0]}. "
@@ -72,10 +70,16 @@ def _signature(flat: Flat, artifact: Artifact, mutated: Sequence[int]) -> dict[s
     return flat.signature | {
         "inputs": [spec | {"is_written": position in mutated} for position, spec in specs],
         "written_weights": [name for position, name in enumerate(flat.weights) if position in mutated],
-        "devices": sorted(devices | {str(device) for _, device, _ in artifact.expected}),
+        "devices": sorted(devices | {str(device) for part in artifact.parts() for _, device, _ in part.expected}),
         "ops": ops,
         **default_dtype,
     }
+
+
+def _without_headers(artifact: Artifact) -> Artifact:
+    bodies = {name: Body(_without_headers(c.artifact)) for name, c in artifact.constants.items() if isinstance(c, Body)}
+    files = {name: _HEADER.sub("", source) for name, source in artifact.files.items()}
+    return artifact._replace(files=files, constants={**artifact.constants, **bodies})
 
 
 class _Compiled(NamedTuple):
@@ -99,8 +103,7 @@ def _compiled(exported: Exported, model: Any, options: Options) -> _Compiled:
         artifact, mutated = compile_whole(flat.graph, flat.examples, options, type(model).__name__)
         signature = _signature(flat, artifact, mutated) | {"conditions": tracing.conditions()}
     signature["positional"] = _positional(model, signature["positional"])
-    artifact = artifact._replace(files={name: _HEADER.sub("", source) for name, source in artifact.files.items()})
-    saved = archive.Saved(artifact, flat.weights, signature, platform_facts())
+    saved = archive.Saved(_without_headers(artifact), flat.weights, signature, platform_facts())
     return _Compiled(saved, exported, flat.symbols, {name: size.node.hint for name, size in tracing.symbols.items()})
 
 

@@ -12,7 +12,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
-import torch
 from torch import Tensor
 
 from fusegen.shipping.exported import Exported, dynamic_sizes, user_inputs

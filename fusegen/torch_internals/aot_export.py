@@ -17,6 +17,7 @@ import torch.fx.experimental._config
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import LocalSource, is_from_global_source
+from torch._higher_order_ops.triton_kernel_wrap import TraceableTritonKernelWrapper, triton_kernel_wrapper_mutation
 from torch._subclasses import FakeTensorMode
 from torch.export import dynamic_shapes
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StrictMinMaxConstraint
@@ -57,8 +58,58 @@ def global_name(placeholder: fx.Node) -> str | None:
     return re.sub(r"^G\['(\w+)'\]", r"\1", source.name)
 
 
+def _keeping_launches(graph: fx.Graph, is_impure_node: Any = None, stock: Any = fx.Graph.eliminate_dead_code) -> bool:
+    """A launch returns nothing, so export would drop it from the body of a branch as dead code."""
+    if not (launches := graph.find_nodes(op="call_function", target=triton_kernel_wrapper_mutation)):
+        return stock(graph, is_impure_node)
+    for launch in launches:
+        launch.meta.setdefault("val", None)  # which export's verifier asks for
+    return stock(graph, lambda node: node in launches or (is_impure_node or fx.Node.is_impure)(node))
+
+
+@contextlib.contextmanager
+def tracing_triton_kernels() -> Iterator[None]:
+    """Export sees a launch only through `wrap_triton`. This puts that around every launch."""
+    if (jit := sys.modules.get("triton.runtime.jit")) is None:
+        yield
+        return
+    stock, thread = jit.KernelInterface.__getitem__, threading.get_ident()
+
+    def launcher(kernel: Any, grid: Any) -> Any:
+        if threading.get_ident() != thread:
+            return stock(kernel, grid)
+        if type(kernel).__name__ not in ("JITFunction", "Autotuner"):
+            function = kernel
+            while hasattr(function, "fn"):
+                function = function.fn
+            raise ValueError(
+                f"fusegen cannot save the Triton kernel {function.__name__}, because PyTorch cannot trace the launch "
+                f"of its {type(kernel).__name__}. Its outermost decorator must be triton.jit or triton.autotune"
+            )
+        return TraceableTritonKernelWrapper(kernel, None, None)[grid]
+
+    with (
+        mock.patch.object(jit.KernelInterface, "__getitem__", launcher),
+        mock.patch.object(fx.Graph, "eliminate_dead_code", _keeping_launches),
+    ):
+        yield
+
+
+def _graphs_in(module: fx.GraphModule) -> list[fx.Graph]:
+    return [inner.graph for inner in module.modules() if isinstance(inner, fx.GraphModule)]
+
+
+def nodes_inside(node: fx.Node) -> list[fx.Node]:
+    """Those of the bodies that it calls, at any depth."""
+    attributes = (source for source in node.all_input_nodes if source.op == "get_attr")
+    things = (operator.attrgetter(str(source.target))(node.graph.owning_module) for source in attributes)
+    return [n for body in things if isinstance(body, fx.GraphModule) for graph in _graphs_in(body) for n in graph.nodes]
+
+
 def written_by(node: fx.Node) -> list[fx.Node]:
-    """The arguments whose elements its op writes in place."""
+    """The arguments whose elements its op may write in place."""
+    if node.target is triton_kernel_wrapper_mutation or any(map(written_by, nodes_inside(node))):
+        return [source for source in node.all_input_nodes if isinstance(source.meta.get("val"), torch.Tensor)]
     if not isinstance(node.target, torch._ops.OpOverload) or torch.Tag.inplace_view in node.target.tags:
         return []
     arguments = node.target._schema.arguments
@@ -231,7 +282,7 @@ def compile_inference(
         if not is_plain or places != [[*range(len(inputs))], [*range(len(returned))]]:
             obstacle = _obstacle(graph, inputs, module.graph, [*given, *returned])
             raise ValueError(f"fusegen cannot save a program that {obstacle}")
-        graph.meta[PROMOTING_OPS] = _pin_default_dtype(module.graph)
+        graph.meta[PROMOTING_OPS] = {op for graph in _graphs_in(module) for op in _pin_default_dtype(graph)}
         results.append(compiler(module))
         return lambda _: None, None
 

@@ -47,6 +47,13 @@ def written_arguments(op: Any) -> tuple[str, ...]:
     return tuple(formal.name for formal in op._schema.arguments if formal.alias_info and formal.alias_info.is_write)
 
 
+def user_kernel_of(launch: Any) -> tuple[Any, dict[str, Any]]:
+    """From the keywords of its launch: the user's Triton kernel, and the arguments that no graph can hold."""
+    from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table as table
+
+    return table.get_kernel(launch["kernel_idx"]), table.get_constant_args(launch["constant_args_idx"])
+
+
 class DecomposingMode(TorchDispatchMode):
     """Passes to `run` the ops that work on tensors, with composite ones taken apart."""
 

@@ -6,6 +6,7 @@ import zipfile
 from pathlib import Path
 
 import torch
+from torch._higher_order_ops.out_dtype import out_dtype
 
 import fusegen
 
@@ -43,3 +44,8 @@ def module_of(forward, **attributes):
     for name, value in attributes.items():
         setattr(module, name, value)
     return module
+
+
+def left_to_pytorch(x):
+    """Has a higher-order op that fusegen does not compile."""
+    return out_dtype(torch.ops.aten.mul.Tensor, torch.float64, x, x)

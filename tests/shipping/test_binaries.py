@@ -64,7 +64,7 @@ def test_every_size_in_the_range_finds_a_binary(path):
     with (
         mock_gpu(CARDS["sm_90"]) as (launched, cuda),
         cuda,
-        mock.patch.object(loader, "_run", wraps=loader._run) as run,
+        mock.patch.object(loader, "run_source", wraps=loader.run_source) as run,
     ):
         loaded = fusegen.load(path)
         for width in range(17, 71):

@@ -64,7 +64,7 @@ def test_another_torch_or_processor_needs_a_compiler(path, tmp_path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda data: data.update(version=2), "has format 2, and this fusegen reads up to 1"),
+        (lambda data: data.update(version=3), "has format 3, and this fusegen reads up to 2"),
         (lambda data: data.update(format="other"), "was not written by fusegen.save"),
         (lambda data: data.pop("weights"), "damaged"),
         (lambda data: data["signature"].update(devices=["cuda:99"]), "runs on cuda:99, which this machine lacks"),

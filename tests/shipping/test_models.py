@@ -9,7 +9,7 @@ import torch
 from torch.export import Dim
 
 import fusegen
-from tests.shipping.helpers import edited, module_of, on_another_machine, reloaded
+from tests.shipping.helpers import edited, left_to_pytorch, module_of, on_another_machine, reloaded
 
 Pair = collections.namedtuple("Pair", ["total", "view"])
 
@@ -156,7 +156,7 @@ def test_sizes_that_depend_on_data(device, tmp_path):
 def test_what_cannot_be_saved_is_refused(tmp_path):
     path, x, options = tmp_path / "model", torch.ones(2, 3), {"cpu_target": "aten"}
     refused = {
-        "calls Python objects": lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
+        "no compiled form of this out_dtype of aten.mul.Tensor": left_to_pytorch,
         "no kernel for fusegen.": lambda x: torch.nn.functional.layer_norm(x, (3,)),
     }
     for message, fn in refused.items():

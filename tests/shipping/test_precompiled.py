@@ -9,7 +9,7 @@ import torch
 from torch.compiler._cache import CacheArtifactManager
 
 from fusegen.runtime import cache
-from tests.shipping.helpers import on_another_machine
+from tests.shipping.helpers import left_to_pytorch, on_another_machine
 
 
 def step(x, total):
@@ -71,10 +71,6 @@ def add_into(x, y):
     return x.add_(y) * 2
 
 
-def branch(x):
-    return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
-
-
 def test_what_a_precompiled_function_refuses(tmp_path, monkeypatch):
     monkeypatch.setenv("FUSEGEN_CPU_TARGET", "aten")
     precompiled(add_into, torch.ones(4), torch.ones(4)).save_compiled_function(str(path := tmp_path / "function"))
@@ -89,8 +85,8 @@ def test_what_a_precompiled_function_refuses(tmp_path, monkeypatch):
         pytest.raises(RuntimeError, match="another version of fusegen"),
     ):
         torch.compiler.load_compiled_function(file)
-    with pytest.raises(RuntimeError, match="holds Python objects"):
-        precompiled(branch, base).save_compiled_function(str(path))
+    with pytest.raises(RuntimeError, match="no compiled form of this out_dtype"):
+        precompiled(left_to_pytorch, base).save_compiled_function(str(path))
 
 
 GAIN = torch.ones(8)

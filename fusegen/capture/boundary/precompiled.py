@@ -79,8 +79,14 @@ class Precompiled(SerializableCallable):
     """`entries` has AOTAutograd's entry, whose artifacts carry their binaries, unless it could not make one."""
 
     def __init__(
-        self, call: Callable[..., Any], entries: Sequence[bytes], checks: CallChecks, tensors: Sequence[Global]
+        self,
+        call: Callable[..., Any],
+        entries: Sequence[bytes],
+        checks: CallChecks,
+        tensors: Sequence[Global],
+        obstacles: Sequence[str] = (),
     ) -> None:
+        self.obstacles = obstacles
         self.call, self.entries, self.checks, self.globals = call, entries, checks, tensors
         append_checksums(Precompiled)
 
@@ -91,11 +97,12 @@ class Precompiled(SerializableCallable):
 
     @classmethod
     def serialize_compile_artifacts(cls, fn: "Precompiled") -> bytes:
-        if not fn.entries or fn.checks.attributes:
-            raise RuntimeError(
-                f"fusegen cannot save {fn.checks.name}, because its graph holds Python objects, as it does for "
-                "torch.cond, torch.while_loop, your own Triton kernels and an optimizer's state"
-            )
+        reasons = [*fn.obstacles]
+        if fn.checks.attributes:
+            reasons.append("its graph holds tensors of its own, as it does for an optimizer's state")
+        if reasons or not fn.entries:
+            reason = reasons[0] if reasons else "PyTorch could not serialize its graph"
+            raise RuntimeError(f"fusegen cannot save {fn.checks.name}, because {reason}")
         content = cache.source_digest().encode() + pickle.dumps((fn.entries[0], fn.checks, fn.globals))
         return content + hashlib.sha256(content).digest()
 

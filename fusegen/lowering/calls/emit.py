@@ -38,9 +38,12 @@ class Callee(NamedTuple):
     example: Any  # of what it returns
     overwrites: tuple[Buffer, ...] = ()  # beyond those that its schema names
     effects: Effects | None = None  # if they are not the node's
+    function: Any = None  # what runs in place of the target, if anything
 
 
 def _function(target: Any, keep: Callable[[Any], Constant]) -> str | Constant:
+    if any(target is function for function in CONTROL_FLOW):
+        return f"runtime.{target.__name__}"
     if isinstance(target, OpOverload):
         parts = [target.namespace, *target.__name__.split(".")]
         if all(part.isidentifier() for part in parts):
@@ -135,7 +138,7 @@ def emit_call(builder: Builder, node: fx.Node, callee: Callee, keep: Callable[[A
         builder.in_flight.update((result, held) for _, result in results if isinstance(result, Buffer))
     call = Call(
         op_name(target),
-        _function(target, keep),
+        _function(callee.function or target, keep),
         args,
         kwargs,
         tuple(results),

@@ -9,11 +9,12 @@ from torch import fx
 from fusegen.capture.effects import effects_of
 from fusegen.ir.buffers import Buffer, View
 from fusegen.ir.sizes import canon
-from fusegen.lowering.calls.control_flow import input_specs, region
+from fusegen.lowering.calls.control_flow import input_specs
 from fusegen.lowering.calls.emit import Callee
 from fusegen.lowering.lifetimes import overwritten_arguments
 from fusegen.lowering.nodes import example_of, is_mutating_region, op_name, spec_of, to_sympy
 from fusegen.lowering.values import replaced
+from fusegen.runtime.control_flow import region
 from fusegen.torch_internals.operators import schema_of
 
 
