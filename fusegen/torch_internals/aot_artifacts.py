@@ -63,6 +63,16 @@ def append_checksums(kind: type) -> None:
     AOTCompiledFunction.serialize = classmethod(serialize)  # type: ignore[method-assign, assignment]
 
 
+@functools.cache
+def mend_import_guards() -> None:
+    """On torch 2.11, unpickling the source of a guard on an import, as `torch.cond` has, needs a trace in progress."""
+    from torch._dynamo import source
+    from torch._guards import TracingContext
+
+    if stock := vars(getattr(source, "ImportSource", object)).get("__post_init__"):
+        source.ImportSource.__post_init__ = lambda self: TracingContext.try_get() and stock(self)  # type: ignore
+
+
 def is_loading_a_damaged_file() -> bool:
     """A backend is handed only its own part. It may be imported too late to patch, so this looks up the stack."""
     for frame, _ in traceback.walk_stack(sys._getframe()):

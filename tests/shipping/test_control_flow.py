@@ -110,8 +110,8 @@ def test_the_bodies_of_a_program_are_rebuilt_for_another_torch(tmp_path):
 def trained(x):
     y = torch.cond(x.sum() > 0, lambda a: a.sin() * 2, lambda a: a.softmax(-1), (x,))
     count, _ = while_loop(lambda i, a: a.sum() < 0, lambda i, a: (i + 1, a + 4), (torch.zeros(()), x.detach() + 1))
-    last, _ = scan(lambda state, row: (state / 2 + row, state * 2), torch.zeros(4), y)
-    return last.square().sum() + count
+    last, steps = scan(lambda state, row: ((state * row).tanh(), state * row.cos()), x[0].cos(), y)
+    return last.square().sum() + steps.sum() + count
 
 
 PRECOMPILED = """

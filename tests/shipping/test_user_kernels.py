@@ -14,7 +14,6 @@ from triton.language import zeros_like
 import fusegen
 from fusegen.runtime.triton.user_kernel import UserKernel
 from fusegen.shipping import archive
-from tests.shipping import helpers
 from tests.shipping.helpers import module_of, on_another_machine
 from tests.shipping.test_precompiled import precompiled
 
@@ -115,7 +114,7 @@ def test_the_saved_source_builds_for_a_gpu(tmp_path):
 
 @triton.jit
 def through_a_module(x_ptr, out_ptr, factor, n, BLOCK: tl.constexpr):
-    tl.store(out_ptr, tl.load(x_ptr) * helpers.FACTOR)
+    tl.store(out_ptr, tl.load(x_ptr) * archive.VERSION)
 
 
 def test_a_refusal_names_the_kernel(tmp_path):
@@ -123,9 +122,9 @@ def test_a_refusal_names_the_kernel(tmp_path):
         return launch(through_a_module, x, 2, BLOCK=4)
 
     guessed, x = triton.heuristics({"BLOCK": lambda arguments: 4})(scale), torch.ones(4)
-    with pytest.raises(ValueError, match="kernel through_a_module uses helpers, a module"):
+    with pytest.raises(ValueError, match="kernel through_a_module uses archive, a module"):
         fusegen.save(module_of(lambda self, x: uses_a_module(x)), tmp_path / "model", (x,))
-    with pytest.raises(RuntimeError, match="kernel through_a_module uses helpers, a module"):
+    with pytest.raises(RuntimeError, match="kernel through_a_module uses archive, a module"):
         precompiled(uses_a_module, x).save_compiled_function(str(tmp_path / "function"))
     with pytest.raises(ValueError, match=r"kernel scale, because .* Heuristics"):
         fusegen.save(module_of(lambda self, x: launch(guessed, x, 2)), tmp_path / "model", (x,))

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from fusegen.capture.boundary.eager_calls import CallChecks
 from fusegen.runtime import cache
-from fusegen.torch_internals.aot_artifacts import append_checksums, is_loading_a_damaged_file
+from fusegen.torch_internals.aot_artifacts import append_checksums, is_loading_a_damaged_file, mend_import_guards
 from fusegen.torch_internals.aot_cache import SerializableCallable, Store, function_of
 from fusegen.torch_internals.aot_export import global_name
 from fusegen.torch_internals.tensors import is_zero_tensor
@@ -116,5 +116,6 @@ class Precompiled(SerializableCallable):
             )
         if hashlib.sha256(content).digest() != digest or is_loading_a_damaged_file():
             raise RuntimeError("fusegen: the file of this compiled function is damaged: its checksum does not match")
+        mend_import_guards()  # PyTorch loads the guards next
         entry, checks, tensors = pickle.loads(content.removeprefix(version))
         return cls(checks.around(function_of(entry), None), [entry], checks, tensors)
