@@ -2,25 +2,28 @@
 
 import contextlib
 import inspect
+import itertools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch.export import ExportedProgram
 
 from fusegen.backend import compile_whole
 from fusegen.config import Options, resolve
 from fusegen.errors import CompileError
-from fusegen.runtime.artifact import Artifact
+from fusegen.runtime.artifact import Artifact, Body
 from fusegen.runtime.builds import platform_facts
 from fusegen.shipping import archive
 from fusegen.shipping.exported import Exported, Flat, as_exported, flatten
 from fusegen.shipping.exporting import Example
+from fusegen.shipping.inputs import holds
 from fusegen.shipping.plain import to_json
-from fusegen.shipping.variants import export_variants
+from fusegen.shipping.variants import MAX_SIZE_CASES, export_variants, groups_of
 from fusegen.torch_internals.aot_export import PROMOTING_OPS, Tracing
 
 _HEADER = re.compile(r"\A(?:(?:# |//).*\n)+")  # a kernel's, which quotes the user's paths and lines
@@ -46,12 +49,10 @@ def _positional(model: Any, known: list[str]) -> list[str]:
 
 
 def _ops_called(artifact: Artifact) -> list[str]:
-    if others := [thing for thing in artifact.constants.values() if type(thing) is not torch.Tensor]:
-        raise ValueError(
-            "fusegen cannot save a model that calls Python objects, as torch.cond, torch.while_loop and your own "
-            f"Triton kernels do. This one needs {others[0]!r}"
-        )
-    ops = sorted(set(re.findall(r"^\w+ = torch\.ops\.([\w.]+)$", artifact.files["wrapper.py"], re.MULTILINE)))
+    if artifact.obstacle:
+        raise ValueError(f"fusegen cannot save this model, because {artifact.obstacle}")
+    wrappers = "\n".join(part.files["wrapper.py"] for part in artifact.parts())
+    ops = sorted(set(re.findall(r"^\w+ = torch\.ops\.([\w.]+)$", wrappers, re.MULTILINE)))
     if own := [op for op in ops if op.startswith("fusegen.")]:  # they belong to the compiler, and may change
         raise ValueError(
             f"fusegen cannot save this model, because it has no kernel for {own[0]}. "
@@ -69,20 +70,51 @@ def _signature(flat: Flat, artifact: Artifact, mutated: Sequence[int]) -> dict[s
     return flat.signature | {
         "inputs": [spec | {"is_written": position in mutated} for position, spec in specs],
         "written_weights": [name for position, name in enumerate(flat.weights) if position in mutated],
-        "devices": sorted(devices | {str(device) for _, device, _ in artifact.expected}),
+        "devices": sorted(devices | {str(device) for part in artifact.parts() for _, device, _ in part.expected}),
         "ops": ops,
         **default_dtype,
     }
 
 
-def _compiled(exported: Exported, model: Any, options: Options) -> archive.Saved:
+def _without_headers(artifact: Artifact) -> Artifact:
+    bodies = {name: Body(_without_headers(c.artifact)) for name, c in artifact.constants.items() if isinstance(c, Body)}
+    files = {name: _HEADER.sub("", source) for name, source in artifact.files.items()}
+    return artifact._replace(files=files, constants={**artifact.constants, **bodies})
+
+
+class _Compiled(NamedTuple):
+    saved: archive.Saved
+    exported: Exported
+    symbols: Mapping[sympy.Symbol, str]
+    hints: Mapping[str, int]
+
+    def serves(self, ones: Sequence[sympy.Symbol]) -> bool:
+        """Whether it takes the example's sizes with these symbols at 1."""
+        values = {name: 1 if symbol in ones else self.hints[name] for symbol, name in self.symbols.items()}
+        conditions = self.saved.signature["conditions"]
+        with contextlib.suppress(ZeroDivisionError):
+            return {*self.exported.pinned} <= {*ones} and all(holds(condition, values) for condition in conditions)
+        return False
+
+
+def _compiled(exported: Exported, model: Any, options: Options) -> _Compiled:
     with (tracing := Tracing()).compiling():
         flat = flatten(exported, tracing)
         artifact, mutated = compile_whole(flat.graph, flat.examples, options, type(model).__name__)
         signature = _signature(flat, artifact, mutated) | {"conditions": tracing.conditions()}
     signature["positional"] = _positional(model, signature["positional"])
-    artifact = artifact._replace(files={name: _HEADER.sub("", source) for name, source in artifact.files.items()})
-    return archive.Saved(artifact, flat.weights, signature, platform_facts())
+    saved = archive.Saved(_without_headers(artifact), flat.weights, signature, platform_facts())
+    return _Compiled(saved, exported, flat.symbols, {name: size.node.hint for name, size in tracing.symbols.items()})
+
+
+def _at_sizes_of_one(first: _Compiled, model: Any, options: Options) -> Iterator[_Compiled]:
+    """Compiling may assume that a size is not 1, as for a reshape that would then be a view. These serve that size."""
+    known, ranges = [first], first.saved.signature["symbols"]
+    for ones in groups_of([symbol for symbol, name in first.symbols.items() if ranges[name][0] == 1]):
+        if not any(program.serves(ones) for program in known):
+            with contextlib.suppress(ValueError, CompileError):  # such as where the trace has assumed it too
+                known.append(_compiled(first.exported._replace(pinned=ones), model, options))
+                yield known[-1]
 
 
 def save(
@@ -108,4 +140,5 @@ def save(
     for exported in others:
         with contextlib.suppress(ValueError, CompileError):  # the saved model then refuses this variant's calls
             programs.append(_compiled(exported, model, chosen))
-    archive.write(path, programs)
+    pinned = (other for program in programs for other in _at_sizes_of_one(program, model, chosen))
+    archive.write(path, [program.saved for program in (*programs, *itertools.islice(pinned, MAX_SIZE_CASES - 1))])

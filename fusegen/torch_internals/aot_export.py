@@ -17,13 +17,16 @@ import torch.fx.experimental._config
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import LocalSource, is_from_global_source
+from torch._higher_order_ops.triton_kernel_wrap import TraceableTritonKernelWrapper, triton_kernel_wrapper_mutation
 from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.export import dynamic_shapes
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StrictMinMaxConstraint
 
 from fusegen.torch_internals.aot_autograd import run_aot_autograd
 
 METADATA_CHECK = torch.ops.aten._assert_tensor_metadata.default
 PROMOTING_OPS = "fusegen_promoting_ops"  # the key, in a graph's `meta`, of the ops that read the default dtype
+GIVEN_NAME = "fusegen_given_name"  # the key, in a placeholder's `meta`, of what the user calls it
 _TRACER = ("torch._", "torch.fx.", "torch.utils._", "torch.export.")
 
 
@@ -55,8 +58,58 @@ def global_name(placeholder: fx.Node) -> str | None:
     return re.sub(r"^G\['(\w+)'\]", r"\1", source.name)
 
 
+def _keeping_launches(graph: fx.Graph, is_impure_node: Any = None, stock: Any = fx.Graph.eliminate_dead_code) -> bool:
+    """A launch returns nothing, so export would drop it from the body of a branch as dead code."""
+    if not (launches := graph.find_nodes(op="call_function", target=triton_kernel_wrapper_mutation)):
+        return stock(graph, is_impure_node)
+    for launch in launches:
+        launch.meta.setdefault("val", None)  # which export's verifier asks for
+    return stock(graph, lambda node: node in launches or (is_impure_node or fx.Node.is_impure)(node))
+
+
+@contextlib.contextmanager
+def tracing_triton_kernels() -> Iterator[None]:
+    """Export sees a launch only through `wrap_triton`. This puts that around every launch."""
+    if (jit := sys.modules.get("triton.runtime.jit")) is None:
+        yield
+        return
+    stock, thread = jit.KernelInterface.__getitem__, threading.get_ident()
+
+    def launcher(kernel: Any, grid: Any) -> Any:
+        if threading.get_ident() != thread:
+            return stock(kernel, grid)
+        if type(kernel).__name__ not in ("JITFunction", "Autotuner"):
+            function = kernel
+            while hasattr(function, "fn"):
+                function = function.fn
+            raise ValueError(
+                f"fusegen cannot save the Triton kernel {function.__name__}, because PyTorch cannot trace the launch "
+                f"of its {type(kernel).__name__}. Its outermost decorator must be triton.jit or triton.autotune"
+            )
+        return TraceableTritonKernelWrapper(kernel, None, None)[grid]
+
+    with (
+        mock.patch.object(jit.KernelInterface, "__getitem__", launcher),
+        mock.patch.object(fx.Graph, "eliminate_dead_code", _keeping_launches),
+    ):
+        yield
+
+
+def _graphs_in(module: fx.GraphModule) -> list[fx.Graph]:
+    return [inner.graph for inner in module.modules() if isinstance(inner, fx.GraphModule)]
+
+
+def nodes_inside(node: fx.Node) -> list[fx.Node]:
+    """Those of the bodies that it calls, at any depth."""
+    attributes = (source for source in node.all_input_nodes if source.op == "get_attr")
+    things = (operator.attrgetter(str(source.target))(node.graph.owning_module) for source in attributes)
+    return [n for body in things if isinstance(body, fx.GraphModule) for graph in _graphs_in(body) for n in graph.nodes]
+
+
 def written_by(node: fx.Node) -> list[fx.Node]:
-    """The arguments whose elements its op writes in place."""
+    """The arguments whose elements its op may write in place."""
+    if node.target is triton_kernel_wrapper_mutation or any(map(written_by, nodes_inside(node))):
+        return [source for source in node.all_input_nodes if isinstance(source.meta.get("val"), torch.Tensor)]
     if not isinstance(node.target, torch._ops.OpOverload) or torch.Tag.inplace_view in node.target.tags:
         return []
     arguments = node.target._schema.arguments
@@ -96,6 +149,43 @@ def bounds_of(values: Any) -> tuple[int, int | None]:
     """Those of a ValueRanges, for a size that is not zero."""
     low, high = (int(end) if isinstance(end, sympy.Integer) else None for end in (values.lower, values.upper))
     return max(low or 1, 1), high
+
+
+def declared_minimums(model: torch.nn.Module, args: Any, kwargs: Any, shapes: Any) -> dict[tuple[int, int], int | None]:
+    """By leaf and dimension: the `min` of each `Dim.DYNAMIC` and `Dim.AUTO`, and None for a named `Dim`.
+
+    Export raises that `min` to 2 in what it records. The leaves must be distinct tensors.
+    """
+    if not shapes or not isinstance(shapes, dict | tuple | list):
+        return {}
+    if hasattr(dynamic_shapes, "_normalize_dynamic_shapes"):  # from torch 2.16, **kwargs may be named at the top
+        shapes = dynamic_shapes._normalize_dynamic_shapes(shapes, model, args, kwargs)
+    leaves = {id(leaf): n for n, leaf in enumerate(torch.utils._pytree.tree_leaves((args, kwargs)))}
+    found: dict[tuple[int, int], int | None] = {}
+
+    def note(_: Any, leaf: Any, dims: Any) -> None:
+        if isinstance(leaf, torch.Tensor) and dims:
+            for dim, given in dims.items() if isinstance(dims, dict) else enumerate(dims):
+                is_hint = isinstance(given, dynamic_shapes._DimHint)
+                found[leaves[id(leaf)], dim % leaf.dim()] = (given.min or 0) if is_hint else None
+
+    named = dynamic_shapes._combine_args(model, args, kwargs)
+    dynamic_shapes._tree_map_with_path(
+        note, named if isinstance(shapes, dict) else type(shapes)(named.values()), shapes
+    )
+    return found
+
+
+def is_unnamed(size: torch.SymInt) -> bool:
+    """Whether it is known to come of `Dim.DYNAMIC` or `Dim.AUTO` alone. A program from a file does not say."""
+    constraints = [
+        constraint
+        for tracked in size.node.shape_env.tracked_fakes or ()
+        if isinstance(tracked.fake, torch.Tensor) and tracked.symbolic_context
+        for other, constraint in zip(tracked.fake.shape, tracked.symbolic_context.constraint_sizes)
+        if isinstance(other, torch.SymInt) and other.node.expr.free_symbols & size.node.expr.free_symbols
+    ]
+    return bool(constraints) and not any(isinstance(constraint, StrictMinMaxConstraint) for constraint in constraints)
 
 
 def size_range(symbol: sympy.Symbol) -> tuple[int, int | None]:
@@ -159,14 +249,22 @@ def assume_guards(program: Any, named: Mapping[str, Any], flat: Sequence[Any]) -
             raise ValueError(f"fusegen cannot save a program that was exported on the condition {guard}")
 
 
-def _sharing(graph: fx.GraphModule, inputs: Sequence[Any]) -> str:
-    """The inputs that lie in one storage, for an error."""
-    groups: dict[int, list[str]] = {}
-    for node, example in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True):
-        if isinstance(example, torch.Tensor):
-            groups.setdefault(example.untyped_storage()._cdata, []).append(node.name)
-    shared = "; ".join(" and ".join(names) for names in groups.values() if len(names) > 1)
-    return shared and f" (as {shared} do)"
+def _obstacle(graph: fx.GraphModule, inputs: Sequence[Any], traced: fx.Graph, descriptions: Sequence[Any]) -> str:
+    """What the program does that needs AOTAutograd at run time. `descriptions` are of the traced inputs and outputs."""
+    names = [node.meta.get(GIVEN_NAME, node.name) for node in graph.graph.find_nodes(op="placeholder")]
+    if effects := traced.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects):
+        return f"calls {effects[0].args[1]}, an op with ordered effects"
+    storages = [x.untyped_storage()._cdata if isinstance(x, torch.Tensor) else None for x in inputs]
+    for description in descriptions:
+        if type(description).__name__ == "SyntheticBaseAOTInput":
+            sharers = [name for name, key in zip(names, storages) if key == storages[description.base_of.idx]]
+            return f"writes to a tensor that shares memory with another (as {' and '.join(sharers)} do)"
+    for description in descriptions:
+        if hasattr(changed := getattr(description, "mutated_input", None), "idx"):
+            return f"changes the shape, strides or storage of {names[changed.idx]}"  # type: ignore[union-attr]
+    others = [description.expr() for description in descriptions if not type(description).__name__.startswith("Plain")]
+    given = {getattr(node.meta.get("desc"), "idx", None) for node in traced.find_nodes(op="placeholder")}
+    return f"needs PyTorch to handle {', '.join(others or [x for n, x in enumerate(names) if n not in given])}"
 
 
 def compile_inference(
@@ -182,12 +280,9 @@ def compile_inference(
         places = [[getattr(desc, "idx", None) for desc in some] for some in (given, returned)]
         is_plain = all(type(desc).__name__ in ("PlainAOTInput", "PlainAOTOutput") for desc in (*given, *returned))
         if not is_plain or places != [[*range(len(inputs))], [*range(len(returned))]]:
-            raise ValueError(
-                "fusegen cannot save a program that changes the shape of an input or a buffer, "
-                f"writes to one that shares memory with another{_sharing(graph, inputs)}, "
-                "or calls an op with ordered effects"
-            )
-        graph.meta[PROMOTING_OPS] = _pin_default_dtype(module.graph)
+            obstacle = _obstacle(graph, inputs, module.graph, [*given, *returned])
+            raise ValueError(f"fusegen cannot save a program that {obstacle}")
+        graph.meta[PROMOTING_OPS] = {op for graph in _graphs_in(module) for op in _pin_default_dtype(graph)}
         results.append(compiler(module))
         return lambda _: None, None
 

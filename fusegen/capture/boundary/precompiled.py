@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from fusegen.capture.boundary.eager_calls import CallChecks
 from fusegen.runtime import cache
-from fusegen.torch_internals.aot_artifacts import append_checksums, is_loading_a_damaged_file
+from fusegen.torch_internals.aot_artifacts import append_checksums, is_loading_a_damaged_file, mend_import_guards
 from fusegen.torch_internals.aot_cache import SerializableCallable, Store, function_of
 from fusegen.torch_internals.aot_export import global_name
 from fusegen.torch_internals.tensors import is_zero_tensor
@@ -79,8 +79,14 @@ class Precompiled(SerializableCallable):
     """`entries` has AOTAutograd's entry, whose artifacts carry their binaries, unless it could not make one."""
 
     def __init__(
-        self, call: Callable[..., Any], entries: Sequence[bytes], checks: CallChecks, tensors: Sequence[Global]
+        self,
+        call: Callable[..., Any],
+        entries: Sequence[bytes],
+        checks: CallChecks,
+        tensors: Sequence[Global],
+        obstacles: Sequence[str] = (),
     ) -> None:
+        self.obstacles = obstacles
         self.call, self.entries, self.checks, self.globals = call, entries, checks, tensors
         append_checksums(Precompiled)
 
@@ -91,11 +97,12 @@ class Precompiled(SerializableCallable):
 
     @classmethod
     def serialize_compile_artifacts(cls, fn: "Precompiled") -> bytes:
-        if not fn.entries or fn.checks.attributes:
-            raise RuntimeError(
-                f"fusegen cannot save {fn.checks.name}, because its graph holds Python objects, as it does for "
-                "torch.cond, torch.while_loop, your own Triton kernels and an optimizer's state"
-            )
+        reasons = [*fn.obstacles]
+        if fn.checks.attributes:
+            reasons.append("its graph holds tensors of its own, as it does for an optimizer's state")
+        if reasons or not fn.entries:
+            reason = reasons[0] if reasons else "PyTorch could not serialize its graph"
+            raise RuntimeError(f"fusegen cannot save {fn.checks.name}, because {reason}")
         content = cache.source_digest().encode() + pickle.dumps((fn.entries[0], fn.checks, fn.globals))
         return content + hashlib.sha256(content).digest()
 
@@ -109,5 +116,6 @@ class Precompiled(SerializableCallable):
             )
         if hashlib.sha256(content).digest() != digest or is_loading_a_damaged_file():
             raise RuntimeError("fusegen: the file of this compiled function is damaged: its checksum does not match")
+        mend_import_guards()  # PyTorch loads the guards next
         entry, checks, tensors = pickle.loads(content.removeprefix(version))
         return cls(checks.around(function_of(entry), None), [entry], checks, tensors)
