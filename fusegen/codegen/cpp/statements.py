@@ -6,6 +6,7 @@ What a statement places for a later sweep, and what a loop carries along that ax
 import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 
