@@ -219,7 +219,9 @@ class KernelPrinter:
         return call(f"{array}.get", _from(self.range[0], self.at))
 
     def _put(self, array: str, value: Code) -> None:
-        self.lines.add(f"{call(f'{array}.put', _from(self.range[0], self.at), value, 'lanes').text};")
+        # A partial store stalls the next load. It is needed only where another run's values follow in the array.
+        lanes = ["lanes"] if self.lanes.run is not None and not self.is_in_run else []
+        self.lines.add(f"{call(f'{array}.put', _from(self.range[0], self.at), value, *lanes).text};")
 
     def _compute(self, group: Sequence[Let | Expr], scope: Scope) -> None:
         """All loads come first, since a store may overwrite what they read."""
