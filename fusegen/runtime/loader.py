@@ -30,10 +30,10 @@ def run_source(path: str, source: str, **names: Any) -> types.ModuleType:
 
 
 def load_kernel(name: str, source: str) -> Any:
-    return getattr(run_source(f"{_in_memory([source])}/{name}.py", source), name)
+    return getattr(run_source(f"{folder_in_memory([source])}/{name}.py", source), name)
 
 
-def _in_memory(sources: Iterable[str]) -> str:
+def folder_in_memory(sources: Iterable[str]) -> str:
     return f"/fusegen-in-memory/{hashlib.sha256(chr(0).join(sources).encode()).hexdigest()[:16]}"
 
 
@@ -89,7 +89,7 @@ def load_wrapper(
     files: Mapping[str, str], constants: Mapping[str, Any], folder: str | None = None, builds: Builds | None = None
 ) -> types.ModuleType:
     """Run the wrapper's module. `folder` is where the same files have been written, if anywhere."""
-    folder = os.path.abspath(folder or _in_memory(files.values()))
+    folder = os.path.abspath(folder or folder_in_memory(files.values()))
     _loading[folder] = (files, constants, builds if builds and builds.platform == platform_facts() else None)
     try:
         return run_source(os.path.join(folder, "wrapper.py"), files["wrapper.py"])

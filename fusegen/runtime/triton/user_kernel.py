@@ -1,12 +1,12 @@
 """A Triton kernel of the user's, carried as source, so that a process without the user's code can launch it."""
 
 import functools
-import hashlib
+import os
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from fusegen.runtime.loader import run_source
+from fusegen.runtime.loader import folder_in_memory, run_source
 
 Grid = Sequence[int]
 
@@ -38,9 +38,9 @@ class UserKernel:
 @functools.lru_cache(maxsize=256)
 def _run(sources: tuple[str, ...]) -> types.ModuleType:
     """Cached, so that the layers of a model share a kernel's builds and its tuning."""
-    folder, modules = hashlib.sha256("\0".join(sources).encode()).hexdigest()[:16], list[types.ModuleType]()
+    folder, modules = folder_in_memory(sources), list[types.ModuleType]()
     for number, source in enumerate(sources):
-        modules.append(run_source(f"/fusegen-in-memory/{folder}/{folder}_{number}.py", source, modules=[*modules]))
+        modules.append(run_source(f"{folder}/{os.path.basename(folder)}_{number}.py", source, modules=[*modules]))
     return modules[-1]
 
 

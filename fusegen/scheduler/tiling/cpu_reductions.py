@@ -31,9 +31,8 @@ def _col_span(nests: Sequence[Nest], largest: Nest, hints: Hints, cpu: Cpu) -> S
         return span if shape.cols > 4 * span and not is_even else None
     # A second launch costs more than a small job gains from more tasks.
     is_small = shape.rows * shape.cols <= 2 * cpu.processors * cpu.chunk
-    is_short = (
-        narrowest if is_small else rows
-    ) * shape.cols < 4 * cpu.chunk or narrowest * shape.cols <= cpu.looped_tile
+    task_elements = (narrowest if is_small else rows) * shape.cols
+    is_short = task_elements < 4 * cpu.chunk or narrowest * shape.cols <= cpu.looped_tile
     count = 1 if is_short or tasks >= wanted else min(2 * power_below(wanted) // tasks, rows * shape.cols // cpu.chunk)
     return canon(larger(ceil_quotient(largest.cols.extent, count * step), 1) * step) if count > 1 else None
 
