@@ -53,7 +53,7 @@ def launches_for(nest, tiling, gpu):
     first, *later = split_as_ranked(nest, "partial", HINTS)
     later = [loop if isinstance(loop, Nest) else usual_nest(normalize(loop, HINTS), HINTS) for loop in later]
     own, *others = (next(pack([each], resolve(None, None), HINTS, gpu)) for each in (first, *later))
-    return [replace(own, parts=(part_of(first, tiling, HINTS, gpu),), shares_y=False), *others]
+    return [replace(own, parts=(part_of(first, tiling, HINTS, gpu),)), *others]
 
 
 def _library_call(call, tensor):

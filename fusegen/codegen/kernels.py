@@ -66,7 +66,6 @@ class Printed(NamedTuple):
 
     code: str  # without the header
     arguments: tuple[Any, ...]  # Buffers, Views of one number on the host, sizes, and InMemory
-    grid: tuple[Size, ...]
     suffix: str = ".py"
     comment_marker: str = "#"
     # The code with its local names numbered. Kernels are merged if this, or else the code, is equal.

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 
+from fusegen.codegen.cpp.kernel import print_kernel as print_cpp
 from fusegen.codegen.kernels import NAME, InMemory, Printed, example_arguments, header, name_stem
 from fusegen.codegen.numbers import FreeNumbers, binding_lines, follow
-from fusegen.codegen.printers import PRINTERS
 from fusegen.codegen.text import Lines, Names, comment, python_of
+from fusegen.codegen.triton.kernel import print_kernel as print_triton
 from fusegen.errors import blame
 from fusegen.ir.buffers import Buffer, View
 from fusegen.ir.effects import Effects
@@ -20,6 +21,7 @@ from fusegen.ir.sizes import Formula
 from fusegen.scheduler.cost.counts import traffic
 from fusegen.scheduler.plans import Allocate, Choice, Free, Launch, Schedule
 
+PRINTERS = {"triton": print_triton, "cpp": print_cpp}
 MANY_CALLS = 2
 HEAD = """import torch
 
@@ -275,7 +277,7 @@ class _Wrapper:
         arguments = list(map(self._passed, printed.arguments))
         with self._stream(launch.parts[0].nest.device) as stream:
             if launch.table is None:
-                self.lines.add_call(f"{name}.launch(", [stream, self._sizes(printed.grid), *arguments], ")")
+                self.lines.add_call(f"{name}.launch(", [stream, self._sizes(launch.starts[-1:]), *arguments], ")")
                 return
             members = launch.table.members
             rows = [self._sizes((member.programs, *launch.table.row_of(member, printed.columns))) for member in members]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -215,7 +216,6 @@ class Launch:
     reach: Size  # no index is larger
     language: str
     table: Table | None = None
-    shares_y: bool = False  # the parts' rows lie on the grid's y axis
     in_place: bool = False  # it overwrites memory that it reads
     needs_barrier: bool = False  # a thread may load what another one overwrites
     starts_early: bool = False  # before the kernel before it has finished, so it waits for that on the GPU
@@ -225,6 +225,11 @@ class Launch:
     @property
     def nests(self) -> tuple[Nest, ...]:
         return tuple(item.nest for item in (self.table.members if self.table else self.parts))
+
+    @property
+    def starts(self) -> tuple[Size, ...]:
+        """Each part's first program, and then how many there are."""
+        return tuple(map(canon, itertools.accumulate((part.programs for part in self.parts), initial=0)))
 
     @property
     def needs_one_thread(self) -> bool:

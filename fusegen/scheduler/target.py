@@ -19,7 +19,6 @@ class Target:
     cache_bytes: int  # that all of them share
     vector_bytes: int = 16
     card: Card | None = None  # what Triton builds for
-    max_grid_y: int = 65535
     # For weighing work against communication. The defaults are those of a few CPU cores, and of gloo between them.
     bytes_per_microsecond: float = 1e4  # the peak of the whole memory
     link_bytes_per_microsecond: float = 1e3

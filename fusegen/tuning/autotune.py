@@ -17,7 +17,7 @@ from fusegen.codegen.triton.kernel import print_kernel
 from fusegen.ir.buffers import Buffer
 from fusegen.ir.expr import walk
 from fusegen.ir.index import volume
-from fusegen.ir.sizes import Hints, is_size
+from fusegen.ir.sizes import Hints, Size, is_size
 from fusegen.runtime import cache, current_stream
 from fusegen.runtime.loader import load_kernel
 from fusegen.runtime.triton.building import Card, card_of
@@ -84,17 +84,19 @@ class Built(NamedTuple):
 
     kernel: Any
     printed: Printed
+    programs: Size
     binary: Future[Any]
 
     def launch(self, tensor: Callable[[Buffer], torch.Tensor], hints: Hints) -> None:
         args = [tensor(a) if isinstance(a, Buffer) else hints(a) if is_size(a) else 1 for a in self.printed.arguments]
-        self.kernel.launch(current_stream(torch.cuda.current_device()), tuple(map(hints, self.printed.grid)), *args)
+        self.kernel.launch(current_stream(torch.cuda.current_device()), (hints(self.programs),), *args)
 
 
 def built(launch: Launch, hints: Hints, card: Card) -> Built:
     kernel = load_kernel(NAME, (printed := print_kernel(launch)).code)
     kernel.checks_bounds = False  # an index that is computed from scratch values is clamped all the same
-    return Built(kernel, printed, kernel.build(kernel.variant(example_arguments(launch, printed, hints)), card))
+    variant = kernel.variant(example_arguments(launch, printed, hints))
+    return Built(kernel, printed, launch.starts[-1], kernel.build(variant, card))
 
 
 def time_runs(runs: Sequence[Callable[[], object]], gpu: Gpu) -> list[float]:
@@ -123,7 +125,7 @@ def _alternatives(launch: Launch, hints: Hints, gpu: Gpu) -> dict[str, Launch]:
     found = {"": launch}
     for _, tiling in part.candidates[1:]:
         other = part_of(part.nest, tiling._replace(span=part.tiling.span), hints, gpu, part.candidates)
-        if other != part and not (launch.shares_y and other.row_programs > gpu.max_grid_y):
+        if other != part:
             found[str(tiling._replace(span=0))] = with_barrier(replace(launch, parts=(other,)))
     return found
 
@@ -139,7 +141,7 @@ def tune(schedule: Schedule, context: Context) -> Schedule:
         if not isinstance(gpu, Gpu) or len(others := _alternatives(launch, hints, gpu)) < 2:
             continue
         printed = print_kernel(launch)
-        sizes = [hints(size) for size in (*printed.grid, *printed.arguments) if is_size(size)]
+        sizes = [hints(size) for size in (launch.starts[-1], *printed.arguments) if is_size(size)]
         key = cache.digest(printed.code, sizes, gpu, cache.source_digest())
         if key not in chosen and (stored := cache.read("tuning", key)) is not None:
             chosen[key] = stored.decode()

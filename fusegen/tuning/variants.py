@@ -10,10 +10,9 @@ import sympy
 import torch
 
 from fusegen.codegen.kernels import example_arguments
-from fusegen.codegen.printers import PRINTERS
 from fusegen.codegen.text import python_of
 from fusegen.codegen.triton.kernel import INT32_MAX
-from fusegen.codegen.wrapper import Generated
+from fusegen.codegen.wrapper import PRINTERS, Generated
 from fusegen.ir.sizes import Hints, Size, is_size, symbols_in
 from fusegen.scheduler.plans import Choice, Launch, Schedule
 from fusegen.torch_internals.aot_export import size_range

@@ -10,7 +10,6 @@ from fusegen.codegen.kernels import Parameters
 from fusegen.codegen.text import Lines, Names
 from fusegen.codegen.triton.spelling import signature_name
 from fusegen.codegen.triton.statements import KernelPrinter
-from fusegen.codegen.triton.values import Emitter
 from fusegen.ir.buffers import dense_buffer
 from fusegen.ir.expr import apply, const, load, store, var
 from fusegen.ir.index import Axis, Loaded, flatten, index_of
@@ -52,8 +51,8 @@ class Memory:
 
     def run(self, kernel, programs):
         lines, (device,) = Lines(1), {x.device for x in self.tensors.values()}
-        emit = Emitter(lines, Parameters(Names()), kernel.nodes, device, "tl.int32")
-        KernelPrinter(verify_kernel(kernel), emit).write(Code("tl.program_id(0)"))
+        printer = KernelPrinter(verify_kernel(kernel), lines, Parameters(Names()), "tl.int32")
+        printer.write(Code("tl.program_id(0)"), device)
         signature = " ".join(f"*{signature_name(x.dtype)}" for x in self.tensors.values())
         source = HEAD.format(signature, ", ".join(f"{name}_ptr" for name in self.tensors)) + str(lines)
         stream = torch.cuda.current_stream().cuda_stream if device.type == "cuda" else None

@@ -1,6 +1,5 @@
 """Prints a launch as a C++ file: one body, several side by side, or one that finds its arguments in a table."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -65,7 +64,7 @@ class _Entry:
     def __init__(self, launch: Launch, functions: Sequence[_Function]) -> None:
         self.launch, self.functions, self.lines = launch, functions, Lines(1)
         self.parameters = Parameters(LowerCaseNames(), (b for part in launch.parts for b in part.nest.writes))
-        self.starts = [] if launch.table else list(itertools.accumulate((p.programs for p in launch.parts), initial=0))
+        self.starts = () if launch.table else launch.starts
         self.columns = launch.table.columns_among(functions[0].parameters.ordered()) if launch.table else ()
 
     def _argument(self, thing: Any) -> str:
@@ -87,10 +86,10 @@ class _Entry:
 
     def _call_part(self) -> None:
         for function, start, stop in zip(self.functions, self.starts, self.starts[1:]):
-            number = f"program - {spelled_out(canon(start), self._argument).within(PRODUCT)}" if start else "program"
+            number = f"program - {spelled_out(start, self._argument).within(PRODUCT)}" if start else "program"
             head = f"{function.name}("
             if function is not self.functions[-1]:
-                head = f"if (program < {spelled_out(canon(stop), self._argument).text}) return {head}"
+                head = f"if (program < {spelled_out(stop, self._argument).text}) return {head}"
             arguments = [number, *map(self._argument, function.parameters.ordered())]
             add_call(self.lines, head, arguments, ");")
 
@@ -120,5 +119,4 @@ def print_kernel(launch: Launch) -> Printed:
     out.add(
         "", f"FG_ENTRY Fault launch_{NAME}(const Arguments& args) {{", *entry.lines.lines, "}", "", "}  // namespace"
     )
-    grid = tuple(map(canon, entry.starts[-1:]))
-    return Printed(str(out), tuple(entry.parameters.ordered()), grid, ".cpp", "//", columns=entry.columns)
+    return Printed(str(out), tuple(entry.parameters.ordered()), ".cpp", "//", columns=entry.columns)

@@ -24,6 +24,7 @@ bfloat16 float16 float8_e4m3fn float8_e5m2 fg program lanes args launch member t
 
 INFIX = {op: (symbol, binds if binds >= SUM else BITS) for op, (symbol, binds) in expressions.INFIX.items()}
 INFIX |= dict.fromkeys(("div", "int_div"), INFIX["quick_div"])
+ON_POSITIONS = {"minimum": "fg::min", "maximum": "fg::max", "ceil_div": "fg::ceil_div"}
 PREFIX = {"neg": "-", "not": "~"}
 ON_MASKS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
 MAY_OVERFLOW = {"add", "sub", "mul", "neg", "abs", "not", "shift_left", "int_div"}  # an integer narrower than its lane

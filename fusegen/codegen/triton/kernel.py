@@ -1,6 +1,5 @@
 """Prints a launch as a kernel file: one body, several side by side, or one that finds its arguments in a table."""
 
-import itertools
 import re
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -8,15 +7,14 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 
-from fusegen.codegen.expressions import PRODUCT, Code
+from fusegen.codegen.expressions import PRODUCT, Code, size_code
 from fusegen.codegen.kernels import NAME, Constexpr, Draw, InMemory, Parameters, Printed
 from fusegen.codegen.text import Lines, Names
 from fusegen.codegen.triton.spelling import signature_name, type_name
-from fusegen.codegen.triton.statements import KernelPrinter, program_id
-from fusegen.codegen.triton.values import Emitter
+from fusegen.codegen.triton.statements import KernelPrinter
 from fusegen.ir.buffers import Buffer, View
 from fusegen.ir.kernel.verify import verify_kernel
-from fusegen.ir.sizes import Size, canon, if_at_most, is_size, symbols_in
+from fusegen.ir.sizes import Size, if_at_most, is_size, symbols_in
 from fusegen.scheduler.kernels import kernel_of
 from fusegen.scheduler.plans import Launch, Part
 
@@ -68,9 +66,12 @@ def _load_free_numbers(launch: Launch, parameters: Parameters) -> list[str]:
 class _Function(NamedTuple):
     lines: list[str]
     parameters: Parameters
-    checks_bounds: bool
     described: Collection[Buffer] = ()  # the inputs that it makes tensor descriptors of
     columns: tuple[Size, ...] = ()  # the numbers that it loads from a table
+
+
+def _program_id(index_type: str) -> str:
+    return "tl.program_id(0)" + f".to({index_type})" * (index_type != "tl.int32")
 
 
 def _index_type(launch: Launch, parameters: Parameters, lines: Lines) -> str:
@@ -84,13 +85,11 @@ def _index_type(launch: Launch, parameters: Parameters, lines: Lines) -> str:
 def _body(part: Part, launch: Launch, is_kernel: bool) -> _Function:
     kernel, lines = verify_kernel(kernel_of(part, launch)), Lines(1)
     parameters = Parameters(Names(_RESERVED), [buffer for buffer in part.nest.writes if not buffer.previous])
-    index_type = _index_type(launch, parameters, lines)
-    emit = Emitter(lines, parameters, kernel.nodes, part.nest.device, index_type)
+    printer = KernelPrinter(kernel, lines, parameters, _index_type(launch, parameters, lines))
     settings = {"ROWS": part.tiling.row_block, "COLS": part.tiling.col_block, "STAGES": part.tiling.stages}
-    emit.constants = {n: parameters(Constexpr(name, n)) for name, n in settings.items() if type(n) is not int}
-    KernelPrinter(kernel, emit).write(program_id(0, index_type) if is_kernel else Code("program"))
-    described = {node.data.buffer for node in kernel.nodes if node.op == "copy"}
-    return _Function(lines.lines, parameters, emit.checks_bounds, described)
+    printer.constants = {n: parameters(Constexpr(name, n)) for name, n in settings.items() if type(n) is not int}
+    printer.write(Code(_program_id(printer.index_type) if is_kernel else "program"), part.nest.device)
+    return _Function(lines.lines, parameters, {node.data.buffer for node in kernel.nodes if node.op == "copy"})
 
 
 def _define(out: Lines, name: str, parameters: Sequence[str], body: Sequence[str]) -> None:
@@ -99,44 +98,36 @@ def _define(out: Lines, name: str, parameters: Sequence[str], body: Sequence[str
     out.add(*body)
 
 
-def _side_by_side(launch: Launch, out: Lines) -> tuple[_Function, Size]:
+def _side_by_side(launch: Launch, out: Lines) -> _Function:
     lines, parameters = Lines(1), Parameters(Names(_RESERVED))
-    index_type = _index_type(launch, parameters, lines)
-    emit = Emitter(lines, parameters, (), launch.parts[0].nest.device, index_type)
-    bodies = [_body(part, launch, is_kernel=False) for part in launch.parts]
-    names: dict[tuple[str, ...], str] = {}
-    calls = []
-    for body in bodies:
+    lines.add(f"program = {_program_id(_index_type(launch, parameters, lines))}")
+    names, calls = dict[tuple[str, ...], str](), []
+    for body in (_body(part, launch, is_kernel=False) for part in launch.parts):
         if (key := (*_declared(body.parameters), *body.lines)) not in names:
             names[key] = parameters.names.fresh(f"part_{len(names)}")
-            _define(out, names[key], ["program", *_declared(body.parameters)], body.lines)
-            out.add("", "")
+            _define(out, names[key], ["program", *_declared(body.parameters)], [*body.lines, "", ""])
         calls.append((names[key], [parameters(thing) for thing in body.parameters.ordered()]))
-    counts = (part.col_programs if launch.shares_y else part.programs for part in launch.parts)
-    starts = list(map(canon, itertools.accumulate(counts, initial=0)))
+    starts = [size_code(start, lambda core: Code(parameters(core))) for start in launch.starts[:-1]]
 
     def choose(low: int, high: int) -> None:
         if high - low == 1:
-            number = f"program - {emit.size(starts[low]).within(PRODUCT)}" if low else "program"
+            number = f"program - {starts[low].within(PRODUCT)}" if low else "program"
             lines.add_call(f"{calls[low][0]}(", [number, *calls[low][1]], ")")
             return
-        middle = (low + high) // 2
-        with lines.block(f"if program < {emit.size(starts[middle]).text}:"):
+        with lines.block(f"if program < {starts[middle := (low + high) // 2].text}:"):
             choose(low, middle)
         with lines.block("else:"):
             choose(middle, high)
 
-    lines.add(f"program = {program_id(0, index_type).text}")
     choose(0, len(calls))
-    return _Function(lines.lines, parameters, any(body.checks_bounds for body in bodies)), starts[-1]
+    return _Function(lines.lines, parameters)
 
 
 def _from_table(launch: Launch, out: Lines) -> _Function:
     """A member's row holds its addresses, then its first program, then its numbers."""
     table, body = launch.table, _body(launch.parts[0], launch, is_kernel=False)
     assert table
-    _define(out, "update_member", ["program", *_declared(body.parameters)], body.lines)
-    out.add("", "")
+    _define(out, "update_member", ["program", *_declared(body.parameters)], [*body.lines, "", ""])
     lines, parameters = Lines(1), Parameters(Names(_RESERVED))
     parameters.names.fresh("update_member")
     index_type = _index_type(launch, parameters, lines)
@@ -147,14 +138,14 @@ def _from_table(launch: Launch, out: Lines) -> _Function:
     for number, buffer in enumerate(table.buffers):
         columns[buffer] = name = parameters.names.fresh(body.parameters.passed.get(buffer, "unused"))
         lines.add(f"{name} = fg.load_pointer(member + {number}, {type_name(buffer.dtype)}, ALIGNED & {1 << number})")
-    lines.add(f"program = {program_id(0, index_type).text} - tl.load(member + {len(table.buffers)}).to({index_type})")
+    lines.add(f"program = {_program_id(index_type)} - tl.load(member + {len(table.buffers)}).to({index_type})")
     for number, symbol in enumerate(numbers, len(table.buffers) + 1):
         columns[symbol] = name = parameters.names.fresh(body.parameters.passed[symbol])
         conversion = index_type if symbol.is_integer else "tl.float64, bitcast=True"
         lines.add(f"{name} = tl.load(member + {number}).to({conversion})")
     arguments = (columns.get(thing) or parameters(thing) for thing in body.parameters.ordered())
     lines.add_call("update_member(", ["program", *arguments], ")")
-    return _Function(lines.lines, parameters, body.checks_bounds, columns=numbers)
+    return _Function(lines.lines, parameters, columns=numbers)
 
 
 def _canonical(code: str) -> str:
@@ -169,17 +160,8 @@ def _canonical(code: str) -> str:
 
 def print_kernel(launch: Launch) -> Printed:
     out, first = Lines(), launch.parts[0]
-    grid: tuple[Size, ...] = ()
-    if launch.table:
-        main = _from_table(launch, out)
-    elif len(launch.parts) > 1:
-        main, programs = _side_by_side(launch, out)
-        grid = (programs,)
-    else:
-        main = _body(first, launch, is_kernel=True)
-        grid = (first.col_programs if launch.shares_y else first.programs,)
-    if launch.shares_y:
-        grid += (first.row_programs,)
+    is_alone = not (launch.table or launch.parts[1:])
+    main = _body(first, launch, True) if is_alone else (_from_table if launch.table else _side_by_side)(launch, out)
     warps, stages = first.tiling.warps, first.tiling.stages
     warps = warps if type(warps) is int else repr(main.parameters(Constexpr("WARPS", warps)))
     first_lines = ["    fg.wait_for_earlier_kernels()"] * launch.starts_early
@@ -189,7 +171,8 @@ def print_kernel(launch: Launch) -> Printed:
     if launch.table:
         declared = ["table", "owners", *declared, "ALIGNED: tl.constexpr"]
         signature = ["*i64", "*i32", *signature, "constexpr"]
-    settings = [f'"{" ".join(signature)}"', f"warps={warps}"] + ["checks_bounds=True"] * main.checks_bounds
+    settings = [f'"{" ".join(signature)}"', f"warps={warps}"]
+    settings += ["checks_bounds=True"] * any(part.nest.has("checked") for part in launch.parts)
     if first.tiling.inner_block:
         settings += [f"stages={stages}"] + ["is_persistent=True"] * (len(launch.parts) == 1)
     settings += ["starts_early=True"] * launch.starts_early
@@ -200,6 +183,5 @@ def print_kernel(launch: Launch) -> Printed:
     code = str(out)
     imports = [line for name, line in _IMPORTS.items() if re.search(rf"(?<!\w){name}[.(]", code)]
     arguments = tuple(thing[-1] if isinstance(thing, Constexpr | Draw) else thing for thing in things)
-    return Printed(
-        "\n".join([*imports, "", "", code]), arguments, grid, canonical=_canonical(code), columns=main.columns
-    )
+    source = "\n".join([*imports, "", "", code])
+    return Printed(source, arguments, canonical=_canonical(code), columns=main.columns)

@@ -26,7 +26,11 @@ FUNCTIONS = {
     "quick_exp": "fg.exp",
     "quick_exp2": "fg.quick_exp2",
     "sigmoid": "fg.sigmoid",
+    "tf32": "fg.to_tf32",
+    "field": "fg.biased_field",
 }
+ON_POSITIONS = {"minimum": "tl.minimum", "maximum": "tl.maximum", "ceil_div": "tl.cdiv", "where": "tl.where"}
+PREFIX = {"neg": "-", "not": "~", "rarely": ""}
 # On float64 Triton's plain divide and square root are exact already, and the others do not exist.
 DOUBLE_FUNCTIONS = {"sqrt": "tl.sqrt", "quick_exp": "libdevice.exp"}
 

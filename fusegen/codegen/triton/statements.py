@@ -1,147 +1,225 @@
-"""Prints the statements of the kernel IR. It decides nothing."""
+"""Prints the statements of the kernel IR, and its accesses to memory. It decides nothing."""
 
 from collections import Counter
 from collections.abc import Sequence
 
-from fusegen.codegen.expressions import SUM, Code, infix
-from fusegen.codegen.triton.layouts import dims_along, oriented
-from fusegen.codegen.triton.tiles import ValuePrinter
-from fusegen.codegen.triton.values import Emitter
-from fusegen.ir.expr import Expr
-from fusegen.ir.kernel.statements import (
-    PROGRAM,
-    PROGRAM_Y,
-    PROGRAMS,
-    Barrier,
-    Body,
-    Carry,
-    Descriptor,
-    Fetch,
-    For,
-    If,
-    Kernel,
-    Let,
-    Tile,
-    Unpack,
-    statements_in,
-    values_of,
-)
+import torch
+
+from fusegen.codegen.expressions import ATOM, Code, Dims, call, dims_of
+from fusegen.codegen.triton import spelling
+from fusegen.codegen.triton.values import ValuePrinter
+from fusegen.ir.buffers import View
+from fusegen.ir.dtypes import FP8, NARROW_FLOATS
+from fusegen.ir.expr import Expr, padded_load, rebuild
+from fusegen.ir.index import Axis, Index, index_of
+from fusegen.ir.kernel import statements as ir
+from fusegen.ir.kernel.values import position
+
+_EVICTIONS = {True: "evict_last", False: "evict_first"}
 
 
-def program_id(axis: int, index_type: str) -> Code:
-    return Code(f"tl.program_id({axis})" + ("" if index_type == "tl.int32" else f".to({index_type})"))
+def _depends_on(key: object, axis: Axis) -> bool:
+    """For a key of `known`."""
+    return not isinstance(key, int | tuple) and axis in (key if isinstance(key, Expr) else index_of(key)).axes
 
 
 class KernelPrinter(ValuePrinter):
-    def __init__(self, kernel: Kernel, emit: Emitter) -> None:
-        super().__init__(kernel, emit)
-        statements = list(statements_in(kernel.body))
-        self.reads = Counter(value for statement in statements for value in values_of(statement))
-        emit.labels = {let.value: let.name for let in statements if isinstance(let, Let) and let.name}
-        emit.looked_up, emit.zipped, emit.fast_dim = kernel.looked_up, kernel.zipped, int(not kernel.is_column_major)
+    def write(self, program: Code, device: torch.device) -> None:
+        kernel, self.device, self.results = self.kernel, device, set[Expr]()  # those of this body's own loops
+        self.uses += Counter(value for each in ir.statements_in(kernel.body) for value in ir.values_of(each))
+        # The selects and the fills that their loads do themselves, by giving 0 where they are masked.
+        self.paddings = {n: found[0] for n in kernel.nodes if (found := padded_load(n)) and found[0].mask is found[1]}
+        zeroed = (n.args[0] for n in kernel.nodes if n.op == "fill" and str(n.args[1].data) in ("0", "0.0"))
+        loads = {node for node in zeroed if node.op == "load" and not node.mask}
+        self.zeroed = loads.difference(kernel.looked_up, kernel.zipped).union(self.paddings.values())
+        self.known |= {ir.PROGRAM.id: program, ir.PROGRAMS.id: Code("tl.num_programs(0)")}
+        self._body(kernel.body)
+        self.lines.drop_unused(self.assigned)
 
-    def write(self, program: Code) -> None:
-        grid = {PROGRAM: program, PROGRAM_Y: program_id(1, self.emit.index_type), PROGRAMS: Code("tl.num_programs(0)")}
-        self.frame.scalars |= {axis.id: code for axis, code in grid.items()}
-        self._body(self.kernel.body)
-        self.lines.drop_unused(self.coordinates)
-
-    def _body(self, body: Body) -> None:
+    def _body(self, body: ir.Body) -> None:
         for statement in body:
             match statement:
-                case Tile(name, axis, first, None):
-                    self.frame.scalars[axis.id] = self._fixed(name, self.position(first))
-                case Tile():
-                    self.frame.hold(statement, self.position(statement.first))
-                case Fetch(values, axes, _):
-                    self.emit.values(values, self.prepared(values, self.layout(axes)))
-                case Let(value):
-                    layout = self.layout(value.axes)
-                    self.frame.place(value, self.emit.assign(self.emit.label(value), self.value(value, layout)), layout)
-                case Unpack(results, callee, args):
+                case ir.Tile(name, axis, first, None):
+                    code = self.position(first)
+                    self.known[axis.id] = code if code.text.isdigit() else self.assign(name, code)
+                case ir.Tile():
+                    self._hold(statement, self.position(statement.first))
+                case ir.Fetch(values, _):
+                    self.values(values)
+                case ir.Let(value, name):
+                    code = self.position(value.args[0]) if value.op == "narrow" else self.value(value)
+                    self.known[value] = self.assign(name, code) if name else self.kept(value, code, is_shared=True)
+                case ir.Unpack(results, callee, args):
                     texts, names = [self.position(arg).text for arg in args], [self._declare(var) for var in results]
                     self.lines.add_call(f"{', '.join(names)} = fg.{callee}(", texts, ")")
-                case Descriptor():
-                    self._describe(statement)
-                case Barrier():
+                case ir.Descriptor(buffer, start, shape, strides, box):
+                    lists = (f"[{', '.join(self.size(n).text for n in sizes)}]" for sizes in (shape, strides, box))
+                    pointer = self.sum([(Code(self.parameter(buffer)), 1)], start)
+                    self.known[statement] = Code(name := self.fresh(f"{buffer.label}_tiles"))
+                    self.lines.add_call(f"{name} = tl.make_tensor_descriptor(", [pointer.text, *lists], ")")
+                case ir.Barrier():
                     self.lines.add("tl.debug_barrier()")
-                case For():
+                case ir.For():
                     self._loop(statement)
-                case If():
-                    self._branch(statement)
-                case Expr(op="copy_out"):
-                    self._copy_out(statement)
+                case ir.If(condition, inside, otherwise, carries, note, _):
+                    self._nested(f"if {self.position(condition).text}:" + f"  # {note}" * bool(note), inside, carries)
+                    if otherwise:
+                        self._nested("else:", otherwise)
                 case _:
-                    self.emit.store(statement, self.prepared(statement.inputs, self.layout(statement.axes)))
+                    self._copy_out(statement) if statement.op == "copy_out" else self._store(statement)
 
-    def _fixed(self, name: str, code: Code) -> Code:
-        return code if code.text.isdigit() else self.emit.assign(name, code)
-
-    def _fresh(self, var: Expr) -> str:
-        return self.emit.names.fresh(var.data.partition(".")[0])  # what follows a dot only tells variables apart
-
-    def _declare(self, var: Expr, name: str = "") -> str:
-        layout = self.layout(var.axes)
-        self.frame.place(var, Code(name := name or self._fresh(var), dims_along(layout, var.axes)), layout)
-        return name
-
-    # The copy engine
-
-    def _describe(self, descriptor: Descriptor) -> None:
-        emit, (buffer, start, *lists) = self.emit, descriptor
-        pointer = Code(emit.parameter(buffer))
-        pointer = pointer if start == 0 else infix(pointer, "+", emit.size(start), SUM)
-        texts = (f"[{', '.join(emit.size(n).text for n in sizes)}]" for sizes in lists)
-        self.descriptors[descriptor] = name = emit.names.fresh(f"{buffer.label}_tiles")
-        self.lines.add_call(f"{name} = tl.make_tensor_descriptor(", [pointer.text, *texts], ")")
-
-    def _copy_out(self, store: Expr) -> None:
-        (target, corner), source, box = self.copied(store), self.layout(store.axes), store.data.box
-        text = oriented(self.whole(store.args[0], source), source, target).text
-        text = f"tl.reshape({text}, {list(box)})" if len(box) > 2 else text
-        self.lines.add_call(f"{self.descriptors[store.data]}.store(", [corner, text], ")")
+    def _hold(self, tile: ir.Tile, first: Code) -> None:
+        """Forgets what was computed for the axis's earlier block. A variable outlasts one of the same size."""
+        dim = self.kernel.order.index(tile.axis)
+        if dim in self.tiles:
+            stale = (key for key in self.known if _depends_on(key, tile.axis) and getattr(key, "op", "") != "var")
+            self.known = {key: self.known[key] for key in self.known.keys() - set(stale)}
+        self.tiles = self.tiles | {dim: tile}
+        at = self.arange(dim) if self.index_type == "tl.int32" else self.arange(dim).to(self.index_type)
+        at = at if first.text == "0" else self.op("add", first, at)
+        if tile.gap:
+            at, (before, length) = self.assign(f"{tile.name}_lane", at), map(self.position, tile.gap)
+            later = self.op("add", at, length)
+            at = later if before.text == "0" else call("tl.where", self.op("lt", at, before), at, later)
+        self.known |= {(dim, "first"): first, tile.axis.id: (at := self.assign(tile.name, at))}
+        if tile.stop:
+            self.known[dim, "mask"] = self.assign(f"{tile.name}_ok", self.op("lt", at, self.position(tile.stop)))
 
     # Control
 
-    def _start(self, carry: Carry) -> str:
-        """The name that a carry has in the body and after it. It takes over that of a result which only it reads."""
-        var, start = carry.var, carry.start
-        if start in self.frame.results and start.axes == var.axes and self.emit.uses[start] + self.reads[start] == 1:
-            return self.frame.placed[start][0].text
-        name, code = self._fresh(var), self.whole(start, self.layout(var.axes))
-        self.lines.add(f"{name} = {code.text}")
+    def _declare(self, var: Expr, name: str = "") -> str:
+        """What follows a dot in its own name only tells variables apart."""
+        self.known[var] = Code(name := name or self.fresh(var.data.partition(".")[0]), self.dims(var.axes))
         return name
 
-    def _nested(
-        self, head: str, body: Body, carries: Sequence[Carry] = (), fixed: dict[int, Code] | None = None
-    ) -> None:
-        outer, names = self.frame, [self._start(carry) for carry in carries]
-        with self.lines.block(head):
-            self.frame, start = outer.child(), len(self.lines.lines)
-            self.frame.scalars |= fixed or {}
-            for carry, name in zip(carries, names):
-                self._declare(carry.var, name)
+    def _start(self, carry: ir.Carry) -> str:
+        """The name that a carry has in the body and after it. It takes over that of a result which only it reads."""
+        if carry.start in self.results and carry.start.axes == carry.var.axes and self.uses[carry.start] == 1:
+            return self._declare(carry.var, self.known[carry.start].text)
+        code = self.whole(carry.start, self.dims(carry.var.axes))
+        self.lines.add(f"{self._declare(carry.var)} = {code.text}")
+        return self.known[carry.var].text
+
+    def _nested(self, head: str, body: ir.Body, carries: Sequence[ir.Carry] = ()) -> None:
+        names, outer = [self._start(carry) for carry in carries], (self.tiles, self.results)
+        with self.lines.block(head), self.scope():
+            start, self.results = len(self.lines.lines), set()
             self._body(body)
-            nexts = [self.whole(carry.next, self.layout(carry.var.axes)).text for carry in carries]
+            nexts = [self.whole(carry.next, self.dims(carry.var.axes)).text for carry in carries]
             if names or len(self.lines.lines) == start:
                 self.lines.add(f"{', '.join(names)} = {', '.join(nexts)}" if names else "pass")
-        self.frame = outer
+        self.tiles, self.results = outer
         for carry, name in zip(carries, names):
             self._declare(carry.result, name)
-            outer.results.add(carry.result)
+            self.results.add(carry.result)
 
-    def _loop(self, loop: For) -> None:
-        emit, counter = self.emit, Code(self.emit.names.fresh(loop.name))
-        args = [self.position(limit).text for limit in (loop.start, loop.stop, loop.step)]
+    def _loop(self, loop: ir.For) -> None:
+        counter, args = Code(self.fresh(loop.name)), [self.position(n).text for n in (loop.start, loop.stop, loop.step)]
         args = args if args[2] != "1" else args[args[0] == "0" : 2]
-        options = [f"num_stages={emit.size(loop.stages).text}"] if loop.stages else []
+        options = [f"num_stages={self.size(loop.stages).text}"] if loop.stages else []
         options += [f"loop_unroll_factor={loop.unroll}"] * (loop.unroll != 1) + ["flatten=True"] * loop.is_flat
+        self.known[loop.axis.id] = counter if self.index_type == "tl.int32" else self.as_tensor(counter)
         head = f"for {counter.text} in {'tl.' * bool(options)}range({', '.join(args + options)}):"
-        counter = counter if emit.index_type == "tl.int32" else emit.as_tensor(counter, emit.index_type)
-        self._nested(head, loop.body, loop.carries, {loop.axis.id: counter})
+        self._nested(head, loop.body, loop.carries)
 
-    def _branch(self, branch: If) -> None:
-        head = f"if {self.position(branch.condition).text}:" + f"  # {branch.note}" * bool(branch.note)
-        self._nested(head, branch.body, branch.carries)
-        if branch.otherwise:
-            self._nested("else:", branch.otherwise)
+    # Memory
+
+    def _guard(self, node: Expr, dims: Dims) -> Code | None:
+        return self.mask(dims, *self.values([node.mask] if node.mask else []))
+
+    def _access(self, node: Expr, dims: Dims, *values: Code) -> tuple[Dims, list[str]]:
+        """The dims and the arguments of a load or a store, whose pointer is a block along at least those given."""
+        pointer, offset = Code(self.parameter(node.buffer.storage)), node.indices[0]
+        code, mask = self.index(offset), self._guard(node, dims)
+        has_gap = any(self.tiles[dim].gap for dim in code.dims)
+        if code.dims and (has_gap or not any(offset.is_contiguous_along(axis) for axis in offset.axes)):
+            # The constant comes last, so that a window's loads share one address and differ in their immediates.
+            terms, fast_dim = self.index(Index(offset.terms)), str(int(not self.kernel.is_column_major))
+            pointer = (
+                call("fg.strided", pointer, terms, fast_dim) if len(code.dims) == 2 else self.op("add", pointer, terms)
+            )
+            code = self.size(offset.const)
+        dims = dims | mask.dims if mask else dims
+        address = self.spread(pointer if code.text == "0" else self.op("add", pointer, code), dims)
+        masks = [f"mask={mask.along(dims).text}"] if mask else []
+        return dims, [address.text, *(value.along(dims).text for value in values), *masks]
+
+    def print_load(self, node: Expr) -> Code:
+        if node.buffer.device != self.device:
+            name = self.parameter(View(node.buffer, (), (), node.indices[0].const))
+            return Code(f"({name} != 0)") if node.dtype is torch.bool else Code(name).to(spelling.type_name(node.dtype))
+        if node in self.kernel.zipped:
+            return self._load_zipped(self.kernel.zipped[node])[node]
+        place = self.index(node.indices[0])
+        if node in self.kernel.looked_up and node not in self.zeroed:
+            place = call("tl.where", mask, place, "0") if (mask := self._guard(node, place.dims)) else place
+            return call("fg.look_up", self.parameter(node.buffer.storage), place)
+        dims, args = self._access(node, place.dims)
+        args += ["other=0.0"] * (node in self.zeroed and len(args) > 1)
+        uses = [self.tiles[dim].is_reread for dim in dims if len(dims) >= self.kernel.rank]
+        args += [f'eviction_policy="{_EVICTIONS[is_reread]}"' for is_reread in uses if is_reread is not None]
+        return Code(f"tl.load({', '.join(args)})", dims)
+
+    def _load_zipped(self, loads: Sequence[Expr]) -> dict[Expr, Code]:
+        """As one load of a block that is so many times longer, which is then taken apart."""
+        (offset,), count, tiles = loads[0].indices, len(loads), self.tiles
+        dim = max(dim for dim in tiles if offset.coefficient(tiles[dim].axis) == count)
+        axis, stop = tiles[dim].axis, tiles[dim].stop and position(tiles[dim].axis.extent * count)
+        with self.scope():
+            wide = ir.Tile("field", axis, position(0), tiles[dim].size * count, stop)
+            self._hold(wide, self.sum([(self.known[dim, "first"], count)] * (self.known[dim, "first"].text != "0")))
+            blocks = [self.value(rebuild(loads[0], (), (offset - index_of(axis) * (count - 1),)))]
+        self.tiles = tiles
+        while len(blocks) < count:
+            evens, odds = ([Code(self.fresh(wish), block.dims) for block in blocks] for wish in ("even", "odd"))
+            for even, odd, block in zip(evens, odds, blocks, strict=True):
+                self.lines.add(f"{even.text}, {odd.text} = fg.unzip({block.text}, {sorted(block.dims).index(dim)})")
+            blocks = evens + odds
+        self.known |= (found := dict(zip(loads, blocks, strict=True)))
+        return found
+
+    def print_where(self, node: Expr) -> Code:
+        return self.known[self.paddings[node]] if node in self.paddings else self.print_scalar_op(node)
+
+    def print_fill(self, node: Expr) -> Code:
+        (value, otherwise), code, dims = node.args, self.known[node.args[0]], self.dims(node.combined_axes)
+        is_done = value in self.zeroed and not value.mask and str(otherwise.data) in ("0", "0.0")
+        if (mask := self.mask(dims)) and not (is_done and dims <= self.index(value.indices[0]).dims):
+            code = call("tl.where", mask, code, self.bare(otherwise))
+        return self.spread(code, self.dims(node.axes))
+
+    def _store(self, node: Expr) -> None:
+        source, mode = node.args[0], node.data[1]
+        # The store does the last rounding itself.
+        rounds = source.op == "cast" and source.dtype in NARROW_FLOATS and source.dtype not in FP8
+        value = self.value(source.args[0] if rounds and source not in self.known else source)
+        _, args = self._access(node, value.dims | dims_of(map(self.index, node.indices)), value)
+        name = spelling.ATOMICS[mode] if mode else "tl.store"
+        self.lines.add_call(f"{name}(", args + ['sem="relaxed"'] * (mode == "sum"), ")")
+
+    def print_checked(self, node: Expr) -> Code:
+        value, extent = self.assign("wanted", self.known[node.args[0]]), self.size(node.indices[0].const)
+        valid = self.assign("in_range", self.op("and", self.op("le", Code("0"), value), self.op("lt", value, extent)))
+        matters = self._guard(node, value.dims)
+        condition = self.op("or", valid, Code(f"~{matters.within(ATOM)}", matters.dims)) if matters else valid
+        self.lines.add(f'tl.device_assert({condition.text}, "{node.data or "index out of range"}")')
+        return self.assign("index", call("tl.where", valid, value, "0"))
+
+    def _corner(self, node: Expr) -> tuple[str, list[int]]:
+        """Of a copy in or out: its tile's coordinates, and the order in which memory has the tile's dims."""
+        order = [self.dim(index.axes) for index in node.indices[-2:]]
+        corner = [*map(self.index, node.indices[:-2]), *(self.known[dim, "first"] for dim in order)]
+        narrowed = (n if self.index_type == "tl.int32" else self.as_tensor(n, "tl.int32") for n in corner)
+        return f"[{', '.join(n.text for n in narrowed)}]", order
+
+    def print_copy(self, node: Expr) -> Code:
+        (corner, order), box = self._corner(node), node.data.box
+        text = f"{self.known[node.data].text}.load({corner})"
+        text = f"tl.reshape({text}, {list(box[-2:])})" if len(box) > 2 else text
+        return self.assign(node.data.buffer.label, self.turned(Code(text, frozenset(order)), order))
+
+    def _copy_out(self, node: Expr) -> None:
+        (corner, order), box = self._corner(node), node.data.box
+        text = self.turned(self.whole(node.args[0], frozenset(order)), order).text
+        text = f"tl.reshape({text}, {list(box)})" if len(box) > 2 else text
+        self.lines.add_call(f"{self.known[node.data].text}.store(", [corner, text], ")")

@@ -17,8 +17,8 @@ from fusegen.ir.index import Axis
 from fusegen.ir.sizes import Size
 
 UNBOUNDED = 2**62  # the extent of a counter whose range only the running kernel knows
-# These are bound from the start: the program's place on the grid's two axes, and the length of the first.
-PROGRAM, PROGRAM_Y, PROGRAMS = GRID = tuple(Axis(id, UNBOUNDED) for id in (-4, -5, -6))
+# These are bound from the start: the program's number, and how many programs there are.
+PROGRAM, PROGRAMS = GRID = Axis(-4, UNBOUNDED), Axis(-6, UNBOUNDED)
 
 
 class Tile(NamedTuple):
@@ -46,10 +46,9 @@ class Let(NamedTuple):
 
 
 class Fetch(NamedTuple):
-    """The loads that the values need are made here, for a tile of these axes."""
+    """The loads that the values need are made here."""
 
     values: tuple[Expr, ...]
-    axes: tuple[Axis, ...]
     rows: Size = 0  # if the loop around it has at most so many turns, they are made for all of those at once
 
 

@@ -8,7 +8,7 @@ import sympy
 
 from fusegen.config import Options
 from fusegen.ir.index import magnitude
-from fusegen.ir.sizes import Hints, Size, canon, is_nonnegative, largest
+from fusegen.ir.sizes import Hints, Size, canon, largest
 from fusegen.scheduler.cost.counts import arguments, least_microseconds, traffic
 from fusegen.scheduler.fusion.templates import Pattern, pattern_of, template_of
 from fusegen.scheduler.loops.normal_form import used_indices
@@ -111,7 +111,7 @@ def _kind(part: Part, target: Target) -> Hashable:
     nest, tiling = part.nest, part.tiling
     if nest.multiplies:
         return (tiling.warps, tiling.inner_block and tiling.stages) if _is_short(part, target) else nest
-    return tiling.warps, (nest.rows.extent, tiling.row_block) if nest.layout is Layout.TRANSPOSED else nest.combines
+    return tiling.warps, nest.layout is Layout.TRANSPOSED, nest.combines
 
 
 def _needs(part: Part) -> set[object]:
@@ -131,9 +131,8 @@ def _grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[lis
 def _side_by_side(parts: Iterable[Part], options: Options, target: Target, reason: str) -> Iterator[Launch]:
     for alike in _grouped(parts, lambda part: _kind(part, target)):
         for run in partition([(part, _needs(part) if alike[1:] else set()) for part in alike], options.max_kernel_args):
-            is_transposed, note = run[0].nest.layout is Layout.TRANSPOSED, f"{len(run)} independent members {reason}"
-            shares_y = is_transposed and is_nonnegative(target.max_grid_y - run[0].row_programs)
-            yield _launch(run, [part.nest for part in run], target, shares_y=shares_y, note=note * bool(run[1:]))
+            note = f"{len(run)} independent members {reason}" * bool(run[1:])
+            yield _launch(run, [part.nest for part in run], target, note=note)
 
 
 def _tables(nests: Sequence[Nest], hints: Hints, target: Target) -> list[Launch]:

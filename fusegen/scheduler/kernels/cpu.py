@@ -24,7 +24,7 @@ class CpuBuilder(RowBuilder):
     def __init__(self, part: Part, launch: Launch) -> None:
         self.is_across, self.keeps = part.nest.layout is Layout.ACROSS, not part.tiling.is_looped
         nest, (rows, cols, *_) = in_primitives(part.nest, is_widened=True), part.tiling
-        super().__init__(replace(part, nest=nest), replace(launch, shares_y=False))
+        super().__init__(replace(part, nest=nest), launch)
         self.tiling = Tiling(rows, 1, is_looped=True) if self.is_across else Tiling(1, cols)
         self.rows = (self.nest.rows,) * self.is_across
 
@@ -56,7 +56,7 @@ class CpuBuilder(RowBuilder):
         block = tile("col", cols, nest.col_span or cols.extent if nest.combines else self.tiling.col_block, first)
         self.hold(block._replace(stop=position(cols.extent)) if nest.col_span else block)
         if nest.layout is Layout.TRANSPOSED:
-            self.body.append(Fetch(tuple(self._running_down()[:MAX_STAGED]), (cols,), self.part.tiling.row_block))
+            self.body.append(Fetch(tuple(self._running_down()[:MAX_STAGED]), self.part.tiling.row_block))
         return Columns((cols,), index_of(cols), {}, first)
 
     def _running_down(self) -> list[Expr]:

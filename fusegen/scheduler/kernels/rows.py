@@ -123,12 +123,12 @@ class RowBuilder(TileBuilder):
             assert cols
             self._add_to_column_sums(store, cols)
         plain = self.at([self.as_made(store) for store in stores if not self._sums_rows(store.args[0])], cols)
-        axes = (*self.rows, *(cols.axes if cols else ()))
+        is_edge = bool(cols and any(axis.id == EDGE for axis in cols.axes))
         # Another thread may be the one that loads what this one overwrites.
-        has_barrier = self.launch.needs_barrier or (self.launch.in_place and any(axis.id == EDGE for axis in axes))
+        has_barrier = self.launch.needs_barrier or (self.launch.in_place and is_edge)
         # A load cannot move ahead of a store, and would have to wait for an atomic.
         if has_barrier or len(self.nest.merges) > 1 or self.nest.is_unrolled:
-            self.body.append(Fetch(tuple(source for store in plain for source in store.inputs), axes))
+            self.body.append(Fetch(tuple(source for store in plain for source in store.inputs)))
         self.body += [Barrier()] * bool(plain and has_barrier) + list(plain)
 
     def as_made(self, store: Expr) -> Expr:
@@ -151,7 +151,7 @@ class RowBuilder(TileBuilder):
             # Where two layouts meet, Triton converts to that of the later load. So the edges are loaded first.
             for edge in self.held[self.segments :]:
                 loads = self.at([load for load in self.nest.loads if self._is_plain(load)], edge)
-                self.body.append(Fetch(tuple(loads), (*self.rows, *edge.axes)))
+                self.body.append(Fetch(tuple(loads)))
         for cols in self.held:
             for scan in self._scans([*reductions, *stores], cols):
                 cols.known.update({pick(scan, n): part for n, part in enumerate(self.scanned(scan, cols))})

@@ -11,7 +11,7 @@ import torch
 from fusegen.ir.combiners import COMBINERS
 from fusegen.ir.expr import Expr, apply, combine, rewrite, value_of, var, where
 from fusegen.ir.index import Axis, Index, index_of
-from fusegen.ir.kernel.statements import GRID, PROGRAM, PROGRAM_Y, UNBOUNDED, Let, Statement, Tile
+from fusegen.ir.kernel.statements import GRID, PROGRAM, UNBOUNDED, Let, Statement, Tile
 from fusegen.ir.kernel.values import count_of, narrow, position, quotient, tile
 from fusegen.ir.sizes import Size, canon, divides
 from fusegen.scheduler.plans import ROW, Launch, Layout, Nest, Part
@@ -133,11 +133,10 @@ class TileBuilder:
 
     def find_tile(self) -> Expr:
         """Fixes the program's share of the columns, and gives its number along the rows."""
-        nest, program, shares_y = self.nest, position(PROGRAM), self.launch.shares_y
-        row_program = position(PROGRAM_Y) if shares_y else program
-        if self.part.col_programs == 1 or shares_y or nest.rows.extent == 1:
+        nest, program = self.nest, position(PROGRAM)
+        if self.part.col_programs == 1 or nest.rows.extent == 1:
             self.fix_col_program(position(0) if self.part.col_programs == 1 else program)
-            return row_program if nest.rows.extent != 1 else position(0)
+            return program if nest.rows.extent != 1 else position(0)
         # Programs that follow each other touch memory that lies side by side.
         is_across = nest.layout is Layout.ACROSS
         count = count_of(nest.rows.extent, nest.row_span or self.tiling.row_block) if is_across else self.col_programs()
