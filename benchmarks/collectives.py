@@ -19,6 +19,7 @@ import torch.distributed._functional_collectives as collectives
 import torch.nn.functional as F
 
 from fusegen.backend import compile_graph
+from fusegen.debug.exchanges import exchanges_of
 from fusegen.scheduler.collectives.order import Memory
 
 
@@ -83,7 +84,7 @@ def _uninitialised(graph):
     return lambda _: [x if x is None else torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in examples]
 
 
-def schedules(fn, args, **options):
+def compiled_graphs(fn, args, **options):
     """Of its forward and backward graphs, planned for an H100."""
     graphs = []
 
@@ -93,7 +94,7 @@ def schedules(fn, args, **options):
     torch.compiler.reset()
     with mock.patch("fusegen.runtime.artifact.Artifact.load", lambda _: _uninitialised(graphs[-1].graph)):
         step(torch.compile(fn, backend=backend, fullgraph=True), *args)
-    return [stages.schedule for stages in graphs]
+    return graphs
 
 
 def predictions(**options):
@@ -104,15 +105,15 @@ def predictions(**options):
     dist.init_process_group("fake", store=FakeStore(), world_size=8, rank=0)
     try:
         args = inputs(2, 4096, 4096, 11008, lambda *shape: torch.empty(shape, dtype=torch.bfloat16, requires_grad=True))
-        found = schedules(layer, args, **options)
+        found = compiled_graphs(layer, args, **options)
     finally:
         dist.destroy_process_group()
-    exchanges = [exchange for schedule in found for exchange in schedule.exchanges]
+    exchanges = [exchange for stages in found for exchange in exchanges_of(stages)]
     return (
         sum(each.on_the_link for each in exchanges),
         sum(min(each.on_the_link, each.independent) for each in exchanges),
         sum(each.on_the_link - each.exposed for each in exchanges),
-        max(Memory(schedule.program).live.max() for schedule in found),
+        max(Memory(stages.schedule.program).live.max() for stages in found),
     )
 
 

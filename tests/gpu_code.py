@@ -10,7 +10,7 @@ from fusegen.backend import compile_graph
 from fusegen.runtime.loader import load_wrapper
 from fusegen.runtime.triton.building import Card, compile_variant, pool
 from fusegen.scheduler.cost.counts import traffic
-from fusegen.scheduler.plans import Choice, Launch
+from fusegen.scheduler.plans import Launch
 
 CARDS = {"sm_90": Card("cuda", 90, 32), "gfx942": Card("hip", "gfx942", 64)}
 
@@ -22,14 +22,8 @@ class Planned(NamedTuple):
     @property
     def launches(self):
         """Where a call chooses between two plans, the one for the example's sizes."""
-        found = []
-        for stages in self.graphs:
-            for step in stages.schedule.steps:
-                if isinstance(step, Choice):
-                    found.append(step.at_most if stages.program.hints(step.size) <= step.limit else step.beyond)
-                elif isinstance(step, Launch):
-                    found.append(step)
-        return found
+        steps = ((step, stages.program.hints) for stages in self.graphs for step in stages.schedule.steps)
+        return [step.at(hints) for step, hints in steps if isinstance(step, Launch)]
 
     @property
     def moved_bytes(self):

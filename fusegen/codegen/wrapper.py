@@ -19,7 +19,7 @@ from fusegen.ir.effects import Effects
 from fusegen.ir.program import Call, Constant
 from fusegen.ir.sizes import Formula
 from fusegen.scheduler.cost.counts import traffic
-from fusegen.scheduler.plans import Allocate, Choice, Free, Launch, Schedule
+from fusegen.scheduler.plans import Allocate, Free, Launch, Schedule
 
 PRINTERS = {"triton": print_triton, "cpp": print_cpp}
 MANY_CALLS = 2
@@ -81,8 +81,7 @@ class _Wrapper:
             Allocate: self._allocate,
             Free: self._free,
             Call: self._call,
-            Launch: self._launch,
-            Choice: self._choose,
+            Launch: self._choose,
         }
         for step in self.schedule.steps:
             with blame("code generation", getattr(step, "origins", ())):
@@ -292,12 +291,13 @@ class _Wrapper:
             self.lines.add_call(f"{table}.launch(", [stream, tensors, numbers, *arguments], ")")
             self.lines.add(f"del {tensors}")
 
-    def _choose(self, choice: Choice) -> None:
-        fits = self.program.hints(choice.size) <= choice.limit
-        with self._branch(f"if {self._size(choice.size)} <= {choice.limit}:"):
-            self._launch(choice.at_most, fits)
-        with self._branch("else:"):
-            self._launch(choice.beyond, not fits)
+    def _choose(self, launch: Launch) -> None:
+        if not launch.if_short:
+            return self._launch(launch)
+        size, limit, short = launch.if_short
+        for head, each in ((f"if {self._size(size)} <= {limit}:", short), ("else:", launch)):
+            with self._branch(head):
+                self._launch(each, is_likely=each is launch.at(self.program.hints))
 
 
 def generate(schedule: Schedule, is_replayed: bool = False) -> Generated:

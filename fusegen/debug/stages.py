@@ -15,7 +15,7 @@ from fusegen.codegen.wrapper import Generated
 from fusegen.errors import blame
 from fusegen.ir.program import Call, Program
 from fusegen.scheduler.cost.counts import traffic
-from fusegen.scheduler.plans import Choice, Launch, Schedule, Step
+from fusegen.scheduler.plans import Launch, Schedule, Step
 from fusegen.scheduler.target import Target
 
 
@@ -31,7 +31,7 @@ class Resources(NamedTuple):
 
 
 def launches_of(step: Step) -> tuple[Launch, ...]:
-    return (step.at_most, step.beyond) if isinstance(step, Choice) else (step,) if isinstance(step, Launch) else ()
+    return (*(step.if_short or ())[2:], step) if isinstance(step, Launch) else ()
 
 
 def places(lines: Iterable[tuple[str, int]], most: int = 6) -> str:
@@ -77,9 +77,9 @@ class Stages:
         """What runs in these steps at the example's sizes, without the calls that only support it."""
         assert self.program
         for step in steps:
-            if isinstance(step, Choice):
-                yield step.at_most if self.program.hints(step.size) <= step.limit else step.beyond
-            elif isinstance(step, Launch) or (isinstance(step, Call) and step.kind != "support"):
+            if isinstance(step, Launch):
+                yield step.at(self.program.hints)
+            elif isinstance(step, Call) and step.kind != "support":
                 yield step
 
     def moved(self, steps: Iterable[Step]) -> Counter[str]:

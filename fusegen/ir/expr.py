@@ -465,7 +465,7 @@ def rewrite(
 
 
 def substitute(value: Expr, axes: Mapping[Axis, Index], mask: Expr | None = None) -> Expr:
-    """The value at other coordinates. Where the mask is false it touches no memory and checks no index."""
+    """The value at other coordinates. Where the mask is false it touches no memory and raises no error."""
     moved = {axis: index for axis, index in axes.items() if axis in value.axes and index != index_of(axis)}
     if moved:
         (value,) = rewrite([value], axes=moved)
@@ -474,6 +474,8 @@ def substitute(value: Expr, axes: Mapping[Axis, Index], mask: Expr | None = None
     guarded = set(walk([mask]))
 
     def guard(new: Expr) -> Expr | None:
+        if new.op in ("int_div", "int_rem") and new.args[1].op != "const" and new not in guarded:
+            return apply(new.op, new.args[0], where(mask, new.args[1], 1))
         if new.op not in ("read", "load", "checked") or new in guarded:
             return None
         both = mask if new.mask is None or new.mask is mask else mask & new.mask

@@ -173,6 +173,12 @@ class Program:
     lowered: tuple[Operation, ...] = ()  # the operations before any was fused, each with its own origin
 
     @cached_property
+    def combining(self) -> frozenset[Origin]:
+        """The ops that reduce, scan or multiply."""
+        found = (each for each in self.lowered if isinstance(each, Call) or each.inner or each.dots)
+        return frozenset(origin for each in found for origin in each.origins)
+
+    @cached_property
     def given(self) -> frozenset[Buffer]:
         """The buffers that exist before the program runs."""
         return frozenset((*(i.value for i in self.inputs if isinstance(i.value, Buffer)), *self.constant_buffers))

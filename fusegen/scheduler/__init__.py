@@ -8,7 +8,6 @@ from collections.abc import Callable
 from fusegen.ir.verify import verify
 from fusegen.scheduler.attention.nests import arrange_attention
 from fusegen.scheduler.collectives.order import overlap_collectives
-from fusegen.scheduler.collectives.times import time_collectives
 from fusegen.scheduler.fusion.vertical import fuse
 from fusegen.scheduler.launches.memory import plan_memory
 from fusegen.scheduler.launches.order import order_and_pack
@@ -51,5 +50,4 @@ PASSES: tuple[Callable[[Schedule, Context], Schedule], ...] = (
     verify_program,  # the program does not change after this
     order_and_pack,  # needs every nest; it tiles them, and turns them into launches
     plan_memory,  # needs the final order, to know each buffer's last use
-    time_collectives,  # needs the final order
 )

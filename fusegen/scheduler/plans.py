@@ -17,7 +17,7 @@ from fusegen.ir.buffers import Buffer
 from fusegen.ir.expr import Expr
 from fusegen.ir.index import Axis, Index, volume
 from fusegen.ir.program import Call, Loop, Operation, Origin, Program
-from fusegen.ir.sizes import Size, canon, ceil_quotient, larger
+from fusegen.ir.sizes import Hints, Size, canon, ceil_quotient, larger
 from fusegen.scheduler.target import Target
 
 ROW, COL = 1, 0  # the ids of a nest's two axes
@@ -221,6 +221,14 @@ class Launch:
     starts_early: bool = False  # before the kernel before it has finished, so it waits for that on the GPU
     free: frozenset[sympy.Symbol | Buffer] = frozenset()  # what follows from these inputs, it loads from memory
     note: str = ""  # why these parts are together
+    if_short: tuple[Size, int, Launch] | None = None  # in a call where that size is within that limit, that one runs
+
+    def with_each(self, rewrite: Callable[[Launch], Launch]) -> Launch:
+        return rewrite(replace(self, if_short=self.if_short and (*self.if_short[:2], rewrite(self.if_short[2]))))
+
+    def at(self, hints: Hints) -> Launch:
+        """The one that runs at the example's sizes."""
+        return self.if_short[2] if self.if_short and hints(self.if_short[0]) <= self.if_short[1] else self
 
     @property
     def nests(self) -> tuple[Nest, ...]:
@@ -251,24 +259,6 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Choice:
-    """Two plans for one nest, of which each call runs the one that suits its size."""
-
-    size: Size
-    limit: int
-    at_most: Launch
-    beyond: Launch
-
-    @property
-    def reads(self) -> tuple[Buffer, ...]:
-        return self.beyond.reads
-
-    @property
-    def writes(self) -> tuple[Buffer, ...]:
-        return self.beyond.writes
-
-
-@dataclass(frozen=True)
 class Allocate:
     buffer: Buffer
     reuses: Buffer | None = None  # a buffer that is done with, or that the next launch reads for the last time
@@ -279,8 +269,9 @@ class Free:
     buffers: tuple[Buffer, ...]
 
 
-Work: TypeAlias = Launch | Choice | Call
+Work: TypeAlias = Launch | Call
 Step: TypeAlias = Work | Allocate | Free
+TargetOf: TypeAlias = Callable[[torch.device], Target]
 
 
 class Refusal(NamedTuple):
@@ -291,21 +282,11 @@ class Refusal(NamedTuple):
     reason: str
 
 
-class Exchange(NamedTuple):
-    """A collective, with the microseconds that the link model predicts."""
-
-    start: Call
-    on_the_link: float
-    exposed: float  # for which the processor waits meanwhile
-    independent: float  # of all the work that neither feeds it nor needs it
-    hidden_by: tuple[Work, ...]
-
-
 class Context(NamedTuple):
     """What every scheduler pass may consult."""
 
     options: Options
-    target_of: Callable[[torch.device], Target]
+    target_of: TargetOf
 
 
 @dataclass(frozen=True)
@@ -315,19 +296,13 @@ class Schedule:
     refusals: tuple[Refusal, ...] = ()
     verdicts: tuple[tuple[Origin, str], ...] = ()  # for each product, why it is generated or called
     stored: tuple[tuple[Buffer, str], ...] = ()  # results that were offered to their readers, and why they stay
-    exchanges: tuple[Exchange, ...] = ()
     free: frozenset[sympy.Symbol | Buffer] = frozenset()  # the host's numbers that may change under one CUDA graph
 
     def with_operations(self, operations: Iterable[Operation]) -> Schedule:
         return replace(self, program=self.program.with_operations(list(operations)))
 
     def with_each_launch(self, rewrite: Callable[[Launch], Launch]) -> Schedule:
-        def of_step(step: Step) -> Step:
-            if isinstance(step, Choice):
-                return replace(step, at_most=rewrite(step.at_most), beyond=rewrite(step.beyond))
-            return rewrite(step) if isinstance(step, Launch) else step
-
-        return replace(self, steps=tuple(map(of_step, self.steps)))
+        return replace(self, steps=tuple(s.with_each(rewrite) if isinstance(s, Launch) else s for s in self.steps))
 
     def with_each_loop(self, stage: str, rewrite: Callable[[Loop], Iterable[Operation]]) -> Schedule:
         """Each loop replaced by those that `rewrite` gives for it. Nests are final."""

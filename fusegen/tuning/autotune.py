@@ -118,6 +118,7 @@ def _alternatives(launch: Launch, hints: Hints, gpu: Gpu) -> dict[str, Launch]:
     part, *others = launch.parts
     if (
         launch.table
+        or launch.if_short
         or others
         or any(type(n) is not int for n in (part.tiling.row_block, part.tiling.col_block, part.tiling.warps))
     ):

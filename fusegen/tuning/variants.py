@@ -14,7 +14,7 @@ from fusegen.codegen.text import python_of
 from fusegen.codegen.triton.kernel import INT32_MAX
 from fusegen.codegen.wrapper import PRINTERS, Generated
 from fusegen.ir.sizes import Hints, Size, is_size, symbols_in
-from fusegen.scheduler.plans import Choice, Launch, Schedule
+from fusegen.scheduler.plans import Launch, Schedule
 from fusegen.torch_internals.aot_export import size_range
 
 LARGEST_SIZE = 2**16  # that is tried where there is no upper bound
@@ -59,9 +59,10 @@ def _arguments(launch: Launch, margin: Size, hints: Hints) -> set[tuple[int, ...
 
 def possible_launches(schedule: Schedule, generated: Generated) -> Iterator[tuple[str, torch.device, tuple[int, ...]]]:
     """Of Triton kernels. A C++ kernel has only one variant."""
-    cases: list[tuple[Launch, Size]] = [(step, 0) for step in schedule.steps if isinstance(step, Launch)]
-    for choice in (step for step in schedule.steps if isinstance(step, Choice)):
-        cases += [(choice.at_most, choice.limit - choice.size), (choice.beyond, choice.size - choice.limit - 1)]
+    cases: list[tuple[Launch, Size]] = []
+    for step in (step for step in schedule.steps if isinstance(step, Launch)):
+        size, limit, short = step.if_short or (0, -1, None)
+        cases += [(step, size - limit - 1), *([(short, limit - size)] if short else [])]
     for launch, margin in cases:
         if launch.language == "triton":
             for arguments in _arguments(launch, margin, schedule.program.hints):

@@ -20,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fusegen import runtime
 from fusegen.backend import compile_graph
+from fusegen.debug.exchanges import exchanges_of
 from fusegen.runtime.cuda_graphs import segments
 from tests.compare import assert_matches_eager
 
@@ -34,7 +35,7 @@ bucketing = functools.partial(backend, bucket_collectives=True)
 
 
 def starts(stages):
-    return [exchange.start for exchange in stages.schedule.exchanges]
+    return [exchange.start for exchange in exchanges_of(stages)]
 
 
 def functional_collectives(device):

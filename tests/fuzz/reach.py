@@ -9,7 +9,6 @@ from fusegen import capture, scheduler
 from fusegen.capture.boundary.global_state import nodes_in
 from fusegen.debug import observe
 from fusegen.debug.stages import launches_of
-from fusegen.scheduler.plans import Choice
 
 STRATEGIES = (
     *("1D", "2D", "2D transposed", "attention", "product", "held scan", "looped scan", "split scan"),
@@ -46,7 +45,7 @@ OF_LAUNCHES = {
 # These only check or order, or they serve collectives and CUDA graphs, which have tests of their own.
 _NOT_REWRITES = """
     verify_program order_and_pack plan_memory arrange_nests
-    overlap_collectives time_collectives bucket_collectives reduce_in_memory_order drop_second_waits
+    overlap_collectives bucket_collectives reduce_in_memory_order drop_second_waits
 """.split()
 
 
@@ -93,7 +92,7 @@ def noting():
         reached.update(part.strategy for launch in launches for part in launch.parts)
         reached.update(name for name, holds in OF_LAUNCHES.items() if any(map(holds, launches)))
         reached.update(name for name, mark in IN_SOURCE.items() if any(re.search(mark, text) for text in sources))
-        reached.update("choice by size" for step in stages.schedule.steps if isinstance(step, Choice))
+        reached.update("choice by size" for step in stages.schedule.steps if getattr(step, "if_short", None))
 
     with (
         mock.patch.object(

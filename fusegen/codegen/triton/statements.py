@@ -14,6 +14,7 @@ from fusegen.ir.expr import Expr, padded_load, rebuild
 from fusegen.ir.index import Axis, Index, index_of
 from fusegen.ir.kernel import statements as ir
 from fusegen.ir.kernel.values import position
+from fusegen.ir.sizes import product
 
 _EVICTIONS = {True: "evict_last", False: "evict_first"}
 
@@ -166,7 +167,7 @@ class KernelPrinter(ValuePrinter):
         dim = max(dim for dim in tiles if offset.coefficient(tiles[dim].axis) == count)
         axis, stop = tiles[dim].axis, tiles[dim].stop and position(tiles[dim].axis.extent * count)
         with self.scope():
-            wide = ir.Tile("field", axis, position(0), tiles[dim].size * count, stop)
+            wide = ir.Tile("field", axis, position(0), product([tiles[dim].size, count]), stop)
             self._hold(wide, self.sum([(self.known[dim, "first"], count)] * (self.known[dim, "first"].text != "0")))
             blocks = [self.value(rebuild(loads[0], (), (offset - index_of(axis) * (count - 1),)))]
         self.tiles = tiles

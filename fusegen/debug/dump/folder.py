@@ -16,6 +16,7 @@ from fusegen.codegen.kernels import describe
 from fusegen.debug import samples
 from fusegen.debug.check.cases import Cases, whole_reference
 from fusegen.debug.dump import edits
+from fusegen.debug.exchanges import exchanges_of
 from fusegen.debug.page.site import write_pages
 from fusegen.debug.stages import Stages
 from fusegen.ir.kernel.printer import format_kernel
@@ -24,7 +25,7 @@ from fusegen.ir.program import Call
 from fusegen.lowering.nodes import example_of, hints_of
 from fusegen.runtime.loader import CONSTANTS_FILE
 from fusegen.scheduler.kernels import kernel_of
-from fusegen.scheduler.plans import Allocate, Choice, Free, Launch, Step
+from fusegen.scheduler.plans import Allocate, Free, Launch, Step
 
 MAIN = """
 
@@ -71,11 +72,10 @@ def _step_lines(step: Step, names: dict[Launch, str]) -> Iterator[str]:
         yield f"free {', '.join(map(str, step.buffers))}"
     elif isinstance(step, Call):
         yield from format_operation(step)
-    elif isinstance(step, Choice):
-        for condition, launch in ((f"if {step.size} <= {step.limit}:", step.at_most), ("else:", step.beyond)):
-            yield condition
-            yield from (f"  {line}" for line in _step_lines(launch, names))
     else:
+        if step.if_short:
+            yield "if {} <= {}, in place of the next launch:".format(*step.if_short)
+            yield from (f"  {line}" for line in _step_lines(step.if_short[2], names))
         yield f"launch {names.get(step, '')}" + (f"  # {step.note}" if step.note else "")
         for part in step.parts:
             yield f"  {describe(part)}, tiled {part.tiling}"
@@ -93,7 +93,7 @@ def _schedule_text(stages: Stages) -> str:
     lines += [f"product {origin.node} is {verdict}" for origin, verdict in stages.schedule.verdicts]
     lines += [
         f"collective {start.origins[0].node} is predicted to take {taken:.0f} us, of which {exposed:.0f} us are exposed"
-        for start, taken, exposed, *_ in stages.schedule.exchanges
+        for start, taken, exposed, *_ in exchanges_of(stages)
     ]
     lines += [f"not fused: {a.node} and {b.node}, because {reason}" for a, b, reason in stages.schedule.refusals]
     return "\n".join(lines) + "\n"

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from fusegen.codegen.kernels import describe, short_op
+from fusegen.debug.exchanges import exchanges_of
 from fusegen.debug.page.facts import Facts, Link, bytes_text, tensors_text, time_text
 from fusegen.debug.refusals import boundaries_of
 from fusegen.debug.stages import places
@@ -103,7 +104,7 @@ def _calls(facts: Facts) -> Iterator[Row]:
 
 
 def _collectives(facts: Facts) -> Iterator[Row]:
-    for exchange in facts.schedule.exchanges:
+    for exchange in exchanges_of(facts.stages):
         works = dict.fromkeys(filter(None, map(facts.work_of, exchange.hidden_by)))
         nothing = "nothing" if exchange.independent else "nothing: all other work feeds it or needs it"
         yield {

@@ -106,7 +106,7 @@ class _Scheduler:
     def __init__(self, program: Program, context: Context) -> None:
         self.operations, self.memory = program.operations, Memory(program)
         self.number = {operation: number for number, operation in enumerate(self.operations)}
-        self.timeline, peak = Timeline(self.operations, program.hints, context), self.memory.live.max()
+        self.timeline, peak = Timeline(self.operations, program.hints, context.target_of), self.memory.live.max()
         self.limit = peak + max(ADDED_MEMORY * peak, LEAST_ADDED_BYTES)
         self.needs = _needs(self.operations, context.options.cuda_graphs)
         beyond_waits = _beyond_waits(self.needs)

@@ -6,7 +6,7 @@ The sizes of the tiles are left open, so one profile serves all the tilings that
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -293,17 +293,3 @@ class _Reader:
 
 def profile_of(kernel: Kernel, hints: Hints) -> Profile:
     return _Reader(kernel, hints).read()
-
-
-def with_cols(profile: Profile, cols: int) -> Profile:
-    """The same kernel, on rows of another length."""
-    old = {number: dim.extent for number, dim in enumerate(profile.dims) if dim.setting == "col_block"}
-
-    def resized(access: Access) -> Access:
-        lengths = [old.get(dim) for dim in access.dims]
-        strides = (s._replace(run=cols) if n and s.run >= n else s for s, n in zip(access.strides, lengths))
-        return access._replace(strides=tuple(strides), bytes=access.bytes * cols // next(filter(None, lengths), cols))
-
-    dims = [dim._replace(extent=cols) if number in old else dim for number, dim in enumerate(profile.dims)]
-    stretches = [replace(stretch, accesses=[*map(resized, stretch.accesses)]) for stretch in profile.stretches]
-    return replace(profile, dims=dims, stretches=stretches)

@@ -53,7 +53,7 @@ class Placed(NamedTuple):
         return Placed(self.loop, axes, reads, writes, visits, combines, self.scans)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Group:
     axes: tuple[Axis, ...]
     members: tuple[Placed, ...]

@@ -12,7 +12,7 @@ from fusegen.ir.sizes import Hints, Size, canon, largest
 from fusegen.scheduler.cost.counts import arguments, least_microseconds, traffic
 from fusegen.scheduler.fusion.templates import Pattern, pattern_of, template_of
 from fusegen.scheduler.loops.normal_form import used_indices
-from fusegen.scheduler.plans import Choice, Launch, Layout, Member, Nest, Part, Table
+from fusegen.scheduler.plans import Launch, Layout, Member, Nest, Part, Table
 from fusegen.scheduler.target import Cpu, Gpu, Target
 from fusegen.scheduler.tiling import cpu, gpu
 from fusegen.scheduler.tiling.proposals import peel_of
@@ -82,12 +82,13 @@ def _table(nests: Sequence[Nest], patterns: Sequence[Pattern], hints: Hints, tar
     return _launch([part], nests, target, table=table, note=note)
 
 
-def _alone(nest: Nest, hints: Hints, target: Target) -> Launch | Choice:
-    launch = _launch([tile(nest, hints, target)], [nest], target)
-    is_dynamic = nest.combines and type(nest.cols.extent) is not int and nest.col_span is None and not nest.multiplies
-    if not (is_dynamic and isinstance(target, Gpu) and (held := gpu.held_at_any_length(nest, hints, target))):
-        return launch
-    return Choice(nest.cols.extent, held[1], replace(launch, parts=(held[0],)), launch)
+def _alone(nest: Nest, hints: Hints, target: Target) -> Launch:
+    part = tile(nest, hints, target)
+    is_dynamic = nest.combines and type(nest.cols.extent) is not int and nest.col_span is None
+    if not (is_dynamic and isinstance(target, Gpu) and (found := gpu.at_any_length(part, hints, target))):
+        return _launch([part], [nest], target)
+    held, limit, looped = found
+    return _launch([looped], [nest], target, if_short=(nest.cols.extent, limit, _launch([held], [nest], target)))
 
 
 def _stores_then_folds(nest: Nest) -> bool:
@@ -141,7 +142,7 @@ def _tables(nests: Sequence[Nest], hints: Hints, target: Target) -> list[Launch]
     return [_table(alike, [patterns[nest] for nest in alike], hints, target) for alike in lists]
 
 
-def pack(nests: Sequence[Nest], options: Options, hints: Hints, target: Target) -> Iterator[Launch | Choice]:
+def pack(nests: Sequence[Nest], options: Options, hints: Hints, target: Target) -> Iterator[Launch]:
     """The nests must be independent of each other, and on one device."""
     yield from (_alone(nest, hints, target) for nest in nests if nest.sorts)
     products = (tile(nest, hints, target) for nest in nests if nest.multiplies)

@@ -1,10 +1,8 @@
 """Vertical fusion: merges loops that share memory, wherever that is legal and pays."""
 
-from __future__ import annotations
-
 import itertools
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections import Counter
+from dataclasses import replace
 
 from fusegen.errors import blame
 from fusegen.ir.index import volume
@@ -14,7 +12,7 @@ from fusegen.scheduler.collectives.ties import Ties
 from fusegen.scheduler.cost.counts import access_bytes, arguments, buffer_bytes, traffic
 from fusegen.scheduler.fusion.groups import Group, Refused, joined
 from fusegen.scheduler.fusion.payoff import Deferred, check_rows
-from fusegen.scheduler.loops.dependencies import in_order, predecessors, users_of, without_dead_code
+from fusegen.scheduler.loops.dependencies import in_order, predecessors, reversed_edges, users_of, without_dead_code
 from fusegen.scheduler.loops.normal_form import normalize
 from fusegen.scheduler.plans import Context, Refusal, Schedule
 
@@ -23,24 +21,6 @@ MAX_NODES = 1000
 NEAREST_READERS = 4
 NEAR = 64  # operations; fusing readers that lie further apart keeps a result live for too long
 ROUNDS = 5
-
-
-@dataclass(eq=False)
-class _Vertex:
-    """An operation, or several that have been merged."""
-
-    operation: Operation
-    group: Group | None
-    rank: tuple[int, ...]  # in a topological order
-    before: dict[_Vertex, None] = field(default_factory=dict)
-    after: dict[_Vertex, None] = field(default_factory=dict)
-    merged_into: _Vertex | None = None
-
-    def root(self) -> _Vertex:
-        vertex = self
-        while vertex.merged_into:
-            vertex = vertex.merged_into
-        return vertex
 
 
 def _is_epilogue(first: Loop, second: Loop) -> bool:
@@ -53,24 +33,19 @@ def _candidates(loops: list[Loop], hints: Hints) -> list[tuple[Loop, Loop]]:
     """Producers with their consumers, and each buffer's nearby readers, by the bytes that fusing them saves."""
     writers, readers = users_of(loops)
     loaded = {loop: {load.buffer: load for load in loop.loads} for loop in loops}
-    saved: dict[tuple[Operation, Operation], int] = {}
+    saved = Counter[tuple[Loop, Loop]]()
     for buffer, users in readers.items():
-        users = [user for user in users if buffer in loaded[user]]  # type: ignore[index]
+        users = [user for user in users if buffer in loaded[user]]
         pairs = list(itertools.product(writers[buffer], users)) if len(writers[buffer]) <= NEAREST_READERS else []
-        whole = [user for user in users if user.axes and len(loaded[user][buffer].axes) == len(user.axes)]  # type: ignore[index, union-attr]
+        whole = [user for user in users if user.axes and len(loaded[user][buffer].axes) == len(user.axes)]
         for number, first in enumerate(whole):
             for second in whole[number + 1 : number + 1 + NEAREST_READERS]:
                 grows = sum(buffer_bytes(result, hints) for result in second.writes if not result.previous)
                 if second.position - first.position <= NEAR or 4 * grows <= buffer_bytes(buffer, hints):
                     pairs.append((first, second))
         for pair in pairs:
-            saved[pair] = saved.get(pair, 0) + access_bytes(loaded[pair[1]][buffer], hints)  # type: ignore[index]
-
-    def rank(pair: Any) -> tuple[int, ...]:
-        first, second = pair
-        return not _is_epilogue(first, second), -saved[pair], second.position, -first.position
-
-    return sorted(saved, key=rank)  # type: ignore[arg-type]
+            saved[pair] += access_bytes(loaded[pair[1]][buffer], hints)
+    return sorted(saved, key=lambda pair: (not _is_epilogue(*pair), -saved[pair], pair[1].position, -pair[0].position))
 
 
 def _check_size(group: Group, max_arguments: int) -> None:
@@ -90,88 +65,62 @@ def _check_ties(first: Group, second: Group, ties: Ties) -> None:
 
 
 class _Graph:
+    """A group goes by the name of its last member."""
+
     def __init__(self, operations: list[Operation]) -> None:
-        self.vertices = {
-            operation: _Vertex(operation, Group.of(operation) if type(operation) is Loop else None, (rank,))
-            for rank, operation in enumerate(operations)
-        }
-        for operation, others in predecessors(operations).items():
-            for other in others:
-                self.vertices[operation].before[self.vertices[other]] = None
-                self.vertices[other].after[self.vertices[operation]] = None
-        self._batches = itertools.count(1)
+        self.groups = {op: Group.of(op) for op in operations if type(op) is Loop}
+        self.name, self.before = {loop: loop for loop in self.groups}, predecessors(operations)
+        self.after, self.batches = reversed_edges(self.before), itertools.count(1)
+        self.rank: dict[Operation, tuple[int, ...]] = {op: (op.position,) for op in operations}  # a topological order
 
-    def between(self, early: _Vertex, late: _Vertex) -> list[_Vertex]:
+    def _between(self, early: Loop, late: Loop) -> list[Operation]:
         """What depends on `early` and is ranked before `late`. Refuses if `late` needs any of that."""
-        found: dict[_Vertex, None] = {}
-        pending = [early]
+        found, pending = dict[Operation, None](), list[Operation]([early])
         while pending:
-            for vertex in pending.pop().after:
-                if vertex.rank < late.rank and vertex not in found:
-                    if late in vertex.after:
-                        raise Refused(f"{vertex.operation.origins[-1].op} must run between them")
-                    found[vertex] = None
-                    pending.append(vertex)
-        return list(found)
+            for other in (other for other in self.after[pending.pop()] if self.rank[other] < self.rank[late]):
+                if late in self.after[other]:
+                    raise Refused(f"{other.origins[-1].op} must run between them")
+                pending += [other] * (other not in found)
+                found[other] = None
+        return sorted(found, key=self.rank.__getitem__)
 
-    def merge(self, early: _Vertex, late: _Vertex, group: Group, between: list[_Vertex]) -> None:
-        batch = next(self._batches)
-        for number, vertex in enumerate(sorted(between, key=lambda vertex: vertex.rank)):
-            vertex.rank = (*late.rank, -batch, number)  # straight after `late`
-        for vertex in early.before:
-            del vertex.after[early]
-            vertex.after[late] = late.before[vertex] = None
-        for vertex in early.after:
-            del vertex.before[early]
-            if vertex is not late:
-                vertex.before[late] = late.after[vertex] = None
-        late.group, early.merged_into = group, late
+    def merge(self, early: Loop, late: Loop, group: Group) -> None:
+        batch = next(self.batches)
+        self.rank |= {other: (*self.rank[late], -batch, n) for n, other in enumerate(self._between(early, late))}
+        for edges, back in ((self.before, self.after), (self.after, self.before)):
+            for other in edges.pop(early):
+                del back[other][early]
+                if other is not late:
+                    back[other][late] = edges[late][other] = None
+        self.name |= {member.loop: late for member in self.groups.pop(early).members}
+        self.groups[late] = group
 
 
 def fuse(schedule: Schedule, context: Context) -> Schedule:
-    program, hints, max_arguments = schedule.program, schedule.program.hints, context.options.max_kernel_args
-    operations: list[Operation] = []
-    for position, operation in enumerate(program.operations):
-        with blame("fusion", operation.origins):
-            is_loop = type(operation) is Loop
-            operations.append(replace(normalize(operation, hints) if is_loop else operation, position=position))  # type: ignore[arg-type]
+    hints, max_arguments = schedule.program.hints, context.options.max_kernel_args
+    normal = schedule.with_each_loop("fusion", lambda loop: [normalize(loop, hints)]).program.operations
+    operations = [replace(operation, position=position) for position, operation in enumerate(normal)]
     graph, ties = _Graph(operations), Ties(operations, context.options.overlap_collectives)
-    pairs = _candidates([op for op in operations if type(op) is Loop and traffic(op, hints)], hints)
-    refused: dict[tuple[Loop, Loop], tuple[str, Group | None, Group | None]] = {}
+    pairs = _candidates([loop for loop in graph.groups if traffic(loop, hints)], hints)
+    refused: dict[tuple[Loop, Loop], tuple[str, tuple[Group, ...]]] = {}
     for number in range(ROUNDS):  # a merge can make a refused pair legal
         for pair in pairs:
-            early, late = sorted((graph.vertices[loop].root() for loop in pair), key=lambda vertex: vertex.rank)
-            last = refused.pop(pair, None)
-            if early is late or pair[0].device != pair[1].device:
+            early, late = sorted((graph.name[loop] for loop in pair), key=graph.rank.__getitem__)
+            parts = graph.groups[early], graph.groups[late]
+            if early is late or early.device != late.device or refused.get(pair, ("", ()))[1] == parts:
                 continue
-            if last and last[1] is early.group and last[2] is late.group:
-                refused[pair] = last
-                continue
-            assert early.group and late.group
             with blame("fusion", pair[0].origins + pair[1].origins):
                 try:
-                    _check_ties(early.group, late.group, ties)
-                    group = joined(early.group, late.group)
-                    _check_size(group, max_arguments)
+                    _check_ties(*parts, ties)
+                    _check_size(group := joined(*parts), max_arguments)
                     if group.broadcasts or group.sums_rows:
-                        target = context.target_of(pair[0].device)
-                        check_rows(group, (early.group, late.group), hints, target, is_first_round=number == 0)
-                    graph.merge(early, late, group, graph.between(early, late))
-                except Deferred:
-                    refused[pair] = ("", None, None)
+                        check_rows(group, parts, hints, context.target_of(late.device), is_first_round=number == 0)
+                    graph.merge(early, late, group)
                 except Refused as reason:
-                    refused[pair] = (str(reason), early.group, late.group)
-        pairs = list(refused)
-
-    fused: list[Operation] = []
-    for vertex in graph.vertices.values():
-        if not vertex.merged_into:
-            with blame("fusion", vertex.operation.origins):
-                fused.append(vertex.group.as_loop() if vertex.group else vertex.operation)
-    refusals = (
-        Refusal(first.origins[-1], second.origins[-1], reason)
-        for (first, second), (reason, _, _) in refused.items()
-        if graph.vertices[first].root() is not graph.vertices[second].root()
-    )
-    program = without_dead_code(program.with_operations(in_order(fused)))
+                    refused[pair] = str(reason), () if isinstance(reason, Deferred) else parts
+        pairs = [pair for pair in refused if graph.name[pair[0]] is not graph.name[pair[1]]]
+    kept = schedule.with_operations(graph.before)
+    fused = kept.with_each_loop("fusion", lambda loop: [graph.groups[loop].as_loop()]).program.operations
+    refusals = (Refusal(pair[0].origins[-1], pair[1].origins[-1], refused[pair][0]) for pair in pairs)
+    program = without_dead_code(schedule.program.with_operations(in_order(fused)))
     return Schedule(program, refusals=tuple(dict.fromkeys(refusals)))

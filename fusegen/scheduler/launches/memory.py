@@ -9,7 +9,7 @@ from fusegen.ir.expr import walk
 from fusegen.ir.index import Axis
 from fusegen.ir.program import Call, Program, views_in
 from fusegen.scheduler.cost.counts import buffer_bytes
-from fusegen.scheduler.plans import Allocate, Choice, Context, Free, Launch, Nest, Part, Schedule, Step, Work
+from fusegen.scheduler.plans import Allocate, Context, Free, Launch, Nest, Part, Schedule, Step, Work
 
 KEPT_BYTES = 2**20  # a dead buffer this small is kept for the next of the same layout, to save an allocation
 LARGE_SAVED_BYTES = 2**24  # to find out whether a saved tensor is free takes longer than to allocate a smaller one
@@ -65,11 +65,9 @@ def with_barrier(launch: Launch) -> Launch:
     return replace(launch, needs_barrier=launch.in_place and any(map(_may_race, launch.parts)))
 
 
-def _in_place(work: Launch | Choice, reuses: bool) -> Launch | Choice:
-    if isinstance(work, Choice):
-        return replace(work, at_most=_in_place(work.at_most, reuses), beyond=_in_place(work.beyond, reuses))  # type: ignore[arg-type]
-    overwrites = reuses or not {b.storage for b in work.writes}.isdisjoint(b.storage for b in work.reads)
-    return with_barrier(replace(work, in_place=overwrites))
+def _in_place(launch: Launch, reuses: bool) -> Launch:
+    overwrites = reuses or not {b.storage for b in launch.writes}.isdisjoint(b.storage for b in launch.reads)
+    return launch.with_each(lambda each: with_barrier(replace(each, in_place=overwrites)))
 
 
 def _layout(buffer: Buffer) -> object:
@@ -117,7 +115,7 @@ def _with_lifetimes(works: Sequence[Work], program: Program, overwritable: set[B
             live.update(touched)
             yield work
         else:
-            reuses = _reuses(work.beyond if isinstance(work, Choice) else work, overwritable & {*dying}, writers)
+            reuses = _reuses(work, overwritable & {*dying}, writers)
             yield from (*allocations(work.writes, reuses), _in_place(work, bool(reuses)))
         if freed := tuple(buffer for buffer in dying if buffer not in program.constant_buffers):
             yield Free(freed)

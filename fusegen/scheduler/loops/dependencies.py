@@ -5,15 +5,17 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from fusegen.ir.buffers import Buffer
 from fusegen.ir.program import Call, Operation, Program
 from fusegen.scheduler.plans import Context, Schedule
 
+User = TypeVar("User", bound=Operation)
 Edges = dict[Operation, dict[Operation, None]]  # dicts, not sets, so that their order repeats
 
 
-def users_of(operations: Iterable[Operation]) -> tuple[dict[Buffer, list[Operation]], dict[Buffer, list[Operation]]]:
+def users_of(operations: Iterable[User]) -> tuple[dict[Buffer, list[User]], dict[Buffer, list[User]]]:
     """The writers and the readers of each buffer. To read an opaque view is to read what it may be a view of."""
     writers, readers = defaultdict(list), defaultdict(list)
     for operation in operations:

@@ -22,10 +22,9 @@ from fusegen.scheduler.placement.prices import Offer, Prices
 from fusegen.scheduler.placement.values import joined, placed, with_epilogue
 from fusegen.scheduler.plans import Context, Nest, Schedule
 from fusegen.scheduler.target import Gpu
-from fusegen.scheduler.tiling.origins import makers_of, with_own_origins
 from fusegen.scheduler.tiling.product_nests import product_nests
 from fusegen.scheduler.tiling.proposals import powers
-from fusegen.scheduler.tiling.split import MAX_UNROLLED, Workspace, split, split_axis
+from fusegen.scheduler.tiling.split import MAX_UNROLLED, Workspace, split, split_axis, with_own_origins
 
 MAX_DOTS = 4  # in one kernel; each needs registers for its sums
 NEAREST_READERS = 4
@@ -51,7 +50,7 @@ class _Placer:
             if isinstance(call, Call) and call.as_loop:
                 with blame("placement", call.origins):
                     self._admit(call, replace(call.as_loop, position=call.position))
-        self.prices, self.makers = Prices(self.hints, context, self.calls), makers_of(self.program)
+        self.prices = Prices(self.hints, context, self.calls)
 
     def _admit(self, call: Call, product: Loop) -> None:
         target = self.context.target_of(product.device)
@@ -186,7 +185,7 @@ class _Placer:
 
     def _in_chunks(self, product: Operation, nest: Nest, span: int) -> Offer | None:
         steps = split(nest, span, Workspace(f"_{nest.writes[0].name}_partial", nest.device))
-        first = with_own_origins(steps, self.makers)[0]
+        first = with_own_origins(steps, self.program.combining)[0]
         total = replace(steps[1], origins=tuple(origin for origin in nest.origins if origin not in first.origins))
         if not (offer := self._into_readers(total, total.stores)) or any(loop.dots for loop in offer.new):
             return None

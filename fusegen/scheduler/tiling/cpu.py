@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from fusegen.ir.expr import FALSE, TRUE, Expr, rebuild, rewrite, walk, where
+from fusegen.ir.expr import rewrite
 from fusegen.ir.index import Axis, Div, Index, index_of
 from fusegen.ir.sizes import Hints, ceil_quotient, next_power_of_2
 from fusegen.scheduler.plans import COL, ROW, Layout, Nest, Part, Tiling
@@ -25,33 +25,6 @@ def _turned(nest: Nest, hints: Hints) -> Nest:
     down, along = Axis(ROW, nest.cols.extent), Axis(COL, nest.rows.extent)
     stores = rewrite(nest.stores, axes={nest.rows: index_of(along), nest.cols: index_of(down)})
     return replace(nest, outer=(down, along), stores=stores, rows=down, cols=along)
-
-
-def _with_safe_divisors(nest: Nest) -> Nest:
-    """Replaces the divisor by 1 in the branch of a pad or cat that is not selected, where a 0 must not raise."""
-    divisions = {node for node in nest.nodes if node.op in ("int_div", "int_rem") and node.args[1].op != "const"}
-    if not divisions:
-        return nest
-
-    def by_position(condition: Expr) -> bool:
-        return all(node.op in ("negative", "and", "or", "not") for node in walk([condition]))
-
-    needed = dict.fromkeys(nest.stores, TRUE)
-    for node in reversed(nest.nodes):
-        sides = dict.fromkeys(node.inputs, TRUE)
-        test = node.args[0] if node.op in ("where", "and") else None
-        if test is not None and by_position(test):
-            sides.update(zip(node.args[1:], (test, ~test)))
-        for source, side in sides.items():
-            here = TRUE if node.op in ("reduce", "scan") else needed[node] & side
-            needed[source] = needed.get(source, FALSE) | here
-    done: dict[Expr, Expr] = {}
-    for node in nest.nodes:
-        args = [done[arg] for arg in node.args]
-        if node in divisions:
-            args[1] = where(needed[node], args[1], 1)
-        done[node] = rebuild(node, tuple(args), tuple(index.substitute({}, done) for index in node.indices))
-    return replace(nest, stores=tuple(done[store] for store in nest.stores))
 
 
 def _pointwise(nest: Nest, hints: Hints, target: Cpu) -> Part:
@@ -106,7 +79,7 @@ def _kept_apart(part: Part, target: Cpu) -> Part | None:
 
 
 def tile(nest: Nest, hints: Hints, target: Cpu) -> Part:
-    nest = _with_safe_divisors(_turned(nest, hints))
+    nest = _turned(nest, hints)
     part = (_combining if nest.combines else _pointwise)(nest, hints, target)
     if not nest.merges:
         return part

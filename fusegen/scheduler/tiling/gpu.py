@@ -10,6 +10,8 @@ from fusegen.scheduler.tiling.proposals import peel_of
 from fusegen.scheduler.tiling.ranking import ranked, span_step
 from fusegen.scheduler.tiling.rows import held_limit, narrowest_row_block, row_shape
 
+USUAL_ELEMENTS = 16  # of a thread
+
 
 def part_of(nest: Nest, tiling: Tiling, hints: Hints, gpu: Gpu, candidates: Sequence[Candidate] = ()) -> Part:
     return Part(nest, tiling, peel_of(nest, hints, gpu) if tiling.is_peeled else None, candidates=tuple(candidates))
@@ -44,13 +46,10 @@ def tile(nest: Nest, hints: Hints, gpu: Gpu, other_elements: int = 0, warps: Siz
     is_fixed, (rows, cols, *_) = type(nest.cols.extent) is int, row_shape(nest, hints)
     if nest.multiplies or nest.col_span is not None or (nest.row_span is not None and is_fixed):
         return _as_ranked(nest, hints, gpu)
-    copies, length, settings = next_power_of_2(other_elements // (rows * cols)), None, dict[str, int]()
-    if nest.combines and not is_fixed and not nest.sorts:  # a loop is for long rows, however short the example's are
-        length, settings["is_looped"] = max(cols, gpu.schedulers * gpu.warp_size * gpu.vector_bytes), True
-    elif not nest.column_sums:  # which are split by now, and are ranked as they were
-        settings["span"] = 0
-    candidates = ranked(nest, hints, gpu, copies, length, **settings)
-    sharing = ranked(nest, hints, gpu, copies, length, **settings, warps=warps) if warps else []
+    copies, settings = next_power_of_2(other_elements // (rows * cols)), {} if nest.column_sums else {"span": 0}
+    settings |= {"is_looped": True} if nest.combines and not is_fixed and not nest.sorts else {}
+    candidates = ranked(nest, hints, gpu, copies, **settings)
+    sharing = ranked(nest, hints, gpu, copies, **settings, warps=warps) if warps else []
     if warps and not sharing and rows * cols <= warps * gpu.warp_size * gpu.vector_bytes:  # some warps then idle
         sharing = [Candidate(candidates[0].microseconds, candidates[0].tiling._replace(warps=warps))]
     if sharing and sharing[0].microseconds - candidates[0].microseconds < copies * least_microseconds(0, gpu):
@@ -59,25 +58,30 @@ def tile(nest: Nest, hints: Hints, gpu: Gpu, other_elements: int = 0, warps: Siz
     return part_of(nest, tiling if nest.combines else _filling_its_warps(nest, tiling, gpu), hints, gpu, candidates)
 
 
-def held_at_any_length(nest: Nest, hints: Hints, gpu: Gpu) -> tuple[Part, int] | None:
-    """For a dynamic length: a plan whose blocks each call picks, and the longest row that it is for."""
-    shape = row_shape(nest, hints)
-    limit, length = held_limit(shape, gpu), shape.cols
-    if length > limit and shape.passes == 1 and not shape.column_sums:
+def at_any_length(looped: Part, hints: Hints, gpu: Gpu) -> tuple[Part, int, Part] | None:
+    """For a dynamic length: a held plan whose blocks each call picks, the longest row for it, and a looped plan.
+
+    The one that the example does not suit has no timing to go by, and takes a tile of the usual size.
+    """
+    nest, shape = looped.nest, row_shape(looped.nest, hints)
+    limit, least = held_limit(shape, gpu), narrowest_row_block(shape, gpu)
+    if shape.cols > limit and shape.passes == 1 and not shape.column_sums:
         return None
-    # The tile and the elements of a thread are those that suit the example, and stay as the length changes.
-    if not (candidates := ranked(nest, hints, gpu, 1, min(length, limit), is_looped=False, segments=1)):
-        return None
-    looped = ranked(nest, hints, gpu, 1, length, is_looped=True) if length <= limit else []
-    if looped and looped[0].microseconds < candidates[0].microseconds:
-        limit = max(next_power_of_2(length) // 2, 2)
-    part = part_of(nest, best := candidates[0].tiling, hints, gpu, candidates)
+    warps, is_peeled = min(2 * gpu.schedulers, gpu.max_warps), bool(peel_of(nest, hints, gpu))
+    usual = Tiling(least, max(warps * gpu.warp_size * USUAL_ELEMENTS // least, 2), warps, is_peeled=is_peeled)
+    candidates = ranked(nest, hints, gpu, is_looped=False, segments=1) if shape.cols <= limit else []
+    if candidates and looped.candidates[0].microseconds < candidates[0].microseconds:
+        limit = max(next_power_of_2(shape.cols) // 2, 2)
+    if shape.cols <= limit:
+        looped = part_of(nest, usual._replace(is_looped=True), hints, gpu)
+    # The tile and the elements of a thread stay as the length changes.
+    part = part_of(nest, best := candidates[0].tiling if candidates else usual, hints, gpu, candidates)
     elements, width = best.row_block * best.col_block, part.peel.width if part.peel else 1
     col_block = larger(next_power_of_2(quotient(nest.cols.extent, width) * width if part.peel else nest.cols.extent), 2)
-    least, most = narrowest_row_block(shape, gpu), max(next_power_of_2(shape.rows // gpu.processors), best.row_block)
+    most = max(next_power_of_2(shape.rows // gpu.processors), best.row_block)
     row_block = 1 if nest.rows.extent == 1 else clamp(quotient(elements, col_block), least, most)
     per_warp = max(elements // best.warps, gpu.warp_size * gpu.vector_bytes)
     warps = clamp(quotient(row_block * col_block, per_warp), 1, gpu.max_warps)
     room = gpu.shared_bytes // (best.stages * max(sum(load.dtype.itemsize for load in nest.loads), 1))
     stages = if_at_most(row_block * col_block, room, best.stages, 1) if best.stages > 1 else 1
-    return part.resized(row_block=row_block, col_block=col_block, warps=warps, stages=stages), limit
+    return part.resized(row_block=row_block, col_block=col_block, warps=warps, stages=stages), limit, looped

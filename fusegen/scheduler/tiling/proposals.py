@@ -157,10 +157,9 @@ def _products(nest: Nest, shape: RowShape, hints: Hints, gpu: Gpu) -> Iterator[T
                     yield Tiling(rows, cols, warps, stages, is_looped, 1, 1, False, inner, is_flat, *copies)
 
 
-def proposals(nest: Nest, hints: Hints, gpu: Gpu, cols: int | None = None) -> list[Tiling]:
-    """Not yet split. `cols` stands in for the length of the example's rows."""
+def proposals(nest: Nest, hints: Hints, gpu: Gpu) -> list[Tiling]:
+    """Not yet split."""
     shape, peel = row_shape(nest, hints), peel_of(nest, hints, gpu)
-    shape = shape._replace(cols=cols or shape.cols)
     if nest.multiplies:
         return list(_scores(nest, hints) if nest.walks else _products(nest, shape, hints, gpu))
     if nest.sorts:  # the network is unrolled, so more keys for a thread would take long to build

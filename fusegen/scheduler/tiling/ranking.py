@@ -12,7 +12,7 @@ from fusegen.ir.index import format_index, volume
 from fusegen.ir.sizes import Hints, next_power_of_2
 from fusegen.scheduler.cost.counts import loaded_bytes, traffic
 from fusegen.scheduler.cost.model import Usage, microseconds
-from fusegen.scheduler.cost.profile import profile_of, with_cols
+from fusegen.scheduler.cost.profile import profile_of
 from fusegen.scheduler.cost.usage import usage_of
 from fusegen.scheduler.kernels import kernel_of
 from fusegen.scheduler.kernels.descriptors import SMALLEST_BLOCK
@@ -64,16 +64,13 @@ def _with_splits(nest: Nest, table: np.ndarray, hints: Hints, gpu: Gpu, copies: 
     return np.concatenate(found)
 
 
-def _usage(nest: Nest, form: Tiling, table: np.ndarray, hints: Hints, gpu: Gpu, copies: int, cols: int | None) -> Usage:
+def _usage(nest: Nest, form: Tiling, table: np.ndarray, hints: Hints, gpu: Gpu, copies: int) -> Usage:
     """With the launches that a split adds."""
     tilings, setting, axis = Tiling(*table.T), _split_setting(nest), split_axis(nest)
     first = split(nest, SMALLEST_BLOCK, Workspace("", nest.device))[0] if nest.column_sums else nest
     assert isinstance(first, Nest)
     part = Part(first, form, peel_of(nest, hints, gpu) if form.is_peeled else None)
-    profile, scale = profile_of(kernel_of(part, Launch((part,), 0, gpu.language)), hints), 1.0
-    if cols:
-        profile, scale = with_cols(profile, cols), cols / max(hints(nest.cols.extent), 1)
-    usage = usage_of(profile, tilings, setting, gpu)
+    usage = usage_of(profile_of(kernel_of(part, Launch((part,), 0, gpu.language)), hints), tilings, setting, gpu)
     if nest.segment:  # each ends in a tile that is half empty
         rows = np.ceil(max(hints(nest.rows.extent), 1) / tilings.row_block)
         usage.programs *= 1 + hints(volume(nest.segment.combined_axes)) // 2 / rows
@@ -82,7 +79,7 @@ def _usage(nest: Nest, form: Tiling, table: np.ndarray, hints: Hints, gpu: Gpu, 
     partial_bytes, is_scan = chunks * state_bytes(nest, hints), nest.has("scan")
     results = hints(volume(each for each in (nest.rows, nest.cols) if each != axis))
     merging = np.clip(results / MERGED_RESULTS, 1, gpu.processors)  # the processors that the merge keeps busy
-    usage.add({"bytes": traffic(nest, hints) * scale / usage.programs, "launches": 1})
+    usage.add({"bytes": traffic(nest, hints) / usage.programs, "launches": 1})
     usage.add({"merges": is_split * (1 + is_scan), "merged_chunks": partial_bytes / merging})
     rescanned = is_split * is_scan * loaded_bytes(nest.loads, hints)  # a scan first reads each chunk for its total
     usage.add({"merged_bytes": partial_bytes * copies, "scanned_bytes": rescanned})
@@ -91,13 +88,7 @@ def _usage(nest: Nest, form: Tiling, table: np.ndarray, hints: Hints, gpu: Gpu, 
 
 
 def usages(
-    nest: Nest,
-    tilings: Sequence[Tiling],
-    hints: Hints,
-    gpu: Gpu,
-    copies: int = 1,
-    cols: int | None = None,
-    may_split: bool = False,
+    nest: Nest, tilings: Sequence[Tiling], hints: Hints, gpu: Gpu, copies: int = 1, may_split: bool = False
 ) -> Iterator[tuple[np.ndarray, Usage]]:
     """For each form of kernel: a table of its tilings, and what they use. So many copies share the launch."""
     forms: dict[Tiling, list[Tiling]] = {}
@@ -107,7 +98,7 @@ def usages(
     for form, alike in forms.items():
         table = np.array(alike, dtype=float)
         table = _with_splits(nest, table, hints, gpu, copies) if may_split else table
-        yield table, _usage(nest, form, table, hints, gpu, copies, cols)
+        yield table, _usage(nest, form, table, hints, gpu, copies)
 
 
 def tiling_in(row: Iterable[float]) -> Tiling:
@@ -145,18 +136,14 @@ def _job(nest: Nest, hints: Hints) -> _Job:
 
 
 @functools.lru_cache(maxsize=1024)
-def _ranked(job: _Job, gpu: Gpu, copies: int, cols: int | None) -> list[tuple[np.ndarray, np.ndarray]]:
-    nest, hints = job.nest, job.hints
-    may_split = not cols or bool(nest.column_sums)
-    found = usages(nest, proposals(nest, hints, gpu, cols), hints, gpu, copies, cols, may_split)
+def _ranked(job: _Job, gpu: Gpu, copies: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    found = usages(job.nest, proposals(job.nest, job.hints, gpu), job.hints, gpu, copies, may_split=True)
     return [(table, microseconds(usage, gpu)) for table, usage in found]
 
 
-def ranked(
-    nest: Nest, hints: Hints, gpu: Gpu, copies: int = 1, cols: int | None = None, **settings: int
-) -> list[Candidate]:
+def ranked(nest: Nest, hints: Hints, gpu: Gpu, copies: int = 1, **settings: int) -> list[Candidate]:
     """The best few with those settings, fastest first. There are none if a row must be held and is too long."""
-    if not (found := _ranked(_job(nest, hints), gpu, copies, cols)):
+    if not (found := _ranked(_job(nest, hints), gpu, copies)):
         return []
     table, times = map(np.concatenate, zip(*found, strict=True))
     for name, value in settings.items():

@@ -7,7 +7,7 @@ so results repeat from run to run.
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 import torch
@@ -33,7 +33,7 @@ from fusegen.ir.expr import (
     where,
 )
 from fusegen.ir.index import Axis, Index, flatten, index_of, unflatten, volume
-from fusegen.ir.program import Loop
+from fusegen.ir.program import Loop, Origin
 from fusegen.ir.row_passes import pass_count
 from fusegen.ir.sizes import Hints, Size, canon, ceil_quotient
 from fusegen.scheduler.cost.counts import WORD_BYTES
@@ -136,6 +136,18 @@ def _scanning_on(first: Nest, merge: Loop, running: dict[Expr, Expr], workspace:
         earlier.append(where(has_earlier, previous, neutral))
     complete = dict(zip(running, COMBINERS[whole.data].merge(earlier, list(running)), strict=True))
     return [replace(merge, stores=tuple(stores)), replace(first, stores=rewrite(first.stores, known=complete))]
+
+
+def with_own_origins(steps: Sequence[Loop], combining: Container[Origin]) -> list[Loop]:
+    """So that each kernel is named after what it computes: the first step what leads to the ops that combine, and the
+    last what follows from them. A scan's last step works out its input again."""
+    origins = steps[0].origins
+    own = tuple(origin for origin in origins if origin in combining)
+    if not (own and steps[1:]):  # without any, the scheduler itself has made the reduction
+        return list(steps)
+    end = origins.index(own[-1]) + 1
+    shares = (origins[:end], own, origins) if steps[2:] else (origins[:end], own + origins[end:])
+    return [replace(step, origins=share) for step, share in zip(steps, shares, strict=True)]
 
 
 def split(nest: Nest, span: Size, workspace: Workspace, count: int | None = None) -> list[Loop]:

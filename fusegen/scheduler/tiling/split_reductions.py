@@ -13,9 +13,8 @@ from fusegen.scheduler.plans import Context, Nest, Schedule
 from fusegen.scheduler.target import Cpu, Gpu, Target
 from fusegen.scheduler.tiling import cpu_reductions
 from fusegen.scheduler.tiling.nests import usual_nest
-from fusegen.scheduler.tiling.origins import makers_of, with_own_origins
 from fusegen.scheduler.tiling.ranking import ranked, span_step
-from fusegen.scheduler.tiling.split import Workspace, split, split_axis
+from fusegen.scheduler.tiling.split import Workspace, split, split_axis, with_own_origins
 
 FAMILY = 4  # this many independent reductions of one structure are divided alike, so that they can share launches
 
@@ -46,7 +45,7 @@ def _split(nests: Sequence[Nest], name: str, hints: Hints, target: Target) -> li
         copies = next_power_of_2(sum(hints(nest.cols.extent) for nest in nests) // max(hints(largest.cols.extent), 1))
         may_hold = (type(largest.cols.extent) is int and not nests[1:]) or largest.column_sums
         settings = {} if may_hold else {"is_looped": True}
-        candidates = largest.candidates or tuple(ranked(largest, hints, target, copies, None, **settings))
+        candidates = largest.candidates or tuple(ranked(largest, hints, target, copies, **settings))
         if span := candidates[0].tiling.span:
             nests = [replace(nest, candidates=candidates) for nest in nests]
             if not nests[1:]:
@@ -78,13 +77,13 @@ def _families(program: Program) -> list[list[Nest]]:
 
 
 def split_reductions(schedule: Schedule, context: Context) -> Schedule:
-    program, hints, makers = schedule.program, schedule.program.hints, makers_of(schedule.program)
-    steps: dict[Operation, list[Nest]] = {}
+    program, hints = schedule.program, schedule.program.hints
+    steps: dict[Operation, list[Loop]] = {}
     for number, nests in enumerate(_families(program)):
         with blame("tiling", nests[0].origins):
             found = _split(nests, f"_partial_{number}", hints, context.target_of(nests[0].device))
             for nest, loops in zip(nests, found, strict=True):
                 own = [loop if isinstance(loop, Nest) else usual_nest(normalize(loop, hints), hints) for loop in loops]
-                steps[nest] = with_own_origins(own, makers)
+                steps[nest] = with_own_origins(own, program.combining)
     operations = [step for operation in program.operations for step in steps.get(operation, [operation])]
     return schedule.with_operations(in_order(operations))
