@@ -122,6 +122,16 @@ def _collapse_log_sum(state: State, fold: Fold) -> State:
     return [where(peak.eq(math.inf), peak, peak + apply("log", total))]
 
 
+def _merge_runs(a: State, b: State) -> State:
+    key = apply("maximum", a[1], b[1])
+    return [where(a[1].eq(key), a[0], -0.0) + where(b[1].eq(key), b[0], -0.0), key]
+
+
+def _collapse_runs(state: State, fold: Fold) -> State:
+    key = fold("max", state[1])
+    return [fold("sum", where(state[1].eq(key), state[0], 0)), key]
+
+
 def _undivided(*_: object) -> State:
     raise AssertionError("a sort's row cannot be divided")
 
@@ -143,6 +153,8 @@ COMBINERS: dict[str, Combiner] = {
     "argmin": _extreme("min", last_wins=False),
     "last_argmax": _extreme("max", last_wins=True),
     "last_argmin": _extreme("min", last_wins=True),
+    # (sum of the values that have the largest key, that key). Along sorted keys, its scan starts anew with each run.
+    "last_run": Combiner(lambda state: [0, limits(state[1].dtype)[0]], _merge_runs, _collapse_runs),
     # Only a scan, and no monoid: (key, how many are needed) gives the keys from the largest down. Its row is held.
     "sort": Combiner(lambda state: [limits(state[0].dtype)[0], 0], _undivided, _undivided),
     "log_sum": Combiner(lambda state: [-math.inf], lambda a, b: [log_add_exp(a[0], b[0])], _collapse_log_sum),

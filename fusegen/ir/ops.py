@@ -30,6 +30,7 @@ OPS: dict[str, Op] = {
     # For use inside compound ops. A target may trade the last bits for speed.
     "quick_div": Op(3),
     "quick_exp": Op(3),
+    "quick_log": Op(4),  # with an absolute error of 2^-22 near 1
     "quick_exp2": Op(1),  # gives 0 for a subnormal
     "sigmoid": Op(4),
     "rarely": Op(0),  # a condition, with the hint that programs should test it before they do anything else

@@ -44,6 +44,7 @@ class Loop:
     inlinable: bool = False
     # It copies a finished value over an input. Keeping the two steps apart rules out cycles; fusion rejoins them.
     writes_back: bool = False
+    is_ordered: bool = False  # it scatters, and its result must not depend on which of the colliding writes comes first
 
     @property
     def axes(self) -> tuple[Axis, ...]:

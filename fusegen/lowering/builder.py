@@ -181,14 +181,22 @@ class Builder:
         return copy
 
     def scatter(
-        self, target: Buffer, offset: Index, source: Value, mask: Expr | None = None, mode: str | None = None
+        self,
+        target: Buffer,
+        offset: Index,
+        source: Value,
+        mask: Expr | None = None,
+        mode: str | None = None,
+        may_collide: bool = True,
     ) -> Buffer:
         """Write each element of `source` at its offset in the target, and return the target's next version."""
         if isinstance(target, Window):
-            return replace(target, whole=self.scatter(target.whole, offset, source, mask, mode))
-        version = self.next_version(target)
-        axes = axes_of(source.shape)
-        self.emit(axes, (), [store(version, offset, source.expr.to(target.dtype), mask, mode, axes if mode else ())])
+            return replace(target, whole=self.scatter(target.whole, offset, source, mask, mode, may_collide))
+        version, axes, value = self.next_version(target), axes_of(source.shape), source.expr.to(target.dtype)
+        order_matters = mode == "sum" and value.dtype.is_floating_point if mode else value.op != "const"
+        is_ordered = may_collide and order_matters and bool(offset.values) and 0 not in source.shape
+        written = store(version, offset, value, mask, mode, axes if mode else ())
+        self.emit(axes, (), [written], is_ordered=is_ordered and torch.are_deterministic_algorithms_enabled())
         return version
 
     def current(self, value: Value) -> Value:

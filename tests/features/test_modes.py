@@ -112,13 +112,19 @@ SCATTERS = {
 }
 
 
+def assert_as_accurate_as_eager(compiled, fn, args):
+    exact = fn(*(arg.double() if arg.is_floating_point() else arg for arg in args))
+    assert (compiled(*args) - exact).norm() <= 2 * (fn(*args) - exact).norm()
+
+
 @pytest.mark.parametrize("name", SCATTERS)
 def test_deterministic_algorithms(name, deterministic, device):
     fn = SCATTERS[name]
     args = torch.randn(4, 8, device=device), torch.randint(4, (2000,), device=device), torch.randn(2000, 8).to(device)
     assert not any("atomic" in kernel.source for kernel in fusegen.explain(fn)(*args).kernels)
     compiled = torch.compile(fn, backend="fusegen")
-    assert all(torch.equal(compiled(*args), fn(*args)) for _ in range(3))
+    assert all(torch.equal(compiled(*args), compiled(*args)) for _ in range(3))
+    assert_as_accurate_as_eager(compiled, fn, args)
 
 
 def test_deterministic_algorithms_turned_on_after_compiling(device, request):
@@ -127,7 +133,9 @@ def test_deterministic_algorithms_turned_on_after_compiling(device, request):
     compiled = torch.compile(fn, backend="fusegen")
     compiled(*args)
     request.getfixturevalue("deterministic")
-    assert torch.equal(compiled(*args), fn(*args))
+    sorted_first = torch.compile(lambda *args: fn(*args), backend="fusegen")
+    assert torch.equal(compiled(*args), sorted_first(*args))
+    assert_as_accurate_as_eager(compiled, fn, args)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")

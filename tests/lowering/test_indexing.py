@@ -76,7 +76,7 @@ def test_cross_entropy_never_scatters(options, device):
     assert not uses_atomics(assert_generated(lambda x, labels: F.cross_entropy(x, labels, **options), x, labels))
 
 
-def test_deterministic_mode_leaves_float_sums_to_aten(device):
+def test_deterministic_mode_sums_floats_without_atomics(device):
     x, index = torch.randn(5, device=device), torch.randint(5, (5,), device=device)
     torch.use_deterministic_algorithms(True)
     try:

@@ -7,22 +7,25 @@ import torch
 import torch.nn.functional as F
 
 from fusegen.scheduler.loops import scatter_sums
+from tests.fuzz.surroundings import deterministic
 from tests.gpu_code import plan
 from tests.lowering.checks import assert_generated
 
-MARKS = {"_by_reductions": "row0", "_by_copies": "copies", "_by_sorting": "order"}
+MARKS = {"_by_reductions": "row0", "_by_copies": "copies", "hottest": "hot_rows", "_by_sorting": "order"}
 
 
 @pytest.fixture(params=MARKS)
 def way(request):
     """Makes one way the fastest, wherever it is possible."""
-    propose = getattr(scatter_sums, request.param)
+    name = "_by_copies" if request.param == "hottest" else request.param
+    propose = getattr(scatter_sums, name)
 
-    def for_free(scatter):
-        proposal = propose(scatter)
-        return proposal and proposal._replace(microseconds=0)
+    def for_free(scatter, *args):
+        if request.param == "hottest":  # fewer slots than rows, so that rows compete for them
+            return [scatter_sums._Proposal(0, lambda: scatter_sums._with_copies(scatter, 2, 4))]
+        return [proposal._replace(microseconds=0) for proposal in propose(scatter, *args)]
 
-    with mock.patch.object(scatter_sums, request.param, for_free):
+    with mock.patch.object(scatter_sums, name, for_free):
         yield MARKS[request.param]
 
 
@@ -50,14 +53,15 @@ def test_adding_rows(way, dtype, count, device):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_an_embeddings_gradient(way, settings, dynamic, device):
     table, ids = torch.nn.Parameter(torch.randn(3, 8, device=device)), torch.randint(3, [5, 14], device=device)
-    is_possible = way == "order" or not dynamic  # the other ways must know the table's size
+    is_possible = way in ("order", "hot_rows") or not dynamic  # the other ways must know the table's size
     check(way if is_possible else None, lambda t, ids: F.embedding(ids, t, **settings), table, ids, dynamic=dynamic)
 
 
 def test_a_table_that_may_grow_is_not_copied():
     args = torch.empty(300, 12), torch.empty(2**20, dtype=torch.int64), torch.empty(2**20, 12)
     launches = plan(lambda t, r, u: t.index_add(0, r, u), *args, dynamic=True).launches
-    assert not any(buffer.label == "copies" for launch in launches for buffer in launch.reads)
+    copies = [buffer for launch in launches for buffer in launch.reads if buffer.label == "copies"]
+    assert all(type(extent) is int for buffer in copies for extent in buffer.shape[:2])
 
 
 def test_the_checker_and_the_dump_accept_the_added_steps(way, device, tmp_path):
@@ -89,10 +93,67 @@ def test_a_position_for_each_element(way, device):
 
 @pytest.mark.parametrize(
     ("rows", "width", "count", "wanted"),
-    [(2, 768, 16384, "row0"), (300, 12, 2**20, "copies"), (30000, 256, 2**19, "order"), (50000, 1024, 4096, None)],
+    [
+        (2, 768, 16384, {"row0"}),
+        (300, 12, 2**20, {"copies"}),
+        (200000, 32, 2**21, {"copies", "hot_rows"}),
+        (2000, 2048, 2**17, {"order"}),
+        (50000, 1024, 1024, set()),
+    ],
 )
 def test_the_way_follows_the_sizes(rows, width, count, wanted):
-    args = torch.empty(rows, width), torch.empty(count, dtype=torch.int64), torch.empty(count, width)
-    launches = plan(lambda t, r, u: t.index_add(0, r, u), *args).launches
-    labels = {buffer.label for launch in launches for buffer in launch.reads}
-    assert labels & set(MARKS.values()) == {wanted} - {None}
+    args = torch.empty(rows, width), torch.empty(count, dtype=torch.int64), torch.empty(count, width).bfloat16()
+    launches = plan(lambda t, r, u: t.index_add(0, r, u.float()), *args).launches
+    assert {buffer.label for launch in launches for buffer in launch.reads} & set(MARKS.values()) == wanted
+
+
+ORDERED = {
+    "rows": lambda t, r, u: t.index_add(0, r, u),
+    "columns": lambda t, r, u: t.T.index_add(1, r, u.T),
+    "each element": lambda t, r, u: t.scatter_add(0, (r[:, None] + torch.arange(6, device=r.device)) % 5, u),
+    "two positions": lambda t, r, u: t.index_put((r, r.flip(0)), u[:, 0], accumulate=True),
+    "the last write stays": lambda t, r, u: t.index_put((r,), u),
+    "flat": lambda t, r, u: t.put(r * 5, u[:, 1], accumulate=True),
+    "one position": lambda t, r, u: t.index_put((r[:1],), u[:1], accumulate=True),
+    "means": lambda t, r, u: t.scatter_reduce(0, r[:, None].expand_as(u), u, "mean", include_self=False),
+}
+
+
+@pytest.mark.parametrize("kind", ORDERED)
+@pytest.mark.parametrize("options", [{}, {"target": "tiny"}, {"cpu_target": "cpp"}], ids=str)
+def test_deterministic_scatters_are_generated(kind, options, device):
+    table, rows = whole_numbers(5, 6, device=device), torch.randint(5, [301], device=device)
+    updates = whole_numbers(301, 6, device=device)
+    updates[5, :2], updates[6, :2] = torch.inf, torch.nan
+    with deterministic():
+        assert_generated(ORDERED[kind], table, rows, updates, options=options)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_deterministic_gradient_leaves_the_padding_out(dynamic, device):
+    table, ids = torch.nn.Parameter(torch.randn(7, 8, device=device)), torch.randint(7, [5, 14], device=device)
+    with deterministic():
+        check("order", lambda t, ids: F.embedding(ids, t, padding_idx=1), table, ids, dynamic=dynamic)
+
+
+def test_positions_that_two_scatters_share_are_sorted_once(device):
+    def fn(wide, narrow, rows, updates):
+        return wide.index_add(0, rows, updates), narrow.index_add(0, rows, updates[:, :2])
+
+    args = [whole_numbers(*shape, device=device) for shape in ((5, 6), (5, 2), (40, 6))]
+    with deterministic():
+        report = assert_generated(fn, *args[:2], torch.randint(5, [40], device=device), args[2], exact=True)
+    assert len(report.library_calls) == 1
+
+
+@pytest.mark.gpu
+def test_deterministic_sums_repeat_bit_for_bit():
+    table, updates = torch.zeros(1000, 40, device="cuda"), torch.randn(10**6, 40, device="cuda")
+    rows = (torch.rand(10**6, device="cuda") ** 4 * 1000).long()
+    with deterministic():
+        compiled = torch.compile(lambda *args: torch.index_add(args[0], 0, *args[1:]), backend="fusegen")
+        first, *others = (compiled(table, rows, updates) for _ in range(4))
+    assert all(torch.equal(first, other) for other in others)
+    torch.testing.assert_close(
+        first.double(), table.double().index_add(0, rows, updates.double()), atol=1e-2, rtol=1e-5
+    )

@@ -24,6 +24,7 @@ FUNCTIONS = {
     "div": "tl.div_rn",
     "sqrt": "tl.sqrt_rn",
     "quick_exp": "fg.exp",
+    "quick_log": "fg.quick_log",
     "quick_exp2": "fg.quick_exp2",
     "sigmoid": "fg.sigmoid",
     "tf32": "fg.to_tf32",
@@ -39,6 +40,7 @@ SCANS = {
     "sum": "fg.add",
     "prod": "fg.multiply",
     "log_sum": "fg.log_add_exp",
+    "last_run": "fg.add_in_run",
     "last_argmax": "fg.later_max",
     "last_argmin": "fg.later_min",
 }

@@ -210,6 +210,7 @@ inline Float quick_exp(const Float& unbounded) {
 }
 
 inline Double quick_exp(const Double& x) { return exp(x); }
+inline Float quick_log(const Float& x) { return log(x); }
 
 template <class T> Vec<T> sigmoid(const Vec<T>& x) { return 1 / (1 + quick_exp(-x)); }
 

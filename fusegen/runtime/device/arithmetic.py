@@ -14,10 +14,16 @@ def _exp2(x):
 
 
 @triton.jit
+def _log(x):
+    return tl.log(x)
+
+
+@triton.jit
 def _reciprocal(x):
     return 1.0 / x
 
 
+quick_log = on_nvidia({1: "lg2.approx.f32 $0, $1; mul.f32 $0, $0, 0f3F317218;"}, _log)
 # These take subnormals for zero.
 quick_exp2 = on_nvidia({1: "ex2.approx.ftz.f32 $0, $1;"}, _exp2)
 quick_reciprocal = on_nvidia({1: "rcp.approx.ftz.f32 $0, $1;"}, _reciprocal)
@@ -120,6 +126,12 @@ def prod(block, axis: tl.constexpr, keep_dims: tl.constexpr = False):
 def log_add_exp(a, b):
     high, low = maximum(a, b), minimum(a, b)
     return tl.where((a == b) & (tl.abs(a) == float("inf")), a, high + libdevice.log1p(libdevice.exp(low - high)))
+
+
+@triton.jit
+def add_in_run(total, key, value, own_key):
+    """Keys never fall, but for those of the lanes beyond a row's end."""
+    return tl.where(key == own_key, total + value, tl.where(key < own_key, value, total)), tl.maximum(key, own_key)
 
 
 @triton.jit

@@ -37,7 +37,7 @@ def check_rows(group: Group, parts: Sequence[Group], hints: Hints, target: Targe
     shares_matrix = any(hints(buffer.span) * REPEATED >= shape.rows * shape.cols for buffer in first & second)
     sums_two_matrices = group.sums_rows and all(part.inner for part in parts) and not shares_matrix
     is_new = not any(part.broadcasts for part in parts)
-    if isinstance(target, Gpu) and (sums_two_matrices or (is_new and not is_short)):
+    if isinstance(target, Gpu) and (sums_two_matrices or (is_new and (not is_short or len(loop.inner) > 1))):
         apart = sum(estimate_loop(normalize(part.as_loop(), hints), hints, target) for part in parts)
         if (merged := estimate_loop(loop, hints, target)) > (DOUBT if group.sums_rows else REREAD_DOUBT) * apart:
             raise Refused(f"one kernel would take {merged:.1f} us, and two take {apart:.1f}")

@@ -1,9 +1,11 @@
 """Gives each intermediate buffer the dimension order of its largest input, unless a call or the caller sees it."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 from fusegen.ir.buffers import Buffer, axes_of, coords_of
 from fusegen.ir.expr import Expr, read, store
+from fusegen.ir.index import Index
 from fusegen.ir.program import Call, Loop, Operation
 from fusegen.ir.sizes import Hints, Size, contiguous_strides
 from fusegen.scheduler.cost.counts import access_bytes
@@ -28,12 +30,15 @@ def _natural_strides(loop: Loop, hints: Hints) -> tuple[Size, ...]:
 def choose_layouts(schedule: Schedule, _: Context) -> Schedule:
     program = schedule.program
     pinned: set[Buffer | None] = set(program.returned)
+    reshapes = defaultdict[Buffer, list[tuple[Index, ...]]](list)
     for operation in program.operations:
         pinned.update(buffer.previous for buffer in operation.writes)
         if isinstance(operation, Call) or operation.writes_back:
             pinned.update(operation.reads)
-        else:  # a reshape is free only in the layout that eager has
-            pinned.update(x.buffer for x in operation.loads if x.op == "load" or any(i.divisions for i in x.indices))
+        else:
+            pinned.update(x.buffer for x in operation.loads if x.op == "load")
+            for reshaped in (x for x in operation.loads if any(index.divisions for index in x.indices)):
+                reshapes[reshaped.buffer].append(reshaped.indices)
     moved: dict[Buffer, Buffer] = {}
 
     def redirect(node: Expr) -> Expr | None:
@@ -45,9 +50,12 @@ def choose_layouts(schedule: Schedule, _: Context) -> Schedule:
             operation = operation if moved.keys().isdisjoint(operation.reads) else operation.rewritten(redirect)
             old = operation.writes[0]
             is_free = operation.inlinable and old not in pinned
-            if is_free and (strides := _natural_strides(operation, program.hints)) != old.strides:
-                new = moved[old] = replace(old, strides=strides)
-                value = operation.stores[0].args[0]
+            new = replace(old, strides=_natural_strides(operation, program.hints)) if is_free else old
+            # A reshape must stay as free as it is in eager's layout.
+            if new.strides != old.strides and all(
+                new.offset(at).divisions <= old.offset(at).divisions for at in reshapes[old]
+            ):
+                moved[old], value = new, operation.stores[0].args[0]
                 operation = replace(operation, stores=(store(new, new.offset(coords_of(new.shape)), value),))
         operations.append(operation)
     return schedule.with_operations(operations)

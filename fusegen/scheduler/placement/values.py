@@ -13,6 +13,9 @@ from fusegen.ir.index import Axis, Index, Loaded, index_of, volume
 from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Hints, Size, canon
 from fusegen.scheduler.loops.normal_form import normalize
+from fusegen.scheduler.loops.unrolling import can_unroll, unrolled
+
+SHORT_AXIS = 8
 
 
 def joined(loops: Sequence[Loop], like: Loop, stores: Sequence[Expr]) -> Loop:
@@ -137,13 +140,26 @@ def _on_shared_axis(
     return rewrite(stores, axes={old: index_of(inner)}), replace(reader, inner=(inner,))
 
 
+def _unrolled_for(stores: Sequence[Expr], reader: Loop) -> Loop:
+    """Where a reduction repeats the stored values along a short outer axis, each of its points takes all of that."""
+    used = [load.axes for load in reader.loads if any(load.buffer is source.buffer for source in stores)]
+    others = set(reader.axes).difference(*used)
+    if len(others) != 1 or not reader.inner or reader.dots or reader.is_unrolled or not can_unroll(reader):
+        return reader
+    (axis,), is_new = others, not any(buffer.previous for buffer in reader.writes)
+    is_short = type(axis.extent) is int and axis.extent <= SHORT_AXIS and axis in reader.outer
+    return unrolled(reader, axis, axis.extent) if is_short and is_new else reader
+
+
 def placed(writer: Loop, stores: Sequence[Expr], reader: Loop, hints: Hints) -> Loop | None:
     """The reader, computing what those of the writer's stores would have left in memory."""
     combines = any(node.op in ("reduce", "scan") for node in walk(stores))
     shared = _on_shared_axis(writer, stores, reader, hints) if combines else (stores, reader)
     if not shared or any(each.mask or each.data[1] for each in stores):
         return None
-    (stores, reader), known, everywhere = shared, dict[Expr, Expr](), set(reader.axes)
+    (stores, reader), known = shared, dict[Expr, Expr]()
+    reader = reader if combines else _unrolled_for(stores, reader)
+    everywhere = set(reader.axes)
     for source in stores:
         loads = [load for load in reader.loads if load.buffer is source.buffer]
         # Outside a dot's operands, a value that is broadcast or masked is better stored.

@@ -9,6 +9,7 @@ from fusegen.ir.index import Axis, Index, flatten, index_of, unflatten, volume
 from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Hints
 from fusegen.scheduler.cost.counts import access_bytes, least_microseconds, traffic
+from fusegen.scheduler.loops.factoring import factored
 from fusegen.scheduler.loops.normal_form import normalize, unit_stride_votes
 from fusegen.scheduler.loops.repeats import separated, with_lookups
 from fusegen.scheduler.plans import BATCH, COL, ROW, Context, Layout, Nest, Schedule
@@ -97,7 +98,7 @@ def _with_scalar_lanes(nest: Nest) -> list[Nest]:
     """Where vectors set a warp's lanes apart, each strided or gathered load touches more lines."""
     offsets = (load.indices[0] for load in nest.loads if nest.cols in load.axes)
     is_strided = not all(offset.is_contiguous_along(nest.cols) for offset in offsets)
-    return [nest, replace(nest, vector_limit=1)] if is_strided else [nest]
+    return [nest, replace(nest, vector_limit=1)] if is_strided and nest.layout is not Layout.TRANSPOSED else [nest]
 
 
 def _padded_by_masks(nest: Nest) -> Nest:
@@ -118,23 +119,40 @@ def _predicted(nest: Nest, hints: Hints, gpu: Gpu) -> float:
     return ranked(nest, hints, gpu)[0].microseconds
 
 
+def _is_near_peak(nest: Nest, hints: Hints, gpu: Gpu) -> bool:
+    return _predicted(nest, hints, gpu) < MODEL_ERROR * NEAR_PEAK * least_microseconds(traffic(nest, hints), gpu)
+
+
+def _in_steps(loop: Loop, whole: Nest, name: str, hints: Hints, gpu: Gpu) -> list[Nest]:
+    """The whole loop's nest, or those of two loops that do its work clearly faster."""
+    ways = [loops for divide in (separated, factored) if (loops := divide(loop, name, hints))]
+    if not ways or _is_near_peak(whole, hints, gpu):
+        return [whole]
+    apart = ([_fastest(normalize(step, hints), hints, gpu) for step in loops] for loops in ways)
+    return min(
+        [whole], *apart, key=lambda nests: sum(_predicted(n, hints, gpu) for n in nests) * MODEL_ERROR ** len(nests)
+    )
+
+
 def estimate_loop(loop: Loop, hints: Hints, gpu: Gpu) -> float:
     """Microseconds, for a loop in normal form."""
-    return _predicted(_fastest(loop, hints, gpu) if loop.inner else usual_nest(loop, hints), hints, gpu)
+    nests = (
+        _in_steps(loop, _fastest(loop, hints, gpu), "_step", hints, gpu) if loop.inner else [usual_nest(loop, hints)]
+    )
+    return sum(_predicted(nest, hints, gpu) for nest in nests)
 
 
 def _fastest(loop: Loop, hints: Hints, gpu: Gpu) -> Nest:
     """Other axes may join the columns. That lengthens odd rows, and a tile's rows share what only the columns need."""
     usual = usual_nest(loop, hints)
-    if usual.layout not in (Layout.FLAT, Layout.ROWS):
+    if usual.combines:
         return _for_unpacking(usual, gpu) if unpacks(usual) else _for_atomics(usual, gpu)
     row_axes: list[tuple[Axis, ...]] = []
     if len(loop.axes) > 2 or (len(loop.axes) == 2 and not _is_aligned(usual, hints, gpu)):
         order = _fastest_last(loop, hints)
         row_axes = [*(tuple(order[:count]) for count in range(len(order) - 1)), *((axis,) for axis in order[1:-1])]
     first, *others = _with_scalar_lanes(_for_atomics(usual, gpu))
-    least = least_microseconds(traffic(loop, hints), gpu)
-    if not (others or row_axes) or _predicted(first, hints, gpu) < MODEL_ERROR * NEAR_PEAK * least:
+    if not (others or row_axes) or _is_near_peak(first, hints, gpu):
         return first
     for rows in dict.fromkeys(row_axes):
         nest = nest_of(loop, rows, [axis for axis in order if axis not in rows], Layout.ROWS if rows else Layout.FLAT)
@@ -156,11 +174,7 @@ def _nests_of(loop: Loop, name: str, hints: Hints, target: Target) -> list[Nest]
         is_large = hints(volume(loop.axes)) >= LEAST_TILES * target.tile
         return [_for_cpu(each, hints, target) for each in (with_lookups(loop, name, hints) if is_large else [loop])]
     assert isinstance(target, Gpu)
-    whole = [_padded_by_masks(_fastest(loop, hints, target))]
-    if not (loops := separated(loop, name, hints)):
-        return whole
-    apart = [_fastest(normalize(part, hints), hints, target) for part in loops]
-    return min(whole, apart, key=lambda nests: sum(_predicted(nest, hints, target) for nest in nests))
+    return _in_steps(loop, _padded_by_masks(_fastest(loop, hints, target)), name, hints, target)
 
 
 def arrange_nests(schedule: Schedule, context: Context) -> Schedule:

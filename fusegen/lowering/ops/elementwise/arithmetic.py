@@ -138,10 +138,18 @@ def integer_power(base: Expr, exponent: int) -> Expr:
     return result
 
 
+def _times_root(x: Expr, power: int) -> Expr:
+    """x ** (power + 0.5), with the results that pow gives for -inf and -0.0."""
+    return where(x.eq(-math.inf), math.inf, integer_power(abs(x), power) * abs(apply("sqrt", x)))
+
+
 _POWERS: dict[float, Callable[[Expr], Expr]] = {
     **{n: lambda x, n=n: integer_power(x, n) for n in range(4)},  # type: ignore[misc]
     0.5: call("sqrt"),
     -0.5: call("rsqrt"),
+    1.5: lambda x: _times_root(x, 1),
+    2.5: lambda x: _times_root(x, 2),
+    -1.5: lambda x: 1 / _times_root(x, 1),
     -1: lambda x: 1 / x,
     -2: lambda x: 1 / (x * x),
 }
@@ -205,6 +213,21 @@ def sign(x: Expr) -> Expr:
     return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
+def _is_half(x: Expr) -> bool:
+    return x.op == "cast" and x.args[0].dtype in (torch.float16, torch.bfloat16)
+
+
+def log(x: Expr) -> Expr:
+    """No half-precision number is so near to 1 that the quick logarithm's absolute error would show."""
+    return apply("quick_log" if _is_half(x) else "log", x)
+
+
+@pointwise(aten.xlogy)
+def xlogy(x: Expr, y: Expr) -> Expr:
+    is_rounded = _is_half(x) and _is_half(y) and x.args[0].dtype is y.args[0].dtype
+    return where(is_nan(y), math.nan, where(x.eq(0), 0, x * (log(y) if is_rounded else apply("log", y))))
+
+
 def _rounding(op: str) -> Callable[[Expr], Expr]:
     return lambda x: apply(op, x) if is_float(x) else x
 
@@ -224,6 +247,7 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     **{name: call(name) for name in ops.MATH if name not in ("pow", "fmod", "rint", "nextafter")},
     **{name: _rounding(name) for name in ("floor", "ceil", "trunc")},
     **{name: call(name) for name in ("mul", "neg", "abs", "sqrt")},
+    "log": log,
     "reciprocal": lambda x: 1 / x,
     "frac": lambda x: x - apply("trunc", x),
     "sign": sign,

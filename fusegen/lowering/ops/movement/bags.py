@@ -150,8 +150,6 @@ def embedding_bag(
         raise Unsupported
     count, total = result.shape[0], ids.numel
     even = _even(builder, offsets, count, total)
-    if even is None and torch.are_deterministic_algorithms_enabled():
-        raise Unsupported
     bags, is_counted = even or _ragged(builder, offsets, count, total), _is_counted(ids, padding_idx)
     rows = _times(_embedded(weight, ids), per_sample_weights)
     sums = bags.sums(builder, rows.map(lambda element: where(is_counted.at(coords_of(rows.shape)[:1]), element, 0)))

@@ -136,7 +136,8 @@ def masked_scatter_backward(builder: Builder, grad: Value, mask: Value, sizes: A
     shape = broadcast_shape([grad, mask])
     chosen = mask.broadcast(shape).to(torch.bool)
     target = builder.writable(as_value(0, grad.dtype))  # it is contiguous, so an element's number is its offset
-    return builder.scatter(target, _among_chosen(builder, chosen, target.numel), grad.broadcast(shape), chosen.expr)
+    places = _among_chosen(builder, chosen, target.numel)
+    return builder.scatter(target, places, grad.broadcast(shape), chosen.expr, may_collide=False)
 
 
 def count_at_most(ascending: Value, value: Expr) -> Expr:

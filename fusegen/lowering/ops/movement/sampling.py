@@ -143,7 +143,7 @@ class _Sampler:
 
     def input_gradient(self, builder: Builder, grad: Value) -> Value | Buffer:
         """One loop, with an axis for the neighbours along each of the image's."""
-        if torch.are_deterministic_algorithms_enabled():
+        if torch.are_deterministic_algorithms_enabled():  # eager then raises on a GPU
             raise Unsupported
         spec, rank = builder.out[0], len(self.axes)
         target = builder.writable(as_value(0, grad.dtype), spec._replace(dtype=dtypes.widened(spec.dtype)))

@@ -21,13 +21,6 @@ from fusegen.lowering.values import Value, as_value, replaced
 _ATOMIC_TYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
 
 
-def _refuse_races(coords: Sequence[Index], mode: str | None, dtype: torch.dtype) -> None:
-    """Falls back in deterministic mode, where the result would depend on the order of colliding writes."""
-    order_matters = mode is None or (mode == "sum" and dtype.is_floating_point)
-    if order_matters and torch.are_deterministic_algorithms_enabled() and any(coord.values for coord in coords):
-        raise Unsupported
-
-
 def _atomic_copy(builder: Builder, base: Value) -> Buffer:
     """A buffer that holds the base in a type on which atomics work."""
     if base.dtype in _ATOMIC_TYPES:
@@ -51,8 +44,6 @@ def scattered(
     mask: Expr | None = None,
 ) -> Value | Buffer:
     """`base` with each element of `source` written, or with a mode combined, at its coordinates."""
-    if mode or source.expr.op != "const":  # writes of one number agree in any order
-        _refuse_races(coords, mode, base.dtype)
     target = builder.writable(base) if mode is None else _atomic_copy(builder, base)
     return _as_result(builder, builder.scatter(target, target.offset(coords), source.to(base.dtype), mask, mode))
 
@@ -143,7 +134,6 @@ def _reduced_at(
     mode = {"sum": "sum", "mean": "sum", "amax": "max", "amin": "min"}.get(reduce)
     if mode is None:
         raise Unsupported  # there is no atomic product
-    _refuse_races(coords, mode, x.dtype)
     target = _atomic_copy(builder, x)
     if not include_self:
         neutral = 0 if mode == "sum" else dtypes.limits(x.dtype)[mode == "min"]

@@ -53,7 +53,8 @@ def _all(conditions: Conditions) -> Expr:
 
 def _may_be_infinite(value: Expr) -> bool:
     """True for a bias that holds data, a logarithm or an infinite constant."""
-    is_given = _has(value, "load", "log") or any(n.op == "const" and abs(n.data) == math.inf for n in walk([value]))
+    is_given = _has(value, "load", "log", "quick_log")
+    is_given = is_given or any(n.op == "const" and abs(n.data) == math.inf for n in walk([value]))
     return is_given and not _has(value, "dot")
 
 

@@ -1,0 +1,94 @@
+"""Sorts a scatter's updates by their places, so that those of one place can be added up before they are written."""
+
+from dataclasses import replace
+
+import torch
+
+from fusegen.ir.buffers import Buffer, View, dense_buffer
+from fusegen.ir.expr import TRUE, Expr, apply, combine, is_negative, load, read, store, substitute, value_of, where
+from fusegen.ir.index import Axis, Index, Loaded, flatten, index_of, unflatten, volume
+from fusegen.ir.program import Call, Loop, Operation
+from fusegen.ir.sizes import Size, ceil_quotient
+
+RUN = 16  # sorted updates that one thread adds up
+
+Sorts = dict[tuple[Expr, tuple[Axis, ...]], tuple[Buffer, Buffer]]  # by key and axes: the sorted keys, and their order
+
+
+def clamped(value: Expr, extent: Size) -> Index:
+    """Valid whatever the memory holds, as the scratch tensors do that a kernel is timed with."""
+    inside = apply("minimum", apply("maximum", value, 0), value_of(extent - 1).to(value.dtype))
+    return index_of(Loaded(inside.to(torch.int64), extent))
+
+
+class SortedScatter:
+    """An update's key is the part of its place that tensors give, or -1 if it is masked. Equal keys are sorted once."""
+
+    def __init__(self, loop: Loop) -> None:
+        self.loop, (self.update,), mask = loop, loop.stores, loop.stores[0].mask or TRUE
+        offset, self.fresh = self.update.indices[0], max((axis.id for axis in loop.axes), default=0) + 1
+        indirect = Index(tuple(term for term in offset.terms if not isinstance(term[0], Axis)))
+        self.kept = tuple(axis for axis in loop.axes if axis in offset.axes - indirect.axes - mask.axes)
+        self.summed = tuple(axis for axis in loop.axes if axis not in self.kept)
+        terms = tuple(term for term in offset.terms if term[0] not in self.kept)
+        # A lone position is the key as it stands, so that it is the same for rows of any width.
+        place, self.step = (index_of(terms[0][0]), terms[0][1]) if len(terms) == 1 else (Index(terms), 1)
+        self.rest, self.count, last = offset - Index(terms), volume(self.summed), place.bounds[1]
+        self.extent = self.update.buffer.span if last is None else last + 1
+        bits = self.extent.bit_length() if type(self.extent) is int else 63
+        dtype, self.bias = (torch.int16, 2**15 - 1) if bits <= 16 else (torch.int32 if bits < 32 else torch.int64, 0)
+        self.key = (where(mask, value_of(place), -1) - self.bias).to(dtype)  # a radix sort takes a pass for each byte
+
+    def _sorting(self, sorts: Sorts) -> list[Operation]:
+        keys, *results = (
+            dense_buffer(f"_{label}_{len(sorts)}", dtype, self.loop.device, [self.count], label)
+            for label, dtype in (("keys", self.key.dtype), ("sorted", self.key.dtype), ("order", torch.int64))
+        )
+        self.keys, self.order = sorts.setdefault((self.key, self.summed), (results[0], results[1]))
+        call = "aten.sort.stable", "torch.sort", (View.whole(keys),), {"stable": True}
+        paths, place = (
+            (((0,), self.keys), ((1,), self.order)),
+            (self.loop.origins, self.loop.position, self.loop.fences),
+        )
+        keyed = replace(self.loop, outer=self.summed, stores=(store(keys, flatten(self.summed), self.key),))
+        return [keyed, Call(*call, paths, "library", *place, trusted_layout=True)] if self.keys in results else []
+
+    def _key_at(self, place: Index) -> Expr:
+        """Beyond the last update it is -1."""
+        is_inside, wide = is_negative(place - self.count), torch.promote_types(self.keys.dtype, torch.int32)
+        return where(is_inside, read(self.keys, [place], is_inside).to(wide) + self.bias, -1)
+
+    def _value_at(self, place: Index) -> Expr:
+        number = clamped(read(self.order, [place], is_negative(place - self.count)), self.count)
+        coords = unflatten(number, [axis.extent for axis in self.summed])
+        return substitute(self.update.args[0], dict(zip(self.summed, coords, strict=True)))
+
+    def _offset(self, key: Expr) -> Index:
+        return self.rest + clamped(key, self.extent) * self.step
+
+    def _added(self, key: Expr, value: Expr, is_last: Expr, axes: tuple[Axis, ...]) -> Expr:
+        return store(self.update.buffer, self._offset(key), value, (key >= 0) & is_last, "sum", axes)
+
+    def once_each(self, sorts: Sorts) -> list[Operation]:
+        """Results then repeat bit for bit. The last update of each place writes its own value, or adds their sum."""
+        if not self.summed:
+            return [self.loop]
+        sorting, target, along = self._sorting(sorts), self.update.buffer, Axis(self.fresh, self.count)
+        key, value = self._key_at(place := index_of(along)), self._value_at(place)
+        is_last, offset = (key >= 0) & key.ne(self._key_at(place + 1)), self._offset(key)
+        if target.previous and self.update.data[1]:
+            value = load(target.previous, offset, is_last) + combine("scan", "last_run", [value, key], [along])[0]
+        outer, inner = (self.kept, (along,)) if self.update.data[1] else ((along, *self.kept), ())
+        written = store(target, offset, value, is_last)
+        return [*sorting, replace(self.loop, outer=outer, inner=inner, stores=(written,))]
+
+    def by_runs(self, sorts: Sorts) -> list[Operation]:
+        """Each point takes RUN updates, and adds the sum of each run of equal keys among them with one atomic."""
+        sorting, axes = self._sorting(sorts), (group := Axis(self.fresh, ceil_quotient(self.count, RUN)), *self.kept)
+        places = [index_of(group) * RUN + step for step in range(RUN)]
+        keys, total, stores = [*map(self._key_at, places)], self._value_at(places[0]), []
+        for key, later, place in zip(keys, keys[1:], places[1:]):
+            stores.append(self._added(key, total, key.ne(later), axes))
+            total = where(key.eq(later), total + self._value_at(place), self._value_at(place))
+        stores.append(self._added(keys[-1], total, TRUE, axes))
+        return [*sorting, replace(self.loop, outer=tuple(a for a in axes if a.extent != 1), stores=tuple(stores))]
