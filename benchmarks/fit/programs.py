@@ -15,7 +15,7 @@ from benchmarks.workloads.drawn import Draw
 GROUPS = ("pointwise", "reduction", "reported", "matmul", "product", "attention", "decode", "token")
 MODELS = ("bert_infer_batch1", "vit_train")
 # Seeds, each with what it divides the sizes by.
-DRAWN = (7001, 1), (7002, 1), (7003, 1), (7006, 1), (7007, 1), (7004, 8), (7005, 128)
+DRAWN = (7001, 1), (7002, 1), (7003, 1), (7006, 1), (7007, 1), (7008, 1), (7009, 1), (7004, 8), (7005, 128)
 
 
 @dataclass(frozen=True)
@@ -202,7 +202,7 @@ def programs():
     for name, entry in WORKLOADS.items():
         if (entry.group in GROUPS and name != "llama_decode_16") or name in MODELS:  # whose prefill takes a CPU minutes
             yield name, functools.partial(entry.build, Unfilled("cpu")), False
-        for seed, shrink in DRAWN * (entry.group == "drawn"):
+        for seed, shrink in DRAWN * (entry.group in ("drawn", "cliff")):
             yield f"{name}_{seed}", functools.partial(entry.build, Unfilled("cpu", shrink=shrink, seed=seed)), False
     counts = {product: 80, grouped: 8, tf32_product: 10, odd_product: 6, feed_forward: 4, attention: 28}
     counts |= {vector_product: 8, quantised: 12, depthwise: 4, long_rows: 10, sorted_rows: 4, pooled_depthwise: 6}

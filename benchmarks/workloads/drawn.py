@@ -35,13 +35,21 @@ class Draw(random.Random):
         return self.randn(max(2, self.elements // math.prod(inner)), *inner, grad=grad)
 
 
-def family(build):
-    def drawn(number, on):
-        return build(Draw(f"{build.__name__} {number}", on))
+def family_of(group):
+    """A decorator that registers two draws of a program."""
 
-    for number in (1, 2):
-        WORKLOADS[f"{build.__name__}_{number}"] = Entry("drawn", functools.partial(drawn, number), False, ())
-    return build
+    def register(build):
+        def drawn(number, on):
+            return build(Draw(f"{build.__name__} {number}", on))
+
+        for number in (1, 2):
+            WORKLOADS[f"{build.__name__}_{number}"] = Entry(group, functools.partial(drawn, number), False, ())
+        return build
+
+    return register
+
+
+family = family_of("drawn")
 
 
 @family

@@ -27,6 +27,7 @@ _CHEAP_NAMES = """
     silu leaky_relu hardtanh rsub
 """.split()
 _CHEAP = {*(getattr(aten, name) for name in _CHEAP_NAMES), prims.convert_element_type, prims.iota, own.normalize}
+_GATHERS = (aten.index.Tensor, aten.index_select.default, aten.gather.default)
 _LAST_RESORT = 2**60
 
 
@@ -131,7 +132,7 @@ class _Costs:
             return True
         if not isinstance(node.target, OpOverload) or not isinstance(node.meta.get("val"), torch.Tensor):
             return self.fuses(node) and node.target not in self.ops.lowered  # arithmetic on sizes
-        if not (_is_cheap(node) and self.fuses(node)):
+        if not ((_is_cheap(node) or node.target in _GATHERS) and self.fuses(node)):
             return False
         # A value that a library call reads would be stored a second time. A sum that runs through many layers
         # would be replayed from its start.

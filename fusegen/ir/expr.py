@@ -313,15 +313,6 @@ def where(condition: Expr, yes: Operand, no: Operand) -> Expr:
     return node("where", yes.dtype, (condition, yes, no))
 
 
-def padded_load(select: Expr) -> tuple[Expr, Expr] | None:
-    """Of a select between a float's load and +0.0: the load, and where it is taken."""
-    for taken in (1, 2) if select.op == "where" else ():
-        value, other = select.args[taken], select.args[3 - taken]
-        if value.op == "load" and value.indices[0].terms and other.op == "const" and str(other.data) == "0.0":
-            return value, select.args[0] if taken == 1 else ~select.args[0]
-    return None
-
-
 def _operands(operands: Sequence[Operand]) -> tuple[Expr, ...]:
     dtype = next(operand.dtype for operand in operands if isinstance(operand, Expr))
     return tuple(operand if isinstance(operand, Expr) else const(operand, dtype) for operand in operands)

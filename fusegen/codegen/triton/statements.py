@@ -10,7 +10,7 @@ from fusegen.codegen.triton import spelling
 from fusegen.codegen.triton.values import ValuePrinter
 from fusegen.ir.buffers import View
 from fusegen.ir.dtypes import FP8, NARROW_FLOATS
-from fusegen.ir.expr import Expr, padded_load, rebuild
+from fusegen.ir.expr import Expr, rebuild
 from fusegen.ir.index import Axis, Index, index_of
 from fusegen.ir.kernel import statements as ir
 from fusegen.ir.kernel.values import position
@@ -28,11 +28,9 @@ class KernelPrinter(ValuePrinter):
     def write(self, program: Code, device: torch.device) -> None:
         kernel, self.device, self.results = self.kernel, device, set[Expr]()  # those of this body's own loops
         self.uses += Counter(value for each in ir.statements_in(kernel.body) for value in ir.values_of(each))
-        # The selects and the fills that their loads do themselves, by giving 0 where they are masked.
-        self.paddings = {n: found[0] for n in kernel.nodes if (found := padded_load(n)) and found[0].mask is found[1]}
         zeroed = (n.args[0] for n in kernel.nodes if n.op == "fill" and str(n.args[1].data) in ("0", "0.0"))
-        loads = {node for node in zeroed if node.op == "load" and not node.mask}
-        self.zeroed = loads.difference(kernel.looked_up, kernel.zipped).union(self.paddings.values())
+        # These loads fill their own blocks, by giving 0 where they are masked.
+        self.zeroed = {n for n in zeroed if n.op == "load" and not n.mask}.difference(kernel.looked_up, kernel.zipped)
         self.known |= {ir.PROGRAM.id: program, ir.PROGRAMS.id: Code("tl.num_programs(0)")}
         self._body(kernel.body)
         self.lines.drop_unused(self.assigned)
@@ -152,7 +150,7 @@ class KernelPrinter(ValuePrinter):
         if node in self.kernel.zipped:
             return self._load_zipped(self.kernel.zipped[node])[node]
         place = self.index(node.indices[0])
-        if node in self.kernel.looked_up and node not in self.zeroed:
+        if node in self.kernel.looked_up:
             place = call("tl.where", mask, place, "0") if (mask := self._guard(node, place.dims)) else place
             return call("fg.look_up", self.parameter(node.buffer.storage), place)
         dims, args = self._access(node, place.dims)
@@ -179,12 +177,9 @@ class KernelPrinter(ValuePrinter):
         self.known |= (found := dict(zip(loads, blocks, strict=True)))
         return found
 
-    def print_where(self, node: Expr) -> Code:
-        return self.known[self.paddings[node]] if node in self.paddings else self.print_scalar_op(node)
-
     def print_fill(self, node: Expr) -> Code:
         (value, otherwise), code, dims = node.args, self.known[node.args[0]], self.dims(node.combined_axes)
-        is_done = value in self.zeroed and not value.mask and str(otherwise.data) in ("0", "0.0")
+        is_done = value in self.zeroed and str(otherwise.data) in ("0", "0.0")
         if (mask := self.mask(dims)) and not (is_done and dims <= self.index(value.indices[0]).dims):
             code = call("tl.where", mask, code, self.bare(otherwise))
         return self.spread(code, self.dims(node.axes))

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -16,16 +15,6 @@ from fusegen.ir.row_passes import passes_before, picked_column
 from fusegen.scheduler.kernels.tiles import EDGE, Columns, TileBuilder
 from fusegen.scheduler.plans import Launch, Layout, Part, Tiling
 from fusegen.scheduler.weights.packing import unpacking_loads
-
-
-def _flushing_subnormals(values: State, beneath: State) -> State:
-    """With a cheaper exponential, for terms of a sum that is at least 1."""
-
-    def cheaper(old: Expr) -> Expr | None:
-        is_exp = old.op == "quick_exp" and old.dtype is torch.float32
-        return apply("quick_exp2", old.args[0] * (1 / math.log(2))) if is_exp else None
-
-    return rewrite(values, cheaper, known={value: value for value in beneath})
 
 
 def threads_span_rows(tiling: Tiling) -> bool:
@@ -260,13 +249,10 @@ class RowBuilder(TileBuilder):
         lanes: list[State] = [[relabel(x, cols.axes[0], axis)] for x, cols in zip(elements, blocks, strict=True)]
         return self.let(fold(name, functools.reduce(COMBINERS[name].merge, lanes)[0], axis), f"row_{name}")
 
-    def _collapse(self, combiner: str, state: State, axes: Sequence[Axis], is_term: bool = False) -> State:
-        """`is_term` says that the result is merged into a state that has seen other blocks."""
+    def _collapse(self, combiner: str, state: State, axes: Sequence[Axis]) -> State:
         folds: list[Expr] = []
 
         def folded(primitive: str, element: Expr) -> Expr:
-            if is_term and combiner == "exponentials":
-                (element,) = _flushing_subnormals([element], [*state, *folds])
             folds.append(fold(primitive, self._filled(primitive, element, axes), *axes))
             return self.let(folds[-1], f"row_{primitive}")
 
@@ -280,7 +266,7 @@ class RowBuilder(TileBuilder):
     def update(self, reduction: Expr, old: State, cols: Columns, turn: Axis, backwards: bool) -> State:
         name, element = reduction.data, self.at(reduction.args, cols)
         if not self.is_per_lane(reduction):
-            merged = COMBINERS[name].merge(old, self._collapse(name, element, cols.axes, is_term=True))
+            merged = COMBINERS[name].merge(old, self._collapse(name, element, cols.axes))
             return [self.let(part, f"next_{name}") for part in merged]
         if name == "moments":
             merged = add_observation(old, element[0], self.let(position(index_of(turn) + 1).to(old[0].dtype), "seen"))

@@ -1,6 +1,7 @@
 """Index-set splitting: cuts a loop where a select on a coordinate flips, so each part of a cat gets its own loop."""
 
 import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from fusegen.ir.expr import rewrite
@@ -28,27 +29,31 @@ def _cuts(loop: Loop) -> dict[Axis, dict[Size, None]]:
     return cuts
 
 
-def _pieces(loop: Loop, hints: Hints, target: Target) -> list[Loop]:
-    if loop.is_unrolled:  # a stencil's masks cost less than more copies of it
-        return [loop]
-    for axis, cuts in _cuts(loop).items():
+def cuts_of(loop: Loop, hints: Hints) -> Iterator[tuple[Axis, list[tuple[Size, Size]]]]:
+    """Each axis along which it may be cut, with the start and the length of every piece."""
+    for axis, cuts in _cuts(loop).items() if not loop.is_unrolled else ():  # a stencil's masks cost less than copies
         bounds = [0, *sorted(cuts, key=hints), axis.extent]
-        lengths = [canon(stop - start) for start, stop in itertools.pairwise(bounds)]
+        ranges = [(start, canon(stop - start)) for start, stop in itertools.pairwise(bounds)]
+        is_small = len(ranges) <= MAX_PIECES and len(ranges) * len(loop.nodes) <= MAX_CUT_NODES
+        if is_small and all(is_nonnegative(length) for _, length in ranges):
+            yield axis, ranges
+
+
+def piece(loop: Loop, axis: Axis, starts: Iterable[Size], length: Size, hints: Hints) -> Loop:
+    short = Axis(axis.id, length)
+    stores = (each for start in starts for each in rewrite(loop.stores, axes={axis: index_of(short) + start}))
+    outer = tuple(short if other == axis else other for other in loop.outer if other != axis or length != 1)
+    return normalize(replace(loop, outer=outer, stores=tuple(stores)), hints)
+
+
+def _pieces(loop: Loop, hints: Hints, target: Target) -> list[Loop]:
+    """Those of one length share a loop, and with it the loads that they have in common."""
+    for axis, ranges in cuts_of(loop, hints):
         # Programs that share a sector of memory would each write a part of it.
         step = min(abs(hints(store.indices[0].coefficient(axis))) * store.dtype.itemsize for store in loop.stores)
-        if len(lengths) > MAX_PIECES or len(lengths) * len(loop.nodes) > MAX_CUT_NODES:
-            continue
-        if not all(is_nonnegative(n) and hints(n) * step >= 2 * target.vector_bytes for n in lengths):
-            continue
-        # Pieces of one length share a loop, and with it the loads that they have in common.
-        pieces = []
-        for length in dict.fromkeys(lengths):
-            short = Axis(axis.id, length)
-            starts = [start for start, own in zip(bounds, lengths) if own == length]
-            stores = (s for start in starts for s in rewrite(loop.stores, axes={axis: index_of(short) + start}))
-            outer = tuple(short if other == axis else other for other in loop.outer if other != axis or length != 1)
-            pieces.append(normalize(replace(loop, outer=outer, stores=tuple(stores)), hints))
-        return pieces
+        if all(hints(length) * step >= 2 * target.vector_bytes for _, length in ranges):
+            lengths = dict.fromkeys(length for _, length in ranges)
+            return [piece(loop, axis, (start for start, own in ranges if own == n), n, hints) for n in lengths]
     return [loop]
 
 

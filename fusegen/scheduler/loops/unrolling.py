@@ -21,8 +21,9 @@ LOADS_LEFT = 0.7  # the share of its loads that an unrolled loop may keep at mos
 
 
 def _taps(loop: Loop) -> int:
-    """The most loads of one buffer that differ only by constants."""
-    alike = Counter((load.buffer, load.indices[0].terms) for load in loop.loads if len(load.axes) > 1)
+    """The most loads of one buffer that differ only by constants, or by how they wrap around."""
+    places = ((load.buffer, load.indices[0]) for load in loop.loads if len(load.axes) > 1)
+    alike = Counter((buffer, at.axes if at.divisions and not at.values else at.terms) for buffer, at in places)
     return max(alike.values(), default=0)
 
 

@@ -3,6 +3,7 @@
 A product that takes part in no offer that pays stays a library call.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from fractions import Fraction
@@ -15,8 +16,11 @@ from fusegen.ir.program import Call, Loop, Operation, Origin
 from fusegen.ir.sizes import next_power_of_2
 from fusegen.scheduler.collectives.ties import Ties
 from fusegen.scheduler.cost.counts import arguments, least_microseconds, traffic
+from fusegen.scheduler.fusion import groups
 from fusegen.scheduler.fusion.vertical import MAX_NODES
 from fusegen.scheduler.loops.dependencies import without_dead_code
+from fusegen.scheduler.loops.normal_form import normalize
+from fusegen.scheduler.loops.split_ranges import cuts_of, piece
 from fusegen.scheduler.placement.order import Order
 from fusegen.scheduler.placement.prices import Offer, Prices
 from fusegen.scheduler.placement.values import joined, placed, with_epilogue
@@ -175,6 +179,20 @@ class _Placer:
             return None
         return Offer([*calls, reader, *served], {loop: rank} | {served[other]: ranks[other] for other in served})
 
+    def _taking_part(self, writer: Loop, part: Loop, rest: Sequence[Loop], join: Loop) -> Offer | None:
+        """The writer also does one part of the join, and stores only what others still read."""
+        try:
+            both = groups.joined(groups.Group.of(writer), groups.Group.of(part)).as_loop()
+        except groups.Refused:
+            return None
+        wanted = {b for b in both.writes if not self._is_private(b) or self.order.readers[b] != [join]}
+        wanted.update(join.writes)
+        both = normalize(replace(both, stores=tuple(s for s in both.stores if s.buffer in wanted)), self.hints)
+        rank, last = self.order.place([writer, join], both), self.order.rank[join]
+        if rank is None or any(buffer in other.reads for other in rest for buffer in writer.writes):
+            return None
+        return Offer([writer, join], {both: rank} | dict.fromkeys(rest, last))
+
     def _paired(self, pair: Sequence[Operation]) -> Offer | None:
         first, second = map(self._loop, pair)
         operands = [{operand for dot in loop.dots for operand in dot.args[:2]} for loop in (first, second)]
@@ -205,6 +223,19 @@ class _Placer:
         if type(writer) is Loop and not writer.is_unrolled:
             choices = dict.fromkeys([writer.stores, *((store,) for store in writer.stores)])
             self._settle(self._recomputed(writer, stores) for stores in choices)
+
+    def store_into_parts(self, join: Operation) -> None:
+        """A reduction along rows or a scan writes its results where a cat would copy them to."""
+        if type(join) is not Loop or join.inner or any(buffer.previous for buffer in join.writes):
+            return
+        writers = dict.fromkeys(w for buffer in join.reads for w in self.order.writers[buffer] if type(w) is Loop)
+        by_rows = [
+            w for w in writers if w.inner and all(s.axes >= set(w.outer) for s in w.stores) and not w.is_unrolled
+        ]
+        for axis, ranges in itertools.islice(cuts_of(join, self.hints), len(by_rows[:1])):
+            parts = [piece(join, axis, [start], length, self.hints) for start, length in ranges]
+            pairs = ((w, part) for w in by_rows for part in parts if set(w.writes) & set(part.reads))
+            self._settle(self._taking_part(w, part, [p for p in parts if p is not part], join) for w, part in pairs)
 
     def pair_with_sibling(self, product: Operation) -> None:
         """With an earlier product that shares an operand."""
@@ -244,7 +275,7 @@ ROUNDS: tuple[Callable[[_Placer, Operation], None], ...] = (
 
 def _place(schedule: Schedule, context: Context, is_final: bool) -> Schedule:
     placer = _Placer(schedule, context, is_final)
-    for visit in ROUNDS if is_final else [_Placer.recompute]:
+    for visit in ROUNDS if is_final else [_Placer.recompute, _Placer.store_into_parts]:
         placer.pending = placer.order.operations()
         for operation in placer.pending:
             if operation in placer.order.rank:

@@ -1,10 +1,9 @@
 """Flattens each loop's axes into rows and columns, by the axes along which its accesses are contiguous."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fusegen.ir.expr import Expr, node, padded_load, rewrite
+from fusegen.ir.expr import rewrite
 from fusegen.ir.index import Axis, Index, flatten, index_of, unflatten, volume
 from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Hints
@@ -96,23 +95,9 @@ def _for_unpacking(nest: Nest, gpu: Gpu) -> Nest:
 
 def _with_scalar_lanes(nest: Nest) -> list[Nest]:
     """Where vectors set a warp's lanes apart, each strided or gathered load touches more lines."""
-    offsets = (load.indices[0] for load in nest.loads if nest.cols in load.axes)
+    offsets = (load.indices[0] for load in nest.loads if load.axes >= nest.stores[0].axes | {nest.cols})
     is_strided = not all(offset.is_contiguous_along(nest.cols) for offset in offsets)
     return [nest, replace(nest, vector_limit=1)] if is_strided and nest.layout is not Layout.TRANSPOSED else [nest]
-
-
-def _padded_by_masks(nest: Nest) -> Nest:
-    """A load that stays in its buffer needs no mask. With one it pads for free, unless the mask divides its vectors."""
-    along = nest.rows if nest.layout is Layout.ACROSS else nest.cols
-    uses = Counter(source for each in nest.nodes for source in each.inputs)
-
-    def masked(select: Expr) -> Expr | None:
-        if (found := padded_load(select)) is None or found[0].mask or uses[found[0]] != 1 or along in found[1].axes:
-            return None
-        load = node("load", select.dtype, found[1:], found[0].indices, found[0].data)
-        return node("where", select.dtype, tuple(load if arg is found[0] else arg for arg in select.args))
-
-    return nest.rewritten(masked) if any(map(padded_load, nest.nodes)) else nest
 
 
 def _predicted(nest: Nest, hints: Hints, gpu: Gpu) -> float:
@@ -174,7 +159,7 @@ def _nests_of(loop: Loop, name: str, hints: Hints, target: Target) -> list[Nest]
         is_large = hints(volume(loop.axes)) >= LEAST_TILES * target.tile
         return [_for_cpu(each, hints, target) for each in (with_lookups(loop, name, hints) if is_large else [loop])]
     assert isinstance(target, Gpu)
-    return _in_steps(loop, _padded_by_masks(_fastest(loop, hints, target)), name, hints, target)
+    return _in_steps(loop, _fastest(loop, hints, target), name, hints, target)
 
 
 def arrange_nests(schedule: Schedule, context: Context) -> Schedule:

@@ -53,7 +53,8 @@ def _pointwise(nest: Nest, shape: RowShape, gpu: Gpu) -> Iterator[Tiling]:
     accesses = (*nest.stores, *(load for load in nest.loads if load.axes))
     vector = gpu.vector_bytes // min(access.dtype.itemsize for access in accesses)
     warps = min(scale * gpu.schedulers, gpu.max_warps)
-    for per_thread in powers(2, 16 * scale):
+    # Taller tiles spread the cost of what is loaded for each column.
+    for per_thread in powers(2, 32 if scale > 1 or any(x.axes == {nest.cols} for x in nest.loads if rows > 1) else 16):
         tile = warps * gpu.warp_size * per_thread
         for col_block in powers(max(tile // rows, vector), min(cols, tile)):
             yield Tiling(min(tile // col_block, rows), col_block, warps)

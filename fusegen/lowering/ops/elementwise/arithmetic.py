@@ -115,6 +115,12 @@ def floor_divide(a: Expr, b: Expr) -> Expr:
     return where(b.eq(0), a / b, where(whole.eq(0), apply("copysign", 0, a / b), nearest))
 
 
+def _bfloat16_quotient(a: Expr, b: Expr) -> Expr:
+    """It rounds to the bfloat16 that a / b does, since no such quotient is near a tie. The scale keeps 1 / b normal."""
+    scale = where(abs(b) < 2.0**-64, const(2.0**64, b.dtype), where(abs(b) > 2.0**64, const(2.0**-64, b.dtype), 1))
+    return a * scale * (1 / (b * scale))
+
+
 @lowers(aten.div, aten.true_divide)
 def div(builder: Builder, a: Any, b: Any, rounding_mode: str | None = None) -> Value:
     left, right = (operand(builder, arg, builder.out.dtype) for arg in (a, b))
@@ -125,7 +131,10 @@ def div(builder: Builder, a: Any, b: Any, rounding_mode: str | None = None) -> V
     else:
         # On a GPU eager multiplies by a scalar's reciprocal.
         by_scalar = builder.out.device.type != "cpu" and is_host_scalar(builder, b)
-        result = left * (1 / right) if by_scalar else left / right
+        is_shared = (
+            builder.out.dtype is torch.bfloat16 and right.axes < left.axes and _is_half(left) and _is_half(right)
+        )
+        result = left * (1 / right) if by_scalar else _bfloat16_quotient(left, right) if is_shared else left / right
         if rounding_mode == "trunc":
             result = apply("trunc", result if by_scalar else result.to(builder.out.dtype).widen())
     return Value(builder.out.shape, result)

@@ -4,22 +4,39 @@ They are bound by reading the matrix, so a reduction does as well as the library
 quantised weights are then unpacked in registers, and an expert's are read where they lie.
 """
 
+import functools
 from typing import Any
 
 import sympy
 
 from fusegen.ir.buffers import axes_of
-from fusegen.ir.expr import Expr, walk
-from fusegen.ir.index import index_of
+from fusegen.ir.expr import Expr, apply, walk
+from fusegen.ir.index import Index, index_of
 from fusegen.lowering.builder import Builder
 from fusegen.lowering.ops.movement.views import reshaped
 from fusegen.lowering.registry import Unsupported, aten, lowers
 from fusegen.lowering.values import Value, combine_values, number
 
+FEW_TERMS = 4  # of each sum, which are then written out. A tile would pad them to sixteen
+
+
+def _written_out(left: Value, right: Value) -> Value:
+    def element(at: list[Index]) -> Expr:
+        steps = map(index_of, range(left.shape[-1]))
+        first, *others = ((left.at([*at[:-1], k]).widen(), right.at([*at[:-2], k, at[-1]]).widen()) for k in steps)
+        return functools.reduce(lambda total, pair: apply("fma", *pair, total), others, apply("fma", *first, 0))
+
+    return Value.build([*left.shape[:-1], right.shape[-1]], element)
+
 
 def _product(builder: Builder, left: Value, right: Value) -> Value:
     (*batch, rows, inner), cols = left.shape, right.shape[-1]
-    if 1 not in (rows, cols) or not builder.out.dtype.is_floating_point or left.dtype is not builder.out.dtype:
+    if not builder.out.dtype.is_floating_point or left.dtype is not builder.out.dtype:
+        raise Unsupported
+    is_short = type(inner) is int and 0 < inner <= FEW_TERMS
+    if builder.generates_products and builder.runs_triton(builder.device) and is_short:
+        return _written_out(left, right)
+    if 1 not in (rows, cols):
         raise Unsupported
     matrix = right if rows == 1 else left
     is_computed = any(node.op == "read" and node.buffer in builder.computed for node in walk([matrix.expr]))
