@@ -99,3 +99,37 @@ def test_a_selection_is_rounded_only_if_that_can_change_it(dtype, limit, is_roun
     report = assert_generated(lambda x: x.relu().float().clamp(max=limit).to(dtype).float() * 3, x, exact=True)
     body = report.kernels[0].source.split("\ndef ")[1]
     assert (str(dtype).removeprefix("torch.") in body) == is_rounded
+
+
+def every_value(dtype, device):
+    return torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(dtype)
+
+
+def test_a_bfloat16_division_by_a_broadcast_value_has_eagers_bits(device):
+    """A GPU tries every divisor with every positive dividend."""
+    values = every_value(torch.bfloat16, device)
+    divisors = values if device == "cuda" else torch.cat([values[::2311], torch.tensor(SPECIAL).bfloat16()])
+    compiled = torch.compile(torch.div, backend="fusegen")
+    for some in divisors[:, None].split(4096):
+        dividends = values[2**15 :].repeat(len(some), 1)
+        got, want = compiled(dividends, some), dividends / some
+        assert ((got.view(torch.int16) == want.view(torch.int16)) | (got.isnan() & want.isnan())).all()
+    assert "divide_by_broadcast" not in assert_generated(torch.div, dividends[:4], some[:4]).kernels[0].source
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_logarithm_of_every_half_precision_number(dtype, device):
+    x = every_value(dtype, device)
+    report = assert_generated(lambda x: (x.log(), x.flip(0).xlogy(x)), x)
+    assert "libdevice.log" not in report.kernels[0].source
+    torch.testing.assert_close(
+        report.result[0], x.double().log().to(dtype), rtol=torch.finfo(dtype).eps, atol=0, equal_nan=True
+    )
+    assert "libdevice.log" in assert_generated(lambda x: x.float().log(), x).kernels[0].source
+
+
+@pytest.mark.parametrize("exponent", [1.5, 2.5, -1.5])
+def test_a_power_that_ends_in_a_half_takes_a_root(exponent, device):
+    report = assert_generated(lambda x: x**exponent, x := floats(500, (-150, 128), device))
+    assert "pow(" not in report.kernels[0].source.split("def ")[1].partition("\n")[2]
+    assert torch.equal(report.result.nan_to_num().signbit(), (x**exponent).nan_to_num().signbit())

@@ -31,11 +31,13 @@ IN_SOURCE = {
     "sum of scores": r"sweep\w* =",
     "sorting network": "fg.sort",
     "atomics": "atomic_",
+    "copies of hot rows": "hot_rows",
     "random bits": "fg.random_bits",
 }
 OF_LAUNCHES = {
     "table": lambda launch: launch.table,
     "side by side": lambda launch: launch.parts[1:],
+    "two steps": lambda launch: any(b.label == "partial" and "repeated" in b.name for b in launch.writes),
     "in place": lambda launch: launch.in_place,
     "peeled rows": lambda launch: any(part.peel for part in launch.parts),
     "split keys": lambda launch: any(nest.walks and nest.writes[0].label == "partial" for nest in launch.nests),

@@ -113,7 +113,7 @@ def test_the_dump_shows_what_hides_each_collective(group, tmp_path):
     (page,) = tmp_path.glob("*/index.html")
     table = page.read_text().partition('id="collectives"')[2].partition("</table>")[0]
     assert "Exposed" in table and table.count("aten.mm") == 2 and table.count("all_reduce</a>") == 1
-    assert "collective all_reduce is predicted to take" in page.with_name("stages.txt").read_text()
+    assert "collective all_reduce is predicted to take" in page.with_name("schedule.txt").read_text()
 
 
 def test_most_of_a_sharded_llama_layers_communication_is_hidden():

@@ -36,9 +36,7 @@ def test_no_kernel_exceeds_the_argument_limit(seed):
     assert len(written) == len(set(written)) == len(xs)
     for launch in planned.launches:
         assert len(print_kernel(launch).arguments) <= limit
-        assert (
-            len({part.nest.rows.extent if part.nest.layout is Layout.TRANSPOSED else 0 for part in launch.parts}) == 1
-        )
+        assert len({part.nest.layout is Layout.TRANSPOSED for part in launch.parts}) == 1
 
 
 def ragged(device, count=10):

@@ -27,6 +27,27 @@ def reductions(d):
     return [d.let(form) for form in d.rng.sample(forms, 3)]
 
 
+def middle_axes(d):
+    """Odd widths and short groups, which are reduced in two steps."""
+    b, n, groups = d.size((2, 3), (2, 12)), d.size((16, 40), (800, 6000), multiple=d.pick(1, 8, 8)), d.pick(1, 8, 32)
+    width = d.size((2, 9), (2, 12) if groups > 1 else (100, 900))
+    x, dims = d.tensor(b, n, groups, width, layouts=[None] * 5 + ["offset"]), d.pick(1, (1, 3), (1, 3), (0, 1))
+    forms = (
+        *(f"{x}.{op}({dims})" for op in ("sum", "var", "logsumexp")),
+        *(f"{x}.detach().max(1)[0]", f"{x} - {x}.mean({dims}, keepdim=True)", f"{x}.cumsum(1, dtype=WIDE)[:, :-1]"),
+    )
+    return [d.let(form) for form in d.rng.sample(forms, 2)]
+
+
+def pairs(d):
+    """Sums over all pairs of points in a few dimensions, and products with as few terms."""
+    dims = d.pick(2, 3, 3, 4, 5)
+    x, y = (d.tensor(d.size((5, 60), (200, 2000)), dims, dtype="WIDE") for _ in range(2))
+    delta = d.let(f"{x}[:, None] - {y}")
+    weight = d.let(f"({delta}.square().sum(-1, keepdim=True) + 1) ** {d.pick(-1.5, -1.5, -1, -0.7)}")
+    return [d.let(f"({delta} * {weight}).{d.pick('sum', 'mean')}({d.pick(0, 1)})"), d.activated(d.let(f"{x} @ {y}.T"))]
+
+
 def norms(d):
     m, n = d.size((2, 60), (64, 20000)), d.size((8, 200), (16, 6000), least=8)
     x, w, b = d.let(f"{d.tensor(m, n)} + {d.tensor(m, n)}"), d.tensor(n), d.tensor(n)
@@ -154,5 +175,5 @@ def casts(d):
     return [d.let(f"{small}.view(torch.uint8)"), d.let(f"{small}.view(torch.uint8).int().sum(1)")]
 
 
-MOTIFS = {reductions: 5, norms: 2, convolutions: 3, windows: 2, lookups: 2, casts: 2}
+MOTIFS = {reductions: 5, norms: 2, convolutions: 3, windows: 2, lookups: 2, casts: 2, middle_axes: 2, pairs: 1}
 MOTIFS |= dict.fromkeys((dropout, cumprod, complex_rotation, sorting, lists, host_constants, regions), 1)
