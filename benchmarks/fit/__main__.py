@@ -25,7 +25,7 @@ def time(args):
     from benchmarks.fit.collect import collect, tilings_to_time
 
     choose = functools.partial(tilings_to_time, best=args.best, drawn=args.drawn)
-    collect(args.data, args.card, choose, args.jobs, args.seconds)
+    collect(args.data, args.card, choose, args.jobs, args.seconds, args.only)
 
 
 def fit(args):
@@ -48,6 +48,7 @@ def main(argv=None):
     timing.add_argument("card", choices=CARDS)
     timing.add_argument("--best", type=int, default=3, help="how many of the model's first choices to time")
     timing.add_argument("--drawn", type=int, default=4, help="and how many others, for a nest with no timings")
+    timing.add_argument("--only", default="", help="a regular expression for the names of the nests")
     timing.add_argument("--jobs", type=int, default=max(os.cpu_count() - 1, 1))
     timing.add_argument("--seconds", type=float, default=3600, help="stop after so long")
     timing.set_defaults(run=time)

@@ -6,6 +6,7 @@ import multiprocessing
 import operator
 import os
 import random
+import re
 import tempfile
 import time
 from dataclasses import replace
@@ -105,10 +106,11 @@ def _start(turn):
     _turn = filelock.FileLock(turn)  # a process that dies lets go of it
 
 
-def collect(folder, card, choose, jobs, seconds):
-    """Adds to the card's timings those that it lacks. `choose` gives the tilings of a case."""
+def collect(folder, card, choose, jobs, seconds, only):
+    """Adds to the card's timings those that it lacks. `choose` gives the tilings of a case; `only` matches its name."""
     known, lines, context = timings_of(folder, card), case_lines(folder), multiprocessing.get_context("fork")
-    work = [(line, card, {t.tiling for t in known.get(decoded(line).name, ())}, choose) for line in lines]
+    named = ((decoded(line).name, line) for line in lines)
+    work = [(line, card, {t.tiling for t in known.get(n, ())}, choose) for n, line in named if re.search(only, n)]
     random.Random(0).shuffle(work)  # so that a run that is cut short has some of every kind
     deadline, count = time.monotonic() + seconds, 0
     with context.Pool(jobs, _start, [Path(tempfile.mkdtemp(), "turn")]) as pool:

@@ -20,6 +20,7 @@ HIGHEST_ORDER = 12.5  # of a norm
 SMALL_ERROR = 0.15  # beyond it, an error counts linearly
 # These define a unit, or stand for a step that least squares cannot follow.
 FIXED = {("lines", "lines"), ("tensor", "products"), ("memory", "bytes")}
+FITTED = CARDS["H200"]  # other cards only test the rates
 BLUR, REGRET_WEIGHT = 0.015, 25
 RANKING_WEIGHT = 1.5  # of the differences between one nest's tilings, beside its overall time
 FAR_BEHIND = 1.5  # times its nest's best: for a tiling that slow, it matters little how much slower it is predicted
@@ -66,7 +67,12 @@ def sample_of(cases, known, gpu):
         for table, usage in found:
             parts.append(usage)
             rows += [
-                (timed[None if row is None else tiling_in(row)], number, kind_of(case), case.is_held_out)
+                (
+                    timed[None if row is None else tiling_in(row)],
+                    number,
+                    kind_of(case),
+                    case.is_held_out or gpu is not FITTED,
+                )
                 for row in table
             ]
     timings, *columns = zip(*rows)
@@ -181,7 +187,7 @@ def _rises_without(rates, samples):
 
 def fit_and_report(folder, writes, lists_needs):
     samples = samples_in(folder)
-    rates, _ = fitted(RATES, samples)
+    rates, _ = fitted(RATES, {card: sample for card, sample in samples.items() if sample.gpu is FITTED})
     rates = {resource: {event: float(f"{rate:.3g}") for event, rate in own.items()} for resource, own in rates.items()}
     if writes:
         RATES_PATH.write_text(json.dumps(rates, indent=1) + "\n")
@@ -190,6 +196,6 @@ def fit_and_report(folder, writes, lists_needs):
     count = sum((~sample.is_held_out).sum() for sample in samples.values())
     print(f"Fitted {sum(map(len, rates.values()))} rates to {count} timings.")
     print(f"The median prediction differs by {np.median(moved):.1%} from that of the rates in use.")
-    print("On the programs that were left out:", *report(samples, rates), sep="\n")
+    print("On the programs and cards that were left out:", *report(samples, rates), sep="\n")
     for rise, resource, event in sorted(_rises_without(rates, samples)) if lists_needs else ():
         print(f"{rise:8.1%} more error without {resource}: {event}")

@@ -136,7 +136,9 @@ class Index:
         return (
             any(c == 1 and (a.index.is_contiguous_along(axis) if isinstance(a, Mod) else a == axis) for a, c in moving)
             and not any(axis in value.axes for value in self.values)
-            and not any(type(atom.by) is int and atom.by % 2 and axis in atom.index.axes for atom in divisions)
+            and not any(
+                type(n) is int and n % 2 for a in divisions if axis in a.index.axes for n in (a.by, a.index.const)
+            )
         )
 
     def parts(self) -> Iterator[Index]:

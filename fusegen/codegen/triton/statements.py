@@ -1,5 +1,6 @@
 """Prints the statements of the kernel IR, and its accesses to memory. It decides nothing."""
 
+import functools
 from collections import Counter
 from collections.abc import Sequence
 
@@ -31,8 +32,10 @@ class KernelPrinter(ValuePrinter):
         zeroed = (n.args[0] for n in kernel.nodes if n.op == "fill" and str(n.args[1].data) in ("0", "0.0"))
         # These loads fill their own blocks, by giving 0 where they are masked.
         self.zeroed = {n for n in zeroed if n.op == "load" and not n.mask}.difference(kernel.looked_up, kernel.zipped)
+        self.checks: dict[tuple[Dims, str], list[Code]] = {}  # not yet asserted, by their dims and their fault
         self.known |= {ir.PROGRAM.id: program, ir.PROGRAMS.id: Code("tl.num_programs(0)")}
         self._body(kernel.body)
+        self._assert_checks()
         self.lines.drop_unused(self.assigned)
 
     def _body(self, body: ir.Body) -> None:
@@ -71,6 +74,7 @@ class KernelPrinter(ValuePrinter):
         """Forgets what was computed for the axis's earlier block. A variable outlasts one of the same size."""
         dim = self.kernel.order.index(tile.axis)
         if dim in self.tiles:
+            self._assert_checks()
             stale = (key for key in self.known if _depends_on(key, tile.axis) and getattr(key, "op", "") != "var")
             self.known = {key: self.known[key] for key in self.known.keys() - set(stale)}
         self.tiles = self.tiles | {dim: tile}
@@ -101,10 +105,12 @@ class KernelPrinter(ValuePrinter):
 
     def _nested(self, head: str, body: ir.Body, carries: Sequence[ir.Carry] = ()) -> None:
         names, outer = [self._start(carry) for carry in carries], (self.tiles, self.results)
+        self._assert_checks()
         with self.lines.block(head), self.scope():
             start, self.results = len(self.lines.lines), set()
             self._body(body)
             nexts = [self.whole(carry.next, self.dims(carry.var.axes)).text for carry in carries]
+            self._assert_checks()
             if names or len(self.lines.lines) == start:
                 self.lines.add(f"{', '.join(names)} = {', '.join(nexts)}" if names else "pass")
         self.tiles, self.results = outer
@@ -191,6 +197,7 @@ class KernelPrinter(ValuePrinter):
         value = self.value(source.args[0] if rounds and source not in self.known else source)
         _, args = self._access(node, value.dims | dims_of(map(self.index, node.indices)), value)
         name = spelling.ATOMICS[mode] if mode else "tl.store"
+        self._assert_checks()
         self.lines.add_call(f"{name}(", args + ['sem="relaxed"'] * (mode == "sum"), ")")
 
     def print_checked(self, node: Expr) -> Code:
@@ -198,8 +205,15 @@ class KernelPrinter(ValuePrinter):
         valid = self.assign("in_range", self.op("and", self.op("le", Code("0"), value), self.op("lt", value, extent)))
         matters = self._guard(node, value.dims)
         condition = self.op("or", valid, Code(f"~{matters.within(ATOM)}", matters.dims)) if matters else valid
-        self.lines.add(f'tl.device_assert({condition.text}, "{node.data or "index out of range"}")')
+        self.checks.setdefault((condition.dims, node.data or "index out of range"), []).append(condition)
         return self.assign("index", call("tl.where", valid, value, "0"))
+
+    def _assert_checks(self) -> None:
+        """Each assert is a barrier that no load passes. So they wait for the next write, and those alike are joined."""
+        for (_, fault), conditions in self.checks.items():
+            condition = functools.reduce(functools.partial(self.op, "and"), conditions)
+            self.lines.add_call("tl.device_assert(", [condition.text, f'"{fault}"'], ")")
+        self.checks.clear()
 
     def _corner(self, node: Expr) -> tuple[str, list[int]]:
         """Of a copy in or out: its tile's coordinates, and the order in which memory has the tile's dims."""
@@ -218,4 +232,5 @@ class KernelPrinter(ValuePrinter):
         (corner, order), box = self._corner(node), node.data.box
         text = self.turned(self.whole(node.args[0], frozenset(order)), order).text
         text = f"tl.reshape({text}, {list(box)})" if len(box) > 2 else text
+        self._assert_checks()
         self.lines.add_call(f"{self.known[node.data].text}.store(", [corner, text], ")")

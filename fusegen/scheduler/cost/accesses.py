@@ -8,28 +8,49 @@ from fusegen.ir.expr import Expr, walk
 from fusegen.ir.index import Axis, Div, Index, Loaded, Mod, index_of
 from fusegen.ir.sizes import Hints
 
+FAR = 2**30  # elements: the step between places that have nothing to do with each other
+
 
 class Stride(NamedTuple):
     step: int  # in elements, from one position of the axis to the next
     run: int  # for how many positions that holds
+    jump: int = FAR  # from the start of one run to that of the next
+
+
+def _at(index: Index, axis: Axis, position: int, hints: Hints) -> int:
+    """With every other axis, and every loaded position, at 0."""
+    total = hints(index.const) + hints(index.coefficient(axis)) * position
+    for atom, factor in (term for term in index.terms if isinstance(term[0], Div | Mod)):
+        parts = divmod(_at(atom.index, axis, position, hints), max(hints(atom.by), 1))  # type: ignore[union-attr]
+        total += hints(factor) * parts[isinstance(atom, Mod)]
+    return total
 
 
 @functools.lru_cache(maxsize=1024)  # each step of a binary search depends on all those before it
 def stride_of(index: Index, axis: Axis, hints: Hints) -> Stride:
-    """The innermost loaded position is taken to advance by one."""
-    step, run, loaded = 0, max(hints(axis.extent), 1), list[int]()  # a dynamic size may be 0 in the example
+    """A position that a tensor holds may lie anywhere. The innermost of those that are computed advances by one."""
+    step, run, moves = 0, max(hints(axis.extent), 1), list[int]()  # a dynamic size may be 0 in the example
     for atom, factor in index.terms:
         if isinstance(atom, Div | Mod) and axis in atom.index.axes:
             inner = stride_of(atom.index, axis, hints)
             run = min(run, inner.run, max(hints(atom.by) // max(abs(inner.step), 1), 1))
             step += inner.step * hints(factor) if isinstance(atom, Mod) else 0
         elif isinstance(atom, Loaded) and axis in atom.value.axes:
-            sources = [stride_of(i, axis, hints) for n in walk([atom.value]) for i in n.indices if axis in i.axes]
-            run = min(run, *(source.run for source in sources))
-            loaded += [hints(factor)] * any(source.step for source in sources)
+            nodes = (node for node in walk([atom.value]) if axis in node.axes)
+            sources = [
+                (node, stride_of(own, axis, hints)) for node in nodes for own in node.indices if axis in own.axes
+            ]
+            run = min(run, *(source.run for _, source in sources))
+            moving = [node for node, source in sources if source.step]
+            is_data = atom.value.op != "segment" and any(
+                n.op == "load" and not n.dtype.is_floating_point for n in moving
+            )
+            moves += [FAR if is_data else hints(factor)] * bool(moving)
         elif atom == axis:
             step += hints(factor)
-    return Stride(step + min(loaded, default=0), run)
+    jump = _at(index, axis, run, hints) - _at(index, axis, 0, hints)
+    is_known = not any(axis in value.axes for value in index.values)
+    return Stride(step + (FAR if FAR in moves else min(moves, default=0)), run, abs(jump) if is_known else FAR)
 
 
 def alignment_of(offset: Index, mask: Expr | None, axis: Axis, length: int, hints: Hints) -> int:

@@ -7,7 +7,7 @@ import torch
 from fusegen.ir.buffers import Buffer
 from fusegen.ir.expr import Expr
 from fusegen.ir.index import Div, Mod
-from fusegen.ir.ops import MATH, cost_of
+from fusegen.ir.ops import cost_of
 from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Hints, Size, split_size
 from fusegen.scheduler.target import Gpu
@@ -45,9 +45,8 @@ def instructions(nodes: Iterable[Expr]) -> int:
 def kind_of(node: Expr) -> str:
     """The event that its instructions count as. Many casts are folded into their neighbours."""
     is_simple = node.dtype.is_floating_point and node.op in ("add", "sub", "mul", "fma", "neg", "abs")
-    if cost_of(node.op) > 1:
-        return "random_bits" if node.op == "random" else "functions" if node.op in MATH else "quick_functions"
-    return "casts" if node.op == "cast" else "floats" if is_simple else "other_arithmetic"
+    kinds = {"cast": "casts", "random": "random_bits", "div": "quotients"}
+    return "floats" if is_simple or node.op == "negative" else kinds.get(node.op, "other_arithmetic")
 
 
 def is_plain_product(dtype: torch.dtype, precision: str) -> bool:

@@ -113,8 +113,7 @@ def microseconds(usage: Usage, gpu: Gpu, rates: Rates = RATES) -> Numbers:
     def wave(count: Numbers) -> Numbers:
         """The more programs there are, the better one's waits are filled by another's work."""
         whole = np.ceil(count)
-        order, phases = shape["overlap"], shape["lone_phases"] / maximum(whole, 1) * (1 - usage.events[0]["loops"])
-        alone = lifetime + (shape["memory_lockstep"] + phases + shape["queueing"] * count) * memory
+        order, alone = shape["overlap"], lifetime + shape["queueing"] * count * memory
         others = busy * (whole**order - 1) ** (1 / order)  # its own share is in its lifetime
         return _slowest(order, count * memory, others, alone)
 

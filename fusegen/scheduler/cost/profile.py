@@ -19,7 +19,7 @@ from fusegen.ir.kernel.statements import PROGRAM, UNBOUNDED, Body, Descriptor, F
 from fusegen.ir.ops import cost_of
 from fusegen.ir.sizes import Hints, next_power_of_2
 from fusegen.scheduler.cost.accesses import Stride, alignment_of, stride_of
-from fusegen.scheduler.cost.counts import WORD_BYTES, instructions, is_plain_product, kind_of
+from fusegen.scheduler.cost.counts import WORD_BYTES, buffer_bytes, instructions, is_plain_product, kind_of
 
 Dims = tuple[int, ...]  # positions in a profile's list of the axes that tiles hold
 Loops = tuple[tuple[int | None, tuple[float, float]], ...]  # the dim that each steps through, and its `likely`
@@ -42,7 +42,7 @@ class Access(NamedTuple):
     strides: tuple[Stride, ...]
     alignment: int  # in elements, along the first
     is_contiguous: bool  # along the first, so that it takes vectors as far as they are aligned
-    is_gathered: bool
+    table_bytes: int  # of its buffer, if a tensor says where in that it goes
     is_looked_up: bool
     is_operand: bool  # of a matmul
     is_direct: bool  # an operand as it is, which never passes through registers
@@ -230,14 +230,14 @@ class _Reader:
             if op == "scan":
                 states = ([var(f"{name}{n}", part.dtype) for n, part in enumerate(node.args)] for name in "ab")
                 stretch.work["floats", dims] += 2 * instructions(walk(COMBINERS[node.data].merge(*states)))
-        elif dims and not is_unmasked and node not in self.direct:
+        elif (dims or stretch.loops) and not is_unmasked and node not in self.direct:
             op = "broadcast_div" if node.op == "div" and node.args[1].axes < node.axes else node.op
             stretch.work[kind_of(node), dims] += cost_of(op) * (1 + (node.dtype.itemsize == 8))
         for atom in (atom for atom in atoms_of([node]) if isinstance(atom, Div | Mod) and atom not in scope.divisions):
             if varying := self._dims(atom.index.axes, scope):
                 scope.divisions.add(atom)
                 cost = VARIABLE_DIVISION if type(atom.by) is not int else CONSTANT_DIVISION ** (atom.by.bit_count() > 1)
-                stretch.work["floats", varying] += cost / (vector if along in varying else 1)
+                stretch.work["other_arithmetic", varying] += cost / (vector if along in varying else 1)
 
     def _matmul(self, node: Expr, scope: _Scope) -> Matmul:
         (inner,), sides, dtype = self._dims(node.combined_axes, scope), node.args[:2], node.args[0].dtype
@@ -277,10 +277,10 @@ class _Reader:
             node.op,
             node.dtype.itemsize,
             tuple(self.numbers[axis] for axis in axes),
-            tuple(Stride(abs(strides[axis].step), strides[axis].run) for axis in axes),
+            tuple(strides[axis]._replace(step=abs(strides[axis].step)) for axis in axes),
             alignment_of(index_of(first) if zipped else offset, mask, first, length, hints),
             offset.is_contiguous_along(first),
-            any(first in value.axes for value in offset.values),
+            buffer_bytes(buffer, hints) * any(node.op == "load" and node.axes for node in walk(offset.values)),
             node in self.kernel.looked_up,
             node in self.operands,
             node in self.direct,

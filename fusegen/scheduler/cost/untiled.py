@@ -24,7 +24,7 @@ LIBRARY_WHOLE_LENGTH = 4096  # if the card would idle, it splits an inner axis t
 def spread_out(events: Mapping[str, float], launches: Mapping[str, float], gpu: Gpu) -> Usage:
     """Of a kernel that shares these events out evenly, with a program on each processor and no waits."""
     shares = {name: count / gpu.processors for name, count in events.items()}
-    return Usage(np.array([gpu.processors]), gpu.schedulers).add(shares, is_pipelined=1).add({"loops": 1, **launches})
+    return Usage(np.array([gpu.processors]), gpu.schedulers).add(shares, is_pipelined=1).add(launches)
 
 
 def _products(dot: Expr, loop: Loop, hints: Hints) -> float:

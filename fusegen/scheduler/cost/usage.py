@@ -37,11 +37,12 @@ class Side(NamedTuple):
 
 def _footprint(access: Access, block: Sequence[Numbers]) -> tuple[Numbers, Numbers]:
     """How many separate pieces of memory a block of its elements touches, and the bytes of each."""
-    pieces, size = 1.0, float(access.itemsize)
-    for (step, longest), length in zip(access.strides, block, strict=True):
-        run, gap = minimum(length, longest), step * access.itemsize
-        is_adjacent = gap < size + SECTOR_BYTES
-        pieces, size = pieces * length / where(is_adjacent, run, 1), size + is_adjacent * (run - 1) * gap
+    pieces, size, sides = 1.0, float(access.itemsize), []
+    for (step, longest, jump), length in zip(access.strides, block, strict=True):
+        sides += [(step, minimum(length, longest)), (jump, maximum(length / longest, 1))]
+    for step, count in sorted(sides, key=lambda side: side[0]):
+        is_adjacent = (gap := step * access.itemsize) < size + SECTOR_BYTES
+        pieces, size = pieces * where(is_adjacent, 1, count), size + is_adjacent * (count - 1) * gap
     return pieces, size
 
 
@@ -118,13 +119,21 @@ class _Tally:
         events, own = self.events, access.bytes / (self.programs * times)
         pieces, size = _footprint(access, [self.filled[dim] for dim in access.dims])
         is_streamed = (2 * own > pieces * size) | (access.op in ("store", "copy_out") and access.bytes > 0)
+        moved = _touched(access, pieces, size, SECTOR_BYTES) * SECTOR_BYTES * (access.atomic_share or 1)
+        if access.is_reread:
+            events["reread_bytes"] += is_streamed * moved
         events["pieces"] += is_streamed * pieces
         events["ragged_pieces"] += is_streamed * pieces * max(1 - access.alignment * access.itemsize / SECTOR_BYTES, 0)
-        if access.is_reread:
-            events["reread_bytes"] += is_streamed * own
         if access.is_operand or access.atomic_share:
-            moved = _touched(access, pieces, size, SECTOR_BYTES) * SECTOR_BYTES
-            events["fetched_bytes" if access.is_operand else "atomic_bytes"] += moved * (access.atomic_share or 1)
+            events["fetched_bytes" if access.is_operand else "atomic_bytes"] += moved
+        elif access.op == "load":  # a window's later loads find their sectors in the first-level cache
+            events["loaded_bytes"] += moved * bool((access.bytes or access.table_bytes) and not access.is_reread)
+        else:
+            events["unwritten_bytes"] += maximum(
+                moved - math.prod(self.filled[d] for d in access.dims) * access.itemsize, 0
+            )
+        misses = max(1 - self.gpu.cache_bytes / max(2 * access.table_bytes, 1), 0)
+        events["gathered_bytes"] += maximum(moved - own, 0) * misses * (1 + bool(access.atomic_share))
         return is_streamed
 
     def _count_conversion(self, access: Access, sides: dict[int, Side], is_staged: Numbers) -> None:
@@ -145,7 +154,7 @@ class _Tally:
             self.events["converted_vectors"] += is_converted * self.segments[first]
 
     def _count_pointers(self, access: Access, is_staged: Numbers, in_flight: Numbers) -> None:
-        events, first, (step, run) = self.events, access.dims[0], access.strides[0]
+        events, first, (step, run, _) = self.events, access.dims[0], access.strides[0]
         home, is_multiplied = self.home(frozenset(access.dims))
         is_turned = access.dims[1:] and access.is_contiguous and (is_multiplied or first != next(iter(home)))
         self._count_conversion(access, sides := self.blocked(access.dims) if is_turned else home, is_staged)
@@ -157,13 +166,13 @@ class _Tally:
         events["vector_accesses"] += count * (vector > 1)
         events["scalar_accesses"] += count * (vector == 1)
         events["queued_loads"] += maximum(count - LOADS_IN_FLIGHT, 0) * (access.op == "load") * ~is_staged
-        if not access.is_gathered:
-            by_warp = [minimum(sides[dim].lanes * sides[dim].vector, self.filled[dim]) for dim in access.dims]
-            lines = minimum(_touched(access, *_footprint(access, by_warp), LINE_BYTES), self.gpu.warp_size)
-            events["lines"] += count * maximum(lines - 1, 0) * (access.atomic_share or 1) * ~is_staged
-            events["staged_lines"] += count * lines * is_staged
+        by_warp = [minimum(sides[dim].lanes * sides[dim].vector, self.filled[dim]) for dim in access.dims]
+        lines = minimum(_touched(access, *_footprint(access, by_warp), LINE_BYTES), self.gpu.warp_size)
+        events["lines"] += count * maximum(lines - 1, 0) * (access.atomic_share or 1) * ~is_staged
+        events["staged_lines"] += count * lines * is_staged
         words = elements * maximum(access.itemsize / WORD_BYTES, 1 / vector)
         events["loaded_words" if access.op == "load" else "stored_words"] += words * in_flight * ~is_staged
+        events["cached_words"] += words * (access.op == "load") * (in_flight == 0) * ~is_staged
         events["addresses"] += count * (vector == 1) * maximum(in_flight, 1)
         events["staged_addresses"] += count * is_staged
 
@@ -225,7 +234,8 @@ class _Tally:
             self.kept = self.kept + size * ~is_staged * (access.is_direct or access.op == "copy_out")
             is_pipelined, waits = is_pipelined | is_staged, waits | (~is_staged & is_load)
         self.staged = maximum(self.staged, staged)
-        events["trips"] += waits * stretch.chain / minimum(unroll, maximum(times, 1))
+        is_cached = all(access.is_reread or not access.bytes for access in stretch.accesses if access.op == "load")
+        events["cached_trips" if is_cached else "trips"] += waits * stretch.chain / minimum(unroll, maximum(times, 1))
         events["prefetched_trips"] += is_pipelined / maximum(tilings.stages - stretch.chain, 0.5)
         events["pipeline_starts"] += is_pipelined * (1 - tilings.is_flat) * entries / times * bool(stretch.loops)
         return is_pipelined
