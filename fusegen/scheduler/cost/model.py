@@ -115,7 +115,7 @@ def microseconds(usage: Usage, gpu: Gpu, rates: Rates = RATES) -> Numbers:
         whole = np.ceil(count)
         order, alone = shape["overlap"], lifetime + shape["queueing"] * count * memory
         others = busy * (whole**order - 1) ** (1 / order)  # its own share is in its lifetime
-        return _slowest(order, count * memory, others, alone)
+        return _slowest(shape["memory_overlap"], count * memory, _slowest(order, others, alone))
 
     waves, rest = np.divmod(each, resident)
     full, last = wave(resident), wave(maximum(rest, 1e-9)) * (rest > 0)

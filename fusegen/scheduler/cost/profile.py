@@ -18,7 +18,7 @@ from fusegen.ir.index import Axis, Div, Index, Mod, dot, index_of, volume
 from fusegen.ir.kernel.statements import PROGRAM, UNBOUNDED, Body, Descriptor, For, If, Kernel, Tile, values_of
 from fusegen.ir.ops import cost_of
 from fusegen.ir.sizes import Hints, next_power_of_2
-from fusegen.scheduler.cost.accesses import Stride, alignment_of, stride_of
+from fusegen.scheduler.cost.accesses import FAR, Stride, alignment_of, stride_of
 from fusegen.scheduler.cost.counts import WORD_BYTES, buffer_bytes, instructions, is_plain_product, kind_of
 
 Dims = tuple[int, ...]  # positions in a profile's list of the axes that tiles hold
@@ -280,7 +280,7 @@ class _Reader:
             tuple(strides[axis]._replace(step=abs(strides[axis].step)) for axis in axes),
             alignment_of(index_of(first) if zipped else offset, mask, first, length, hints),
             offset.is_contiguous_along(first),
-            buffer_bytes(buffer, hints) * any(node.op == "load" and node.axes for node in walk(offset.values)),
+            buffer_bytes(buffer, hints) * any(stride.step > FAR // 2 for stride in strides.values()),
             node in self.kernel.looked_up,
             node in self.operands,
             node in self.direct,

@@ -23,6 +23,7 @@ LINE_BYTES = 128
 WARP_ROWS, ROW_LANES = GROUP_ROWS // GROUP_WARPS, 4  # of a matmul's result: a warp's rows, and the lanes that share one
 CONVERTED_BYTES = 512  # of shared memory, times the square of the warps: the most that a matmul's result passes through
 LOADS_IN_FLIGHT = 16  # of one access in one thread. ptxas makes further ones wait for these
+HOISTED_LOADS = 32  # that ptxas moves ahead of the arithmetic, whatever registers they take
 MOST_TEMPORARIES = 50  # instructions for an element, beyond which more take no more registers
 
 
@@ -172,7 +173,8 @@ class _Tally:
         events["staged_lines"] += count * lines * is_staged
         words = elements * maximum(access.itemsize / WORD_BYTES, 1 / vector)
         events["loaded_words" if access.op == "load" else "stored_words"] += words * in_flight * ~is_staged
-        events["cached_words"] += words * (access.op == "load") * (in_flight == 0) * ~is_staged
+        events["loads"] += count * (access.op == "load") * ~is_staged
+        events["hoisted_words"] += words * (access.op == "load") * ~is_staged
         events["addresses"] += count * (vector == 1) * maximum(in_flight, 1)
         events["staged_addresses"] += count * is_staged
 
@@ -234,6 +236,7 @@ class _Tally:
             self.kept = self.kept + size * ~is_staged * (access.is_direct or access.op == "copy_out")
             is_pipelined, waits = is_pipelined | is_staged, waits | (~is_staged & is_load)
         self.staged = maximum(self.staged, staged)
+        events["hoisted_words"] *= HOISTED_LOADS / maximum(events.pop("loads", 0), HOISTED_LOADS)
         is_cached = all(access.is_reread or not access.bytes for access in stretch.accesses if access.op == "load")
         events["cached_trips" if is_cached else "trips"] += waits * stretch.chain / minimum(unroll, maximum(times, 1))
         events["prefetched_trips"] += is_pipelined / maximum(tilings.stages - stretch.chain, 0.5)

@@ -132,17 +132,18 @@ def _fastest(loop: Loop, hints: Hints, gpu: Gpu) -> Nest:
     usual = usual_nest(loop, hints)
     if usual.combines:
         return _for_unpacking(usual, gpu) if unpacks(usual) else _for_atomics(usual, gpu)
-    row_axes: list[tuple[Axis, ...]] = []
-    if len(loop.axes) > 2 or (len(loop.axes) == 2 and not _is_aligned(usual, hints, gpu)):
-        order = _fastest_last(loop, hints)
-        row_axes = [*(tuple(order[:count]) for count in range(len(order) - 1)), *((axis,) for axis in order[1:-1])]
+    order, is_aligned = _fastest_last(loop, hints) if loop.axes else [], _is_aligned(usual, hints, gpu)
+    row_axes: list[tuple[Axis, ...]] = [()] * (len(order) > 2 or (len(order) == 2 and not is_aligned))
+    if row_axes and not usual.merges:  # the model does not see which atomics collide
+        row_axes += [*(tuple(order[:count]) for count in range(1, len(order) - 1)), *((axis,) for axis in order[1:-1])]
     first, *others = _with_scalar_lanes(_for_atomics(usual, gpu))
-    if not (others or row_axes) or _is_near_peak(first, hints, gpu):
+    if not (others or row_axes) or (is_aligned and _is_near_peak(first, hints, gpu)):
         return first
     for rows in dict.fromkeys(row_axes):
         nest = nest_of(loop, rows, [axis for axis in order if axis not in rows], Layout.ROWS if rows else Layout.FLAT)
         others += _with_scalar_lanes(_for_atomics(nest, gpu))
-    return min([first, *others], key=lambda nest: _predicted(nest, hints, gpu) * (1 if nest is first else MODEL_ERROR))
+    trust = MODEL_ERROR if is_aligned else 1
+    return min([first, *others], key=lambda nest: _predicted(nest, hints, gpu) * (1 if nest is first else trust))
 
 
 def _for_cpu(loop: Loop, hints: Hints, cpu: Target) -> Nest:
