@@ -45,8 +45,8 @@ from benchmarks.workloads import WORKLOADS
 
 
 def draws(name, seeds):
-    """The label and the seed of each run of a workload. Only the group `drawn` depends on the seed."""
-    if len(seeds) > 1 and WORKLOADS[name].group == "drawn":
+    """The label and the seed of each run of a workload. Only the groups `drawn` and `cliff` depend on the seed."""
+    if len(seeds) > 1 and WORKLOADS[name].group in ("drawn", "cliff"):
         return [(f"{name}@{seed}", seed) for seed in seeds]
     return [(name, seeds[0])]
 
@@ -100,7 +100,7 @@ def main(argv=None):
     )
     cli.add_kernel_flags(parser)
     add = parser.add_argument
-    add("--seed", dest="seeds", type=cli.seeds, default="0", help="for the group `drawn`, as in 7,41-50 (default: 0)")
+    add("--seed", dest="seeds", type=cli.seeds, default="0", help="for `drawn` and `cliff`, as in 7,41-50 (default: 0)")
     add("--survey", action="store_true", help="reuse the workers: far quicker, but no wall times or first calls")
     add("--list", action="store_true", help="name the workloads and run nothing")
     args = parser.parse_args(argv)

@@ -13,7 +13,7 @@ class Setup:
     device: str
     small: bool = False  # what Triton's interpreter can run
     shrink: int = 1  # otherwise, this divides the real leading size
-    seed: int = 0  # from which the `drawn` group takes its shapes
+    seed: int = 0  # from which the groups `drawn` and `cliff` take their shapes
 
     def choose(self, full, *, small):
         return small if self.small else full

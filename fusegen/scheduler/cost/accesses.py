@@ -20,9 +20,10 @@ class Stride(NamedTuple):
 def _at(index: Index, axis: Axis, position: int, hints: Hints) -> int:
     """With every other axis, and every loaded position, at 0."""
     total = hints(index.const) + hints(index.coefficient(axis)) * position
-    for atom, factor in (term for term in index.terms if isinstance(term[0], Div | Mod)):
-        parts = divmod(_at(atom.index, axis, position, hints), max(hints(atom.by), 1))  # type: ignore[union-attr]
-        total += hints(factor) * parts[isinstance(atom, Mod)]
+    for atom, factor in index.terms:
+        if isinstance(atom, Div | Mod):
+            parts = divmod(_at(atom.index, axis, position, hints), max(hints(atom.by), 1))
+            total += hints(factor) * parts[isinstance(atom, Mod)]
     return total
 
 

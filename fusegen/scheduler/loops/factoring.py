@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from fusegen.ir.buffers import dense_buffer
-from fusegen.ir.expr import combine, load, pick, rewrite, store, walk
+from fusegen.ir.expr import Expr, combine, load, pick, rewrite, store, walk
 from fusegen.ir.index import Axis, flatten, index_of, volume
 from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Hints
@@ -47,7 +47,7 @@ def factored(loop: Loop, name: str, hints: Hints) -> list[Loop] | None:
         return None
     loop, late, place = found
     kept, early = (*loop.outer[:place], late, *loop.outer[place:]), tuple(axis for axis in loop.inner if axis != late)
-    stores, results = [each for each in loop.stores if each.axes.intersection(loop.inner)], {}
+    stores, results = [each for each in loop.stores if each.axes.intersection(loop.inner)], dict[Expr, Expr]()
     finishing = [each for each in loop.stores if each not in stores]
     for whole in (node for node in loop.nodes if node.op == "reduce"):
         partials = []

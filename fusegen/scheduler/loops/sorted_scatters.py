@@ -32,7 +32,8 @@ class SortedScatter:
         self.summed = tuple(axis for axis in loop.axes if axis not in self.kept)
         terms = tuple(term for term in offset.terms if term[0] not in self.kept)
         # A lone position is the key as it stands, so that it is the same for rows of any width.
-        place, self.step = (index_of(terms[0][0]), terms[0][1]) if len(terms) == 1 else (Index(terms), 1)
+        self.step: Size = terms[0][1] if len(terms) == 1 else 1
+        place = index_of(terms[0][0]) if len(terms) == 1 else Index(terms)
         self.rest, self.count, last = offset - Index(terms), volume(self.summed), place.bounds[1]
         self.extent = self.update.buffer.span if last is None else last + 1
         bits = self.extent.bit_length() if type(self.extent) is int else 63
