@@ -17,6 +17,7 @@ from fusegen.capture.effects import effects_of
 from fusegen.capture.nodes import example, hint, is_view
 from fusegen.capture.own_ops import DRAWS, own
 from fusegen.ir.sizes import UNKNOWN_SIZE_HINT
+from fusegen.torch_internals.aot_autograd import trained_inputs
 from fusegen.torch_internals.operators import OpOverload
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -86,7 +87,9 @@ class _Costs:
         }
         # How many unfusible ops lie on the longest path to each node. A kernel cannot span two depths.
         self.depth: dict[fx.Node, int] = {}
+        self.trained = trained_inputs(graph)  # and all that follows from those
         for node in graph.nodes:
+            self.trained.update([node] * any(source in self.trained for source in node.all_input_nodes))
             deepest = max((self.depth[source] for source in node.all_input_nodes), default=0)
             self.depth[node] = deepest + (node.op == "call_function" and not self.fuses(node))
 
@@ -132,7 +135,9 @@ class _Costs:
             return True
         if not isinstance(node.target, OpOverload) or not isinstance(node.meta.get("val"), torch.Tensor):
             return self.fuses(node) and node.target not in self.ops.lowered  # arithmetic on sizes
-        if not ((_is_cheap(node) or node.target in _GATHERS) and self.fuses(node)):
+        # A table that gets no gradient, such as a memory bank, is often updated before the backward pass.
+        is_gather = node.target in _GATHERS and node.args[0] in self.trained
+        if not ((_is_cheap(node) or is_gather) and self.fuses(node)):
             return False
         # A value that a library call reads would be stored a second time. A sum that runs through many layers
         # would be replayed from its start.

@@ -196,6 +196,14 @@ def input_position(placeholder: fx.Node) -> int | None:
     return description.idx if type(description).__name__ == "PlainAOTInput" else None
 
 
+def trained_inputs(joint: fx.Graph) -> set[fx.Node]:
+    """Those for which the joint graph returns a gradient."""
+    output = joint.output_node()
+    described = zip(output.args[0], output.meta.get("desc", ()))
+    sources = [getattr(description, "grad_of", None) for result, description in described if result is not None]
+    return {node for node in joint.find_nodes(op="placeholder") if node.meta.get("desc", ()) in sources}
+
+
 def min_cut_partition(
     joint: fx.GraphModule,
     inputs: Sequence[Any],

@@ -125,7 +125,7 @@ def test_the_logarithm_of_every_half_precision_number(dtype, device):
     torch.testing.assert_close(
         report.result[0], x.double().log().to(dtype), rtol=torch.finfo(dtype).eps, atol=0, equal_nan=True
     )
-    assert "libdevice.log" in assert_generated(lambda x: x.float().log(), x).kernels[0].source
+    assert "libdevice.log" in assert_generated(lambda x: x.to(dtype).float().log(), x.float()).kernels[0].source
 
 
 @pytest.mark.parametrize("exponent", [1.5, 2.5, -1.5])

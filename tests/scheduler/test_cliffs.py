@@ -58,8 +58,8 @@ def test_what_cannot_take_two_steps(two_steps, fn, device):
 
 @pytest.mark.parametrize("fn", [lambda x: x.sum(1), lambda x: x.max(1)[0]])
 def test_rows_of_odd_width_are_read_as_whole_vectors(fn):
-    first, _ = plan(fn, torch.empty(64, 4096, 4095, dtype=HALF), runs=False).launches
-    assert first.nests[0].rows.extent == 64 * 8 * 4095
+    first, _ = plan(fn, torch.empty(64, 4096, 4095, dtype=torch.int8), runs=False).launches
+    assert first.nests[0].rows.extent == 64 * 16 * 4095
 
 
 def test_a_channels_last_group_norm_reads_along_the_channels():
@@ -141,3 +141,12 @@ def test_a_smoothed_losss_gradient_needs_no_pass_for_its_row_sums(device):
     )
     report = assert_generated(lambda x, labels: F.cross_entropy(x, labels, label_smoothing=0.2), x, labels)
     assert not any("tl.sum" in kernel.source for kernel in report.kernels if "backward" in kernel.name)
+
+
+def test_a_table_with_no_gradient_may_change_before_the_backward_pass(device):
+    bank, rows = torch.randn(10, 8, device=device), torch.randint(10, (200,), device=device)
+    weight, wanted = torch.randn(200, 8, device=device, requires_grad=True), bank[rows]
+    loss = torch.compile(lambda *args: (args[0][args[1]] * args[2]).sum(), backend="fusegen")(bank, rows, weight)
+    bank.add_(1), rows.zero_()
+    loss.backward()
+    assert torch.equal(weight.grad, wanted)

@@ -157,3 +157,17 @@ def test_deterministic_sums_repeat_bit_for_bit():
     torch.testing.assert_close(
         first.double(), table.double().index_add(0, rows, updates.double()), atol=1e-2, rtol=1e-5
     )
+
+
+def test_adding_into_a_window_of_dynamic_length(device):
+    def fn(table, rows, updates, length):
+        table[:length].index_add_(0, rows, updates)
+        return table
+
+    compiled, rows = torch.compile(fn, backend="fusegen"), torch.randint(5, [400], device=device)
+    for length in (10, 12):
+        got, want = (
+            call(torch.zeros(50, 6, device=device), rows, torch.ones(400, 6, device=device), length)
+            for call in (compiled, fn)
+        )
+        assert torch.equal(got, want)

@@ -149,7 +149,9 @@ def _by_copies(scatter: _Scatter) -> Iterator[_Proposal]:
     room = min(CACHE_SHARE * scatter.gpu.cache_bytes / max(size, 1), scatter.hints(volume(scatter.summed)) / 4)
     hot = min(power_below(room / (4 * HOT_COPIES)), HOT_ROWS)
     ways = (
-        [(extent, power_below(room / max(extent, 1)))] if type(scatter.update.buffer.span) is int else []
+        [(extent, power_below(room / max(extent, 1)))]
+        if type(extent) is type(scatter.update.buffer.span) is int
+        else []
     )  # which cannot grow
     for rows, count in ways + [(hot, HOT_COPIES)] * (hot < scatter.hints(extent)):
         if rows > 1 and count > 1:  # the copies are cleared beside the target

@@ -226,15 +226,20 @@ def _is_half(x: Expr) -> bool:
     return x.op == "cast" and x.args[0].dtype in (torch.float16, torch.bfloat16)
 
 
-def log(x: Expr) -> Expr:
-    """No half-precision number is so near to 1 that the quick logarithm's absolute error would show."""
-    return apply("quick_log" if _is_half(x) else "log", x)
+def _log(x: Expr, result: torch.dtype) -> Expr:
+    """No half-precision number is so near to 1 that the quick logarithm's error would show in such a result."""
+    return apply("quick_log" if _is_half(x) and x.args[0].dtype is result else "log", x)
 
 
-@pointwise(aten.xlogy)
-def xlogy(x: Expr, y: Expr) -> Expr:
-    is_rounded = _is_half(x) and _is_half(y) and x.args[0].dtype is y.args[0].dtype
-    return where(is_nan(y), math.nan, where(x.eq(0), 0, x * (log(y) if is_rounded else apply("log", y))))
+@lowers(aten.log.default, prims.log.default)
+def log(builder: Builder, x: Value) -> Value:
+    return Value(builder.out.shape, _log(operand(builder, x, builder.out.dtype), builder.out.dtype))
+
+
+@lowers(aten.xlogy)
+def xlogy(builder: Builder, a: Any, b: Any) -> Value:
+    x, y = (operand(builder, arg, builder.out.dtype) for arg in (a, b))
+    return Value(builder.out.shape, where(is_nan(y), math.nan, where(x.eq(0), 0, x * _log(y, builder.out.dtype))))
 
 
 def _rounding(op: str) -> Callable[[Expr], Expr]:
@@ -253,10 +258,9 @@ def _shift(op: str) -> Callable[[Expr, Expr], Expr]:
 
 
 _FORMULAS: dict[str, Callable[..., Expr]] = {
-    **{name: call(name) for name in ops.MATH if name not in ("pow", "fmod", "rint", "nextafter")},
+    **{name: call(name) for name in ops.MATH if name not in ("log", "pow", "fmod", "rint", "nextafter")},
     **{name: _rounding(name) for name in ("floor", "ceil", "trunc")},
     **{name: call(name) for name in ("mul", "neg", "abs", "sqrt")},
-    "log": log,
     "reciprocal": lambda x: 1 / x,
     "frac": lambda x: x - apply("trunc", x),
     "sign": sign,

@@ -100,6 +100,8 @@ def _one_hot(builder: Builder, x: Value, dim: int, index: Value, source: Any, ad
     (places, written), dim = along(x, dim, index, source), x.dim(dim)
     element = written.to(x.dtype).expr
     element = (fill.widen() + element.widen()).to(x.dtype) if adds else element
+    if element is fill:  # no select would be left to hold the check
+        return None
     for place in places[dim].values:  # a sum along the row drops the comparison, and must not drop the check with it
         element = where(place >= 0, element, fill)
     return Value(x.shape, where(value_of(coords_of(x.shape)[dim]).eq(value_of(places[dim])), element, fill))
