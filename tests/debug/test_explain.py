@@ -22,7 +22,7 @@ def test_a_line_leads_to_its_kernel(device, library_products):
     assert f"helpers.py:{line}" in str(report) and "bandwidth" not in str(report)
 
 
-def test_a_refusal_is_put_in_words(device):
+def test_a_refusal_is_put_in_words(device, library_products):
     def around_a_matmul(x, weight):
         before = x.sin()
         return before * (before @ weight)

@@ -209,7 +209,7 @@ def test_lanes_beyond_the_inner_axis_add_nothing(generated, device):
 
 
 def test_a_long_inner_axis_is_split(device):
-    x, w = randn(device, 8, 4000), randn(device, 4000, 16)
+    x, w = randn(device, 8, 16000), randn(device, 16000, 16)
     report = assert_accurate(lambda x, w: x @ w + 1, x, w, target="sm_90", **FORCED)
     assert len(report.kernels) == 2 and "chunk_k" in report.kernels[0].source
 

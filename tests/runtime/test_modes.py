@@ -168,7 +168,7 @@ def test_tuning_touches_nothing_and_is_remembered(capsys):
         assert ("tuned launch" in capsys.readouterr().err) == is_first
 
 
-def test_saved_tensors_are_overwritten_only_in_the_last_backward_pass(device):
+def test_saved_tensors_are_overwritten_only_in_the_last_backward_pass(device, library_products):
     x = torch.randn(2100, 8, device=device, requires_grad=True)
     w = torch.randn(8, 2048, device=device) / 256
     want = torch.autograd.grad((x @ w).sin().sum(), x)[0]
