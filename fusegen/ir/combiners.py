@@ -9,8 +9,8 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from fusegen.ir.dtypes import NARROW_FLOATS, Number, limits
-from fusegen.ir.expr import Expr, apply, const, where
+from fusegen.ir.dtypes import NARROW_FLOATS, SIGNED_OF_SIZE, Number, limits
+from fusegen.ir.expr import Expr, apply, bitcast, const, where
 
 State: TypeAlias = Sequence[Expr]
 Fold: TypeAlias = Callable[[str, Expr], Expr]  # a primitive reduction (sum, prod, max or min) of a block
@@ -129,7 +129,12 @@ def _merge_runs(a: State, b: State) -> State:
 
 def _collapse_runs(state: State, fold: Fold) -> State:
     key = fold("max", state[1])
-    return [fold("sum", where(state[1].eq(key), state[0], 0)), key]
+    terms = where(state[1].eq(key), state[0], -0.0)
+    total = fold("sum", terms)
+    if terms.dtype.is_floating_point:  # a fold starts from +0.0, but a sum of negative zeros is negative
+        bits = bitcast(terms, SIGNED_OF_SIZE[terms.dtype.itemsize])
+        total = where(total.eq(0) & (fold("max", bits) < 0), -0.0, total)
+    return [total, key]
 
 
 def _undivided(*_: object) -> State:

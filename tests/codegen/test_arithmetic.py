@@ -133,3 +133,13 @@ def test_a_power_that_ends_in_a_half_takes_a_root(exponent, device):
     report = assert_generated(lambda x: x**exponent, x := floats(500, (-150, 128), device))
     assert "pow(" not in report.kernels[0].source.split("def ")[1].partition("\n")[2]
     assert torch.equal(report.result.nan_to_num().signbit(), (x**exponent).nan_to_num().signbit())
+
+
+@pytest.mark.parametrize("options", [{"target": "tiny"}, {"target": "auto"}, {"cpu_target": "cpp"}], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("fn", [lambda x: x.cumprod(1), lambda x: (-x).cummax(1)[0].neg()], ids=["cumprod", "cummax"])
+def test_a_scan_carries_the_sign_of_a_zero(fn, dtype, options, device):
+    x = torch.ones(3, 300, device=device, dtype=dtype)
+    x[0, 3], x[1, 3], x[2, 3] = -0.0, 0.0, torch.nan
+    result = assert_generated(fn, x, exact=True, options=options).result
+    assert torch.equal(result[:2].signbit(), fn(x)[:2].signbit())

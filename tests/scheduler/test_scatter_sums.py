@@ -171,3 +171,13 @@ def test_adding_into_a_window_of_dynamic_length(device):
             for call in (compiled, fn)
         )
         assert torch.equal(got, want)
+
+
+@pytest.mark.parametrize("options", [{}, {"target": "tiny"}, {"cpu_target": "cpp"}], ids=str)
+def test_a_deterministic_sum_of_zeros_has_eagers_sign(options, device):
+    table, rows = torch.full([3, 2], -0.0, device=device), torch.arange(900, device=device) % 3
+    updates = torch.full([900, 2], -0.0, device=device)
+    updates[4, 0], updates[2, 1], updates[5, 1] = 0.0, 1.0, -1.0
+    with deterministic():
+        report = assert_generated(lambda t, r, u: t.index_add(0, r, u), table, rows, updates, options=options)
+    assert report.result.signbit().tolist() == [[True, True], [False, True], [True, False]]

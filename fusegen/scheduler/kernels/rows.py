@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from fusegen.ir.combiners import COMBINERS, PRIMITIVE, State, add_later, add_observation, add_term, identity
+from fusegen.ir.dtypes import limits
 from fusegen.ir.expr import Expr, apply, as_index, const, is_negative, node, pick, rewrite, walk, where
 from fusegen.ir.index import Axis, Loaded, index_of
 from fusegen.ir.kernel.statements import Barrier, Carry, Fetch, For, If, Kernel, Tile
@@ -302,7 +303,8 @@ class RowBuilder(TileBuilder):
         if not cols.axes:
             return result
         is_last = lane(*cols.axes).eq(self.tiling.col_block - 1)
-        return [self.let(fold("sum", where(is_last, part, 0), *cols.axes), "last") for part in result]
+        alone = (where(is_last, part, limits(part.dtype)[0]) for part in result)  # a sum would lose the sign of a zero
+        return [self.let(fold("max", part, *cols.axes), "last") for part in alone]
 
     # Sums over rows, beside the work on each row
 
