@@ -89,7 +89,8 @@ class _Costs:
         self.depth: dict[fx.Node, int] = {}
         self.trained = trained_inputs(graph)  # and all that follows from those
         for node in graph.nodes:
-            self.trained.update([node] * any(source in self.trained for source in node.all_input_nodes))
+            if not self.trained.isdisjoint(node.all_input_nodes):
+                self.trained.add(node)
             deepest = max((self.depth[source] for source in node.all_input_nodes), default=0)
             self.depth[node] = deepest + (node.op == "call_function" and not self.fuses(node))
 

@@ -51,6 +51,11 @@ class Loop:
         return self.outer + self.inner
 
     @property
+    def fresh_id(self) -> int:
+        """From which on no axis has an id."""
+        return max((axis.id for axis in self.axes), default=0) + 1
+
+    @property
     def device(self) -> torch.device:
         return self.stores[0].buffer.device
 

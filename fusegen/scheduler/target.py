@@ -10,6 +10,8 @@ from fusegen.runtime.triton.worker import Card
 _CONVERTS_FROM = {torch.float8_e4m3fn: 89, torch.float8_e5m2: 90}
 GROUP_ROWS, GROUP_WARPS = 64, 4  # of a warp group's asynchronous multiply; smaller tiles take the older instruction
 
+VECTOR_BYTES = 16  # of a GPU's widest access
+
 
 @dataclass(frozen=True)
 class Target:
@@ -17,7 +19,7 @@ class Target:
     language: str
     processors: int
     cache_bytes: int  # that all of them share
-    vector_bytes: int = 16
+    vector_bytes: int = VECTOR_BYTES
     card: Card | None = None  # what Triton builds for
     # For weighing work against communication. The defaults are those of a few CPU cores, and of gloo between them.
     bytes_per_microsecond: float = 1e4  # the peak of the whole memory

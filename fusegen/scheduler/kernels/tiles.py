@@ -15,10 +15,10 @@ from fusegen.ir.kernel.statements import GRID, PROGRAM, UNBOUNDED, Let, Statemen
 from fusegen.ir.kernel.values import count_of, narrow, position, quotient, tile
 from fusegen.ir.sizes import Size, canon, divides
 from fusegen.scheduler.plans import ROW, Launch, Layout, Nest, Part
+from fusegen.scheduler.target import VECTOR_BYTES
 
 LANE, EDGE, SEGMENTS = 2, 3, 4  # the ids of the axes that stand in for the columns of a row that is peeled or divided
 COUNTERS = 3000  # and of the first loop's counter
-VECTOR_BYTES = 16  # of a GPU's widest access
 
 
 class Columns(NamedTuple):

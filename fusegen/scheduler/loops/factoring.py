@@ -9,8 +9,7 @@ from fusegen.ir.index import Axis, flatten, index_of, volume
 from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Hints
 from fusegen.scheduler.cost.counts import access_bytes
-
-VECTOR_BYTES = 16
+from fusegen.scheduler.target import VECTOR_BYTES
 
 
 def _with_late_axis(loop: Loop, hints: Hints) -> tuple[Loop, Axis, int] | None:
@@ -28,7 +27,7 @@ def _with_late_axis(loop: Loop, hints: Hints) -> tuple[Loop, Axis, int] | None:
     count = VECTOR_BYTES // math.gcd(VECTOR_BYTES, hints(fastest.extent) * largest.dtype.itemsize)
     if after not in loop.inner or type(after.extent) is not int or not 1 < count < after.extent or after.extent % count:
         return None
-    early, late = Axis(after.id, after.extent // count), Axis(max(axis.id for axis in loop.axes) + 1, count)
+    early, late = Axis(after.id, after.extent // count), Axis(loop.fresh_id, count)
     inner = (*(early if axis == after else axis for axis in loop.inner), late)
     return (
         loop.rewritten(axes={after: index_of(early) * count + index_of(late)}, inner=inner),

@@ -28,7 +28,7 @@ def _replace_axis(axes: Sequence[Axis], old: Axis, *new: Axis) -> tuple[Axis, ..
 
 
 def _splits(loop: Loop, indices: Sequence[Index], fixed: Sequence[Axis]) -> Iterator[tuple[Axis, Axis, Axis]]:
-    fresh = max((axis.id for axis in loop.axes), default=0) + 1
+    fresh = loop.fresh_id
     for index in indices:
         for atom, _ in index.terms:
             for axis, step in atom.index.terms if isinstance(atom, Div | Mod) else ():

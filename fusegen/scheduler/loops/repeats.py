@@ -67,7 +67,7 @@ def separated(loop: Loop, name: str, hints: Hints) -> list[Loop] | None:
     positions = [atom for atom in atoms if isinstance(atom, Loaded) and len(atom.value.axes) == 1]
     if loop.inner or len(positions) < 2:
         return None
-    fresh = max(axis.id for axis in loop.axes) + 1
+    fresh = loop.fresh_id
     uses: dict[Expr, tuple[Expr, Axis, Axis, Loaded]] = {}
     for position in positions:
         (axis,), row = position.value.axes, Axis(fresh, position.extent)

@@ -29,10 +29,8 @@ FEW_ROWS = 8  # each takes a register for every element of a thread
 PASSES_OVER_COPIES = 4  # clearing them and adding them up, each of which also costs the cache an eviction
 CACHE_SHARE = 0.25  # of the second-level cache: it keeps data in both halves, and the updates stream through it too
 HOT_ROWS, HOT_COPIES = 128, 16  # the most rows of a large target that get copies, and how many each gets
-PAIRS, NEIGHBOURS = (
-    2**17,
-    32,
-)  # of updates that are compared, in runs of neighbours. They find a row that takes 1 in 200
+PAIRS = 2**17  # of updates that are compared. They find a row that takes 1 in 200
+NEIGHBOURS = 32  # in each run of those pairs
 STRIDES = (524287, 324031)  # primes, by which the runs of each side of the pairs go round the updates
 SORT_LAUNCHES = 16  # of the library's radix sort, with the loop that makes its keys
 
@@ -85,7 +83,7 @@ def _by_reductions(scatter: _Scatter) -> Iterator[_Proposal]:
     loop, update, count = scatter.loop, scatter.update, scatter.row.extent
 
     def operations() -> list[Operation]:
-        place, row = [*map(index_of, scatter.kept)], Axis(max(axis.id for axis in loop.axes) + 1, count)
+        place, row = [*map(index_of, scatter.kept)], Axis(loop.fresh_id, count)
         sums, total = [], const(0, update.dtype)
         for number in range(count):
             buffer = scatter.temporary(f"row{number}", update.dtype, *(axis.extent for axis in scatter.kept))
@@ -123,7 +121,7 @@ def _sampling(scatter: _Scatter, table: Buffer, slot: Index) -> Loop:
 def _with_copies(scatter: _Scatter, rows: int, count: int) -> list[Operation]:
     """So many rows get so many copies each, which are added to the target at the end."""
     loop, update, row, is_all = scatter.loop, scatter.update, index_of(scatter.row), rows == scatter.row.extent
-    fresh, table = max(axis.id for axis in loop.axes) + 1, scatter.temporary("hot_rows", scatter.row.value.dtype, rows)
+    fresh, table = loop.fresh_id, scatter.temporary("hot_rows", scatter.row.value.dtype, rows)
     axes = copies, slots, *_ = Axis(fresh + 1, count), Axis(fresh, rows), *scatter.kept
     empty = scatter.temporary("copies", update.dtype, *(axis.extent for axis in axes))
     filled, slot = empty.next_version(f"{empty.name}_filled"), row % rows
@@ -148,11 +146,9 @@ def _by_copies(scatter: _Scatter) -> Iterator[_Proposal]:
     extent, size = scatter.row.extent, scatter.hints(volume(scatter.kept)) * scatter.update.dtype.itemsize
     room = min(CACHE_SHARE * scatter.gpu.cache_bytes / max(size, 1), scatter.hints(volume(scatter.summed)) / 4)
     hot = min(power_below(room / (4 * HOT_COPIES)), HOT_ROWS)
-    ways = (
-        [(extent, power_below(room / max(extent, 1)))]
-        if type(extent) is type(scatter.update.buffer.span) is int
-        else []
-    )  # which cannot grow
+    ways = []
+    if type(extent) is type(scatter.update.buffer.span) is int:  # only a target that cannot grow is copied whole
+        ways.append((extent, power_below(room / max(extent, 1))))
     for rows, count in ways + [(hot, HOT_COPIES)] * (hot < scatter.hints(extent)):
         if rows > 1 and count > 1:  # the copies are cleared beside the target
             taken = scatter.microseconds(1, 1 / count, 2.5, PASSES_OVER_COPIES * rows * count * size)

@@ -26,7 +26,7 @@ class SortedScatter:
 
     def __init__(self, loop: Loop) -> None:
         self.loop, (self.update,), mask = loop, loop.stores, loop.stores[0].mask or TRUE
-        offset, self.fresh = self.update.indices[0], max((axis.id for axis in loop.axes), default=0) + 1
+        offset = self.update.indices[0]
         indirect = Index(tuple(term for term in offset.terms if not isinstance(term[0], Axis)))
         self.kept = tuple(axis for axis in loop.axes if axis in offset.axes - indirect.axes - mask.axes)
         self.summed = tuple(axis for axis in loop.axes if axis not in self.kept)
@@ -74,7 +74,7 @@ class SortedScatter:
         """Results then repeat bit for bit. The last update of each place writes its own value, or adds their sum."""
         if not self.summed:
             return [self.loop]
-        sorting, target, along = self._sorting(sorts), self.update.buffer, Axis(self.fresh, self.count)
+        sorting, target, along = self._sorting(sorts), self.update.buffer, Axis(self.loop.fresh_id, self.count)
         key, value = self._key_at(place := index_of(along)), self._value_at(place)
         is_last, offset = (key >= 0) & key.ne(self._key_at(place + 1)), self._offset(key)
         if target.previous and self.update.data[1]:
@@ -85,7 +85,10 @@ class SortedScatter:
 
     def by_runs(self, sorts: Sorts) -> list[Operation]:
         """Each point takes RUN updates, and adds the sum of each run of equal keys among them with one atomic."""
-        sorting, axes = self._sorting(sorts), (group := Axis(self.fresh, ceil_quotient(self.count, RUN)), *self.kept)
+        sorting, axes = (
+            self._sorting(sorts),
+            (group := Axis(self.loop.fresh_id, ceil_quotient(self.count, RUN)), *self.kept),
+        )
         places = [index_of(group) * RUN + step for step in range(RUN)]
         keys, total, stores = [*map(self._key_at, places)], self._value_at(places[0]), []
         for key, later, place in zip(keys, keys[1:], places[1:]):

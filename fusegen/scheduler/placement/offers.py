@@ -3,7 +3,6 @@
 A product that takes part in no offer that pays stays a library call.
 """
 
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from fractions import Fraction
@@ -232,7 +231,8 @@ class _Placer:
         by_rows = [
             w for w in writers if w.inner and all(s.axes >= set(w.outer) for s in w.stores) and not w.is_unrolled
         ]
-        for axis, ranges in itertools.islice(cuts_of(join, self.hints), len(by_rows[:1])):
+        if by_rows and (cut := next(cuts_of(join, self.hints), None)):
+            axis, ranges = cut
             parts = [piece(join, axis, [start], length, self.hints) for start, length in ranges]
             pairs = ((w, part) for w in by_rows for part in parts if set(w.writes) & set(part.reads))
             self._settle(self._taking_part(w, part, [p for p in parts if p is not part], join) for w, part in pairs)
