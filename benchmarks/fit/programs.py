@@ -15,7 +15,7 @@ from benchmarks.workloads.drawn import Draw
 GROUPS = ("pointwise", "reduction", "reported", "matmul", "product", "attention", "decode", "token")
 MODELS = ("bert_infer_batch1", "vit_train")
 # Seeds, each with what it divides the sizes by.
-DRAWN = (7001, 1), (7002, 1), (7003, 1), (7006, 1), (7007, 1), (7008, 1), (7009, 1), (7004, 8), (7005, 128)
+DRAWN = *((seed, 1) for seed in (601, 602, 603, 7001, 7002, 7003, 7006, 7007, 7008, 7009)), (7004, 8), (7005, 128)
 
 
 @dataclass(frozen=True)

@@ -373,6 +373,13 @@ def apply(op: str, *operands: Operand) -> Expr:
             return const(folded_value, torch.bool if OPS[op].compares else dtype)
     if op in ("shift_left", "shift_right") and args[1].is_const(0):
         return args[0]
+    if (
+        op == "div"
+        and args[1].op == "const"
+        and 2**-126 <= abs(by := args[1].data) <= 2**126
+        and abs(math.frexp(by)[0]) == 0.5
+    ):
+        return args[0] * (1 / by)  # the reciprocal of a power of two is exact
     if op == "mul" and (args[0].is_const(1) or args[1].is_const(1)):
         return args[1] if args[0].is_const(1) else args[0]
     folded = _fold_logic(op, args) if dtype is torch.bool else _fold_indices(op, args) if dtype is torch.int64 else None

@@ -125,6 +125,7 @@ class Tiling(NamedTuple):
     is_flat: bool = False  # the next tile's loads start during this one's epilogue
     copies_loads: bool = False  # through tensor descriptors, where the layout allows
     copies_stores: bool = False
+    prefetches: bool = False  # a later program's input, into the cache
     span: int = 0  # each program's share of the axis that is split, if one is
 
     def __str__(self) -> str:

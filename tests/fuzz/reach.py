@@ -30,6 +30,7 @@ IN_SOURCE = {
     "second walk": "from beneath the mask",
     "sum of scores": r"sweep\w* =",
     "sorting network": "fg.sort",
+    "prefetch": "fg.prefetch",
     "atomics": "atomic_",
     "copies of hot rows": "hot_rows",
     "random bits": "fg.random_bits",

@@ -59,6 +59,9 @@ class KernelPrinter(ValuePrinter):
                     pointer = self.sum([(Code(self.parameter(buffer)), 1)], start)
                     self.known[statement] = Code(name := self.fresh(f"{buffer.label}_tiles"))
                     self.lines.add_call(f"{name} = tl.make_tensor_descriptor(", [pointer.text, *lists], ")")
+                case ir.Prefetch():
+                    program, numbers = self.known[ir.PROGRAM.id], map(str, statement[1:])
+                    self.lines.add(call("fg.prefetch", self.parameter(statement.buffer), program, *numbers).text)
                 case ir.Barrier():
                     self.lines.add("tl.debug_barrier()")
                 case ir.For():

@@ -3,7 +3,19 @@
 from collections.abc import Iterable, Iterator
 
 from fusegen.ir.index import index_of
-from fusegen.ir.kernel.statements import Barrier, Body, Descriptor, For, If, Kernel, Let, Tile, Unpack, values_of
+from fusegen.ir.kernel.statements import (
+    Barrier,
+    Body,
+    Descriptor,
+    For,
+    If,
+    Kernel,
+    Let,
+    Prefetch,
+    Tile,
+    Unpack,
+    values_of,
+)
 from fusegen.ir.printer import ValueNames
 
 
@@ -39,8 +51,8 @@ def _body(body: Body, names: ValueNames) -> Iterator[str]:
                 yield f"# {names[value]} is {name}"
             case Unpack(results, function, args):
                 yield f"{', '.join(v.data for v in results)} = {function}({', '.join(names[arg] for arg in args)})"
-            case Descriptor():
-                yield f"describe {statement}"
+            case Descriptor() | Prefetch():
+                yield str(statement)
             case Barrier():
                 yield "barrier"
 

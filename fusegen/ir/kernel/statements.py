@@ -70,6 +70,15 @@ class Descriptor(NamedTuple):
     box: tuple[Size, ...]  # a tile's shape. Only its last two extents are not 1
 
 
+class Prefetch(NamedTuple):
+    """Each of the first `programs` programs has the cache load its share of the buffer's bytes, from `start` on."""
+
+    buffer: Buffer
+    start: int
+    share: int
+    programs: int
+
+
 class Barrier(NamedTuple):
     """The program's threads wait for each other's loads and stores."""
 
@@ -107,7 +116,9 @@ class If(NamedTuple):
     is_rare: bool = False  # so the cost model counts `otherwise` in place of the body
 
 
-Statement: TypeAlias = Tile | Let | Fetch | Unpack | Descriptor | Barrier | For | If | Expr  # an Expr is a store
+Statement: TypeAlias = (
+    Tile | Let | Fetch | Unpack | Descriptor | Prefetch | Barrier | For | If | Expr
+)  # an Expr is a store
 Body: TypeAlias = tuple[Statement, ...]
 
 

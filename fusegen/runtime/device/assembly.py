@@ -1,6 +1,7 @@
 """Inline PTX, and what takes its place on other cards and in the interpreter."""
 # mypy: allow-untyped-defs
 
+import triton
 import triton.language as tl
 
 
@@ -26,12 +27,42 @@ def on_nvidia(ptx, otherwise, result=tl.float32):
     return function
 
 
+def _is_hopper_or_later(options):
+    return options.backend_name == "cuda" and int(options.arch.removeprefix("sm")) >= 90
+
+
 @tl.core.builtin
 def wait_for_earlier_kernels(_semantic=None):
     """Only Hopper and later can start a kernel before those have finished."""
-    options = _semantic.builder.options
-    if options.backend_name == "cuda" and int(options.arch.removeprefix("sm")) >= 90:
+    if _is_hopper_or_later(_semantic.builder.options):
         tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1, _semantic=_semantic)
 
 
 wait_for_earlier_kernels.otherwise = lambda: None
+
+
+_PREFETCH = """{
+.reg .pred is_due;
+mov.u32 $0, %tid.x;
+setp.eq.u32 is_due, $0, 0;
+setp.ne.and.u32 is_due, $3, 0, is_due;
+@is_due cp.async.bulk.prefetch.L2.global [$1], $2;
+}"""
+
+
+@tl.core.builtin
+def _ask_for(address, size, is_due, _semantic=None):
+    if _is_hopper_or_later(_semantic.builder.options):
+        tl.inline_asm_elementwise(
+            _PREFETCH, "=&r,l,r,r", [address, size, is_due], tl.int32, False, 1, _semantic=_semantic
+        )
+
+
+_ask_for.otherwise = lambda *_: None
+
+
+@triton.jit
+def prefetch(pointer, program, start: tl.constexpr, share: tl.constexpr, programs: tl.constexpr):
+    """Each of the first programs has the cache load its share of the bytes from `start` on. No value depends on it."""
+    address = (pointer.to(tl.int64) + start + program.to(tl.int64) * share) & -16
+    _ask_for(address, tl.cast(share, tl.int32), (program < programs).to(tl.int32))

@@ -2,10 +2,11 @@
 
 import functools
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from fusegen.ir.expr import Expr, walk
-from fusegen.ir.index import Axis, Div, Index, Loaded, Mod, index_of
+from fusegen.ir.index import Atom, Axis, Div, Index, Loaded, Mod, dot, index_of
 from fusegen.ir.sizes import Hints
 
 FAR = 2**30  # elements: the step between places that have nothing to do with each other
@@ -17,19 +18,27 @@ class Stride(NamedTuple):
     jump: int = FAR  # from the start of one run to that of the next
 
 
-def _at(index: Index, axis: Axis, position: int, hints: Hints) -> int:
+def offset_at(index: Index, point: Mapping[Axis, int], hints: Hints) -> int:
     """With every other axis, and every loaded position, at 0."""
-    total = hints(index.const) + hints(index.coefficient(axis)) * position
+    total = hints(index.const) + sum(hints(index.coefficient(axis)) * position for axis, position in point.items())
     for atom, factor in index.terms:
         if isinstance(atom, Div | Mod):
-            parts = divmod(_at(atom.index, axis, position, hints), max(hints(atom.by), 1))
+            parts = divmod(offset_at(atom.index, point, hints), max(hints(atom.by), 1))
             total += hints(factor) * parts[isinstance(atom, Mod)]
     return total
+
+
+def _followed(atom: Atom) -> Index:
+    """A position that is computed from one coordinate, as a resize's is, moves much as that does."""
+    sources = [node for node in walk([atom.value]) if node.axes and node.indices] if isinstance(atom, Loaded) else []
+    is_computed = all(node.op == "index" for node in sources) and len({node.indices[0].terms for node in sources}) == 1
+    return sources[0].indices[0] if is_computed else index_of(atom)
 
 
 @functools.lru_cache(maxsize=1024)  # each step of a binary search depends on all those before it
 def stride_of(index: Index, axis: Axis, hints: Hints) -> Stride:
     """A position that a tensor holds may lie anywhere. The innermost of those that are computed advances by one."""
+    index = dot([_followed(atom) for atom, _ in index.terms], [c for _, c in index.terms]) if index.values else index
     step, run, moves = 0, max(hints(axis.extent), 1), list[int]()  # a dynamic size may be 0 in the example
     for atom, factor in index.terms:
         if isinstance(atom, Div | Mod) and axis in atom.index.axes:
@@ -49,7 +58,7 @@ def stride_of(index: Index, axis: Axis, hints: Hints) -> Stride:
             moves += [FAR if is_data else hints(factor)] * bool(moving)
         elif atom == axis:
             step += hints(factor)
-    jump = _at(index, axis, run, hints) - _at(index, axis, 0, hints)
+    jump = offset_at(index, {axis: run}, hints) - offset_at(index, {}, hints)
     is_known = not any(axis in value.axes for value in index.values)
     return Stride(step + (FAR if FAR in moves else min(moves, default=0)), run, abs(jump) if is_known else FAR)
 

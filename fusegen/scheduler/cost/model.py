@@ -109,11 +109,12 @@ def microseconds(usage: Usage, gpu: Gpu, rates: Rates = RATES) -> Numbers:
     misses = 1 - minimum(shape["usable_cache"] * gpu.cache_bytes / maximum(in_use, 1), 1)
     memory = (total("memory") + shape["missed_bytes"] * misses * reread) * gpu.processors * cycles_per_byte
     busy, lifetime = _alone(usage, gpu, rates)
+    queueing = np.where(usage.events[0].get("prefetches", 0), shape["prefetched_queueing"], shape["queueing"])
 
     def wave(count: Numbers) -> Numbers:
         """The more programs there are, the better one's waits are filled by another's work."""
         whole = np.ceil(count)
-        order, alone = shape["overlap"], lifetime + shape["queueing"] * count * memory
+        order, alone = shape["overlap"], lifetime + queueing * count * memory
         others = busy * (whole**order - 1) ** (1 / order)  # its own share is in its lifetime
         return _slowest(shape["memory_overlap"], count * memory, _slowest(order, others, alone))
 

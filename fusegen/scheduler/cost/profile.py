@@ -15,7 +15,18 @@ from fusegen.ir.buffers import Buffer
 from fusegen.ir.combiners import COMBINERS
 from fusegen.ir.expr import Expr, atoms_of, var, walk
 from fusegen.ir.index import Axis, Div, Index, Mod, dot, index_of, volume
-from fusegen.ir.kernel.statements import PROGRAM, UNBOUNDED, Body, Descriptor, For, If, Kernel, Tile, values_of
+from fusegen.ir.kernel.statements import (
+    PROGRAM,
+    UNBOUNDED,
+    Body,
+    Descriptor,
+    For,
+    If,
+    Kernel,
+    Prefetch,
+    Tile,
+    values_of,
+)
 from fusegen.ir.ops import cost_of
 from fusegen.ir.sizes import Hints, next_power_of_2
 from fusegen.scheduler.cost.accesses import FAR, Stride, alignment_of, stride_of
@@ -87,6 +98,7 @@ class Profile:
     live: set[frozenset[tuple[Dims, float]]] = field(default_factory=set)  # words, wherever whole tiles must be ready
     batch: int = 1  # programs for each tile
     descriptors: int = 0
+    prefetches: int = 0
 
 
 @dataclass
@@ -163,6 +175,7 @@ class _Reader:
                 continue
             self._use(values_of(statement), scope)
             self.profile.descriptors += isinstance(statement, Descriptor)
+            self.profile.prefetches += isinstance(statement, Prefetch)
             if isinstance(statement, Tile) and statement.size:
                 self._number(statement)
                 scope.tiles[statement.axis] = statement

@@ -238,7 +238,12 @@ class _Tally:
         self.staged = maximum(self.staged, staged)
         events["hoisted_words"] *= HOISTED_LOADS / maximum(events.pop("loads", 0), HOISTED_LOADS)
         is_cached = all(access.is_reread or not access.bytes for access in stretch.accesses if access.op == "load")
-        events["cached_trips" if is_cached else "trips"] += waits * stretch.chain / minimum(unroll, maximum(times, 1))
+        trips = waits * stretch.chain / minimum(unroll, maximum(times, 1))
+        events["cached_trips" if is_cached else "trips"] += trips * (1 - tilings.prefetches)
+        events["window_loads"] += (
+            sum(a.op == "load" and not a.bytes for a in stretch.accesses) ** 0.5 * waits * (1 - tilings.prefetches)
+        )
+        events["near_trips"] += trips * tilings.prefetches
         events["prefetched_trips"] += is_pipelined / maximum(tilings.stages - stretch.chain, 0.5)
         events["pipeline_starts"] += is_pipelined * (1 - tilings.is_flat) * entries / times * bool(stretch.loops)
         return is_pipelined
@@ -284,6 +289,7 @@ class _Tally:
         live = (sum(words * self.per_thread(dims) for dims, words in each) for each in profile.live)
         usage.add({"programs": 1, "loops": bool(loops), "multiplying_programs": bool(self.matmuls)})
         usage.add({"live_words": functools.reduce(maximum, live, 0), "descriptors": profile.descriptors})
+        usage.add({"prefetches": profile.prefetches * self.tilings.prefetches})
         passing = where(self.tilings.is_flat, self.staged + self.scratch, maximum(self.staged, self.scratch))
         usage.shared_bytes = self.kept + passing
         # A launch drops stages if it runs out of shared memory, but not those that a loop has set for itself.

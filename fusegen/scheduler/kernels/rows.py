@@ -13,6 +13,7 @@ from fusegen.ir.index import Axis, Loaded, index_of
 from fusegen.ir.kernel.statements import Barrier, Carry, Fetch, For, If, Kernel, Tile
 from fusegen.ir.kernel.values import count_of, fill, fold, lane, position, relabel, spread
 from fusegen.ir.row_passes import passes_before, picked_column
+from fusegen.scheduler.kernels.prefetch import prefetches
 from fusegen.scheduler.kernels.tiles import EDGE, Columns, TileBuilder
 from fusegen.scheduler.plans import Launch, Layout, Part, Tiling
 from fusegen.scheduler.weights.packing import unpacking_loads
@@ -48,6 +49,7 @@ class RowBuilder(TileBuilder):
         return Kernel(tuple(order), tuple(self.body), rank, is_across, frozenset(looked_up), zipped)
 
     def build(self) -> None:
+        self.body += prefetches(self.part) if self.tiling.prefetches and not self.launch.table else ()
         row_program = self.find_tile()
         if self.nest.row_span is not None:
             return self.sum_over_rows(row_program)

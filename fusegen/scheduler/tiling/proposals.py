@@ -10,6 +10,7 @@ from fusegen.ir.sizes import Hints, next_power_of_2
 from fusegen.scheduler.cost.counts import access_bytes, is_plain_product
 from fusegen.scheduler.kernels.attention import score_cols
 from fusegen.scheduler.kernels.descriptors import SMALLEST_BLOCK, block_of
+from fusegen.scheduler.kernels.prefetch import NEAR_BYTES, swept_bytes
 from fusegen.scheduler.kernels.products import inner_loops, is_bounded
 from fusegen.scheduler.plans import Layout, Nest, Peel, Tiling
 from fusegen.scheduler.target import GROUP_ROWS, GROUP_WARPS, Gpu
@@ -24,6 +25,7 @@ LARGEST_PRODUCT, LARGEST_SCORES = 256, 128  # sides of a tile; descriptors take 
 BUSY_TILE = GROUP_WARPS * 16 * 8  # elements: in a smaller tile, some warps have no multiply of their own
 STEP_BYTES = 128  # of each row of an operand: the widest that shared memory is swizzled for
 THIN_SIDES = 192  # a tile whose sides add up to a share of this may take steps that are longer by as much
+FEW_LOADS, LARGE_ROW_BYTES = 8, 2**15
 LEAST_STEPS = 4  # of a dot, in each program
 
 
@@ -171,4 +173,9 @@ def proposals(nest: Nest, hints: Hints, gpu: Gpu) -> list[Tiling]:
         held = _held(nest, shape, shape.cols // width * width, hints, gpu)
         own = (*held, *_looped(nest, shape, gpu)) if nest.combines else _pointwise(nest, shape, gpu)
         found += (tiling._replace(is_peeled=width > 1) for tiling in own)
+    # It pays where a program waits for several rounds of loads, or is so large that few are resident.
+    waits_long = len(nest.loads) > FEW_LOADS or (nest.combines and shape.cols * sum(shape.itemsizes) >= LARGE_ROW_BYTES)
+    if waits_long and gpu.has_descriptors and not nest.column_sums and (swept := swept_bytes(nest)):
+        most_rows = max(NEAR_BYTES * shape.rows // max(swept.values()), 1)
+        found += [t._replace(prefetches=True) for t in found if not t.is_looped and t.row_block <= most_rows]
     return found

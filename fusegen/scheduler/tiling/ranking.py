@@ -42,7 +42,9 @@ def _form(tiling: Tiling, longest_dot: int, has_column_sums: bool) -> Tiling:
     """Stands for all the tilings whose kernels differ from this one's only in their numbers."""
     warps, cols = (1 if threads_span_rows(tiling) else 2, 256) if has_column_sums else (1, SMALLEST_BLOCK)
     inner = tiling.inner_block and (next_power_of_2(longest_dot) if tiling.inner_block >= longest_dot else 32)
-    numbers = Tiling(SMALLEST_BLOCK, cols, warps, STAGES, inner_block=inner)
+    numbers = Tiling(
+        SMALLEST_BLOCK, cols, warps, STAGES, inner_block=inner, prefetches=not (tiling.is_looped or has_column_sums)
+    )
     return numbers._replace(**{name: getattr(tiling, name) for name in _FORM_SETTINGS})
 
 
