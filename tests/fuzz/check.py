@@ -1,6 +1,7 @@
 """Compares a drawn program with eager."""
 
 import os
+import statistics
 import warnings
 from unittest import mock
 
@@ -11,7 +12,8 @@ from tests.fuzz import reach
 from tests.fuzz.memory import GuardedMemory
 
 TIMES_THE_NOISE = 4  # as in the tests of models
-FEW = 64  # elements. Among fewer, both samples of the noise may be small by luck
+FEW = 64  # elements. Among fewer, a sample of the noise may be small by luck
+SHAKES = 7  # for a result with so few, the median of so many samples is taken
 
 
 class Invalid(Exception):
@@ -22,12 +24,20 @@ def _each_tensor(change, args):
     return [change(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
 
 
-def _in_float64(tensor, shake=0.0):
-    """`shake` is the relative size of a random change. Zeros stay zeros."""
+def _in_float64(tensor, change=lambda wide: wide):
     if not tensor.is_floating_point() or tensor.element_size() == 1:
         return tensor.clone()
-    wide = tensor.detach().double()
-    return (wide * (1 + shake * torch.randn_like(wide))).requires_grad_(tensor.requires_grad)
+    return change(tensor.detach().to(torch.float64, copy=True)).requires_grad_(tensor.requires_grad)
+
+
+def _shaking(size, seed):
+    """Changes float64 copies of tensors at random, by about that share. Zeros stay zeros."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def shaken(wide):
+        return wide * (1 + size * torch.randn(wide.shape, generator=generator).to(wide))
+
+    return lambda tensor: _in_float64(tensor, shaken)
 
 
 def _cotangent(output):
@@ -53,19 +63,18 @@ def _results(fn, args, trains):
 
 def _assert_within_noise(got, eager, truth, shaken, step):
     """The noise is how far the float64 result is from eager's, or moves when the inputs change by one rounding."""
-    got, eager, truth, shaken = (tensor.double() for tensor in (got, eager, truth, shaken))
+    got, eager, truth, *shaken = (tensor.double() for tensor in (got, eager, truth, *shaken))
     is_finite = eager.isfinite()
     torch.testing.assert_close(got.where(~is_finite, 0), eager.where(~is_finite, 0), equal_nan=True)
     assert got[is_finite].isfinite().all(), f"{(~got[is_finite].isfinite()).sum()} of {got.numel()} are not finite"
-    is_finite &= truth.isfinite() & shaken.isfinite()
+    is_finite &= torch.stack([truth, *shaken]).isfinite().all(0)
     if not is_finite.any():
         return
     times = TIMES_THE_NOISE * (4 if is_finite.sum() < FEW else 1)
     for name, order in (("norm", 2), ("largest element", torch.inf)):
-        ours, theirs, moved, size = (
-            torch.linalg.vector_norm(x[is_finite], order) for x in (got - truth, eager - truth, shaken - truth, truth)
-        )
-        noise = max(theirs, moved, size * step / 2)
+        ours, theirs, *moved = (torch.linalg.vector_norm((x - truth)[is_finite], order) for x in (got, eager, *shaken))
+        size = torch.linalg.vector_norm(truth[is_finite], order)
+        noise = max(theirs, statistics.median(moved), size * step / 2)
         assert ours <= times * noise, f"the error's {name} is {ours:.3g}, the noise {noise:.3g}, the value's {size:.3g}"
 
 
@@ -88,7 +97,9 @@ def _compare_inexact(program, compiled, make_args, guarded, settings):
         eager = reference(None, lambda tensor: tensor)
     except Exception as error:
         raise Invalid(error) from error
-    truth, shaken = (reference(torch.float64, lambda x, by=by: _in_float64(x, by)) for by in (0, step / 2))
+    shakes = SHAKES if any(want.numel() < FEW for key, want in eager.items() if not key.startswith("input")) else 1
+    truth = reference(torch.float64, _in_float64)
+    shaken = [reference(torch.float64, _shaking(step / 2, seed)) for seed in range(shakes)]
     got = _results(compiled, guarded, program.trains)
     assert got.keys() == eager.keys(), f"there are {list(got)}, and in eager {list(eager)}"
     has_eagers_layouts = not any(line.reference for line in program.lines)
@@ -100,7 +111,7 @@ def _compare_inexact(program, compiled, make_args, guarded, settings):
             if key.startswith("input"):
                 assert torch.equal(_gaps_of(got[key]), _gaps_of(want)), "its gaps were written to"
             if want.is_floating_point() and want.element_size() > 1:
-                _assert_within_noise(got[key], want, truth[key], shaken[key], step)
+                _assert_within_noise(got[key], want, truth[key], [each[key] for each in shaken], step)
             else:
                 torch.testing.assert_close(got[key].double(), want.double(), rtol=0, atol=0, equal_nan=True)
         except AssertionError as error:
