@@ -205,7 +205,7 @@ def programs():
         for seed, shrink in DRAWN * (entry.group in ("drawn", "cliff")):
             yield f"{name}_{seed}", functools.partial(entry.build, Unfilled("cpu", shrink=shrink, seed=seed)), False
     counts = {product: 80, grouped: 8, tf32_product: 10, odd_product: 6, feed_forward: 4, attention: 28}
-    counts |= {vector_product: 8, quantised: 12, depthwise: 4, long_rows: 10, sorted_rows: 4, pooled_depthwise: 6}
+    counts |= {vector_product: 8, quantised: 12, depthwise: 4, long_rows: 10, sorted_rows: 4, pooled_depthwise: 12}
     counts |= {broadcast_product: 6, log_probabilities: 6, dropped_attention: 3}
     for family, count in counts.items():
         for name in (f"{family.__name__}_{number}" for number in range(count)):

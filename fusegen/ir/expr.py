@@ -416,15 +416,19 @@ def walk(roots: Iterable[Expr], known: Container[Expr] = ()) -> list[Expr]:
     """Each node under the roots once, inputs first. Known nodes are neither listed nor entered."""
     order: list[Expr] = []
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        current, finished = stack.pop()
-        if finished:
-            order.append(current)
-        elif current not in seen and current not in known:
-            seen.add(current)
-            stack.append((current, True))
-            stack.extend([(child, False) for child in reversed(current.inputs)])
+    path: list[Expr] = []
+    pending = [iter(roots)]  # for the roots, and for each node on the path: the inputs that are left
+    while pending:
+        for child in pending[-1]:
+            if child not in seen and child not in known:
+                seen.add(child)
+                path.append(child)
+                pending.append(iter(child.inputs))
+                break
+        else:
+            pending.pop()
+            if path:
+                order.append(path.pop())
     return order
 
 

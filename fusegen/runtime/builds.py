@@ -69,6 +69,9 @@ class BuiltKernel(Kernel):
     def function(self) -> Any:  # type: ignore[override]
         return self._from_source().function
 
+    def multiples(self, args: Sequence[Any]) -> tuple[tuple[int, int], ...]:
+        return ()
+
     def build(self, variant: Variant, card: Card) -> Future[Any]:
         """A binary that assumes less alignment serves as well."""
         fitting = [
@@ -105,7 +108,7 @@ def _build_for_gpus(kernels: Mapping[str, Any], expected: Launches, possible: La
         found = defaultdict[tuple[str, int], set[Variant]](set)
         for name, device, arguments in launches:
             if device.type == "cuda" and not torch.version.hip:  # on AMD's cards only Triton can launch a binary
-                found[name, device.index].add(kernels[name].variant(arguments))
+                found[name, device.index].add(kernels[name].variant(arguments)._replace(multiples=()))
         return found
 
     needed = [(*place, variant) for place, variants in variants_in(expected).items() for variant in variants]

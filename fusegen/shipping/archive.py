@@ -101,7 +101,7 @@ def _write_builds(file: zipfile.ZipFile, folder: str, builds: Builds, replay: Re
         binaries = []
         for number, ((variant, card), binary) in enumerate(sorted(built.binaries.items())):
             file.writestr(_member(path := f"{folder}built/{name}.{number}.cubin"), binary.image)
-            binaries.append([variant, card, binary._asdict() | {"image": path}])
+            binaries.append([variant[:-1], card, binary._asdict() | {"image": path}])
         kernels[name] = [built.parameters, built.settings._asdict(), binaries]
     file.writestr(_member(folder + LIBRARY), builds.library)
     index = {"kernels": kernels, "instruction_sets": builds.instruction_sets}

@@ -6,7 +6,19 @@ from typing import Any
 
 import torch
 
-from fusegen.codegen.expressions import INFIX, MAX_INLINE, UNARY, Code, Dims, Printer, call, dims_of, label_of, prefix
+from fusegen.codegen.expressions import (
+    INFIX,
+    MAX_INLINE,
+    UNARY,
+    Code,
+    Dims,
+    Printer,
+    call,
+    dims_of,
+    label_of,
+    prefix,
+    size_code,
+)
 from fusegen.codegen.kernels import Draw, Parameters
 from fusegen.codegen.text import Lines
 from fusegen.codegen.triton import spelling
@@ -146,7 +158,9 @@ class ValuePrinter(Printer):
     # Sizes and indices
 
     def size(self, size: Size) -> Code:
-        return Code(self.constants[size]) if size in self.constants else super().size(size)
+        if size in self.constants:
+            return Code(self.constants[size])
+        return size_code(size, lambda core: Code(self.constants.get(core) or self.parameter(core)))
 
     def as_tensor(self, code: Code, type_: str = "") -> Code:
         """Loop counters and literals are plain ints in places, and those have no `.to`."""

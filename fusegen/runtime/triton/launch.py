@@ -3,6 +3,7 @@
 import copy
 import functools
 import linecache
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -57,8 +58,15 @@ class Kernel:
         self.name, self.source, self.parameters, self.settings = name, source, list(parameters), settings
         self.kinds, self.warps, self.checks_bounds = settings.signature.split(), settings.warps, settings.checks_bounds
         self._builds: dict[tuple[Variant, Card], Future[Any]] = {}
+        self._factors: dict[int, int] = {}  # by position: what divides each size of the first launch
         self._loaded: dict[Any, Callable[..., None]] = {}
         self.launch: Callable[..., None] = self._make_launcher()
+
+    def multiples(self, args: Sequence[Any]) -> tuple[tuple[int, int], ...]:
+        """A width seldom changes, and its factors allow vectors. Only the first that a size has are built for."""
+        sizes = {position: args[position] for position, kind in enumerate(self.kinds) if kind == "size"}
+        self._factors = self._factors or {position: math.gcd(size, 16) for position, size in sizes.items()}
+        return tuple((n, by) for n, by in self._factors.items() if by > 1 and sizes[n] % 16 and sizes[n] % by == 0)
 
     def variant(self, args: Sequence[Any]) -> Variant:
         """For these arguments, in which an address stands for each tensor."""
@@ -74,6 +82,7 @@ class Kernel:
             named[self.warps] if isinstance(self.warps, str) else self.warps,
             self.checks_bounds,
             self.settings.stages,
+            self.multiples(args),
         )
 
     def build(self, variant: Variant, card: Card) -> Future[Any]:
@@ -88,8 +97,8 @@ class Kernel:
             self._launcher(variant, device)
 
     def binaries(self) -> dict[tuple[Variant, Card], driver.Binary]:
-        """All that have been built."""
-        return {key: build.result() for key, build in self._builds.items() if not build.exception()}
+        """All that have been built for any size, or for multiples of 16."""
+        return {key: b.result() for key, b in self._builds.items() if not (b.exception() or key[0].multiples)}
 
     def _launcher(self, variant: Variant, device: int) -> Callable[..., None]:
         compiled = self.build(variant, card_of(device)).result()
@@ -124,7 +133,7 @@ class Kernel:
         low_bits = f"({' | '.join(pointers)}) & 15 and ({', '.join(f'{name} & 15 == 0' for name in pointers)},)"
         key = ["device()", low_bits]
         key += [
-            f"{name} & 15 == 0" if kind == "size" else name
+            f"{name} & -{name} & 15" if kind == "size" else name
             for name, kind in names.items()
             if kind in ("size", "constexpr")
         ]

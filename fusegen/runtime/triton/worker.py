@@ -44,6 +44,7 @@ class Variant(NamedTuple):
     warps: int
     checks_bounds: bool
     stages: int = 1  # of the pipelines that feed dots
+    multiples: tuple[tuple[int, int], ...] = ()  # (position, factor) for sizes that are multiples of only 2, 4 or 8
 
 
 class Compiled(NamedTuple):
@@ -60,7 +61,8 @@ def triton_inputs(function: Any, variant: Variant, card: Card) -> tuple[Any, Any
     from triton.compiler import ASTSource
 
     signature = dict(zip(function.arg_names, variant.types, strict=True))
-    facts = {(position,): [["tt.divisibility", 16]] for position in variant.aligned}
+    factors = dict.fromkeys(variant.aligned, 16) | dict(variant.multiples)
+    facts = {(position,): [["tt.divisibility", factor]] for position, factor in factors.items()}
     source = ASTSource(function, signature, {(position,): value for position, value in variant.constants}, facts)
     options = {
         "num_warps": variant.warps,

@@ -169,7 +169,9 @@ class TileBuilder:
         nest, block = self.nest, self.tiling.col_block
         if nest.col_span is not None and not self.ends_early():
             return bool(canon(nest.col_span * nest.col_chunks.extent) == nest.cols.extent)
-        return divides(block, nest.cols.extent) or (self.segments > 1 and first.data + block <= nest.cols.extent)
+        return divides(block, nest.cols.extent) or (
+            self.segments > 1 and type(block) is int and first.data + block <= nest.cols.extent
+        )
 
     def columns(self, first: Expr, segment: int = 0, is_reread: bool | None = None) -> Columns:
         nest, part = self.nest, self.part

@@ -2,7 +2,17 @@
 
 from collections.abc import Sequence
 
-from fusegen.ir.sizes import Hints, Size, clamp, if_at_most, known_factor, larger, next_power_of_2, quotient
+from fusegen.ir.sizes import (
+    Hints,
+    Size,
+    ceil_quotient,
+    clamp,
+    if_at_most,
+    known_factor,
+    larger,
+    next_power_of_2,
+    quotient,
+)
 from fusegen.scheduler.cost.counts import least_microseconds
 from fusegen.scheduler.plans import Candidate, Nest, Part, Tiling
 from fusegen.scheduler.target import Gpu
@@ -69,7 +79,7 @@ def at_any_length(looped: Part, hints: Hints, gpu: Gpu) -> tuple[Part, int, Part
         return None
     warps, is_peeled = min(2 * gpu.schedulers, gpu.max_warps), bool(peel_of(nest, hints, gpu))
     usual = Tiling(least, max(warps * gpu.warp_size * USUAL_ELEMENTS // least, 2), warps, is_peeled=is_peeled)
-    candidates = ranked(nest, hints, gpu, is_looped=False, segments=1) if shape.cols <= limit else []
+    candidates = ranked(nest, hints, gpu, is_looped=False) if shape.cols <= limit else []
     if candidates and looped.candidates[0].microseconds < candidates[0].microseconds:
         limit = max(next_power_of_2(shape.cols) // 2, 2)
     if shape.cols <= limit:
@@ -77,11 +87,12 @@ def at_any_length(looped: Part, hints: Hints, gpu: Gpu) -> tuple[Part, int, Part
     # The tile and the elements of a thread stay as the length changes.
     part = part_of(nest, best := candidates[0].tiling if candidates else usual, hints, gpu, candidates)
     elements, width = best.row_block * best.col_block, part.peel.width if part.peel else 1
-    col_block = larger(next_power_of_2(quotient(nest.cols.extent, width) * width if part.peel else nest.cols.extent), 2)
+    length = quotient(nest.cols.extent, width) * width if part.peel else nest.cols.extent
+    col_block = larger(next_power_of_2(ceil_quotient(length, best.segments)), 2)
     most = max(next_power_of_2(shape.rows // gpu.processors), best.row_block)
     row_block = 1 if nest.rows.extent == 1 else clamp(quotient(elements, col_block), least, most)
-    per_warp = max(elements // best.warps, gpu.warp_size * gpu.vector_bytes)
+    per_warp = max(elements // best.warps, gpu.warp_size * gpu.vector_bytes // next_power_of_2(best.segments))
     warps = clamp(quotient(row_block * col_block, per_warp), 1, gpu.max_warps)
-    room = gpu.shared_bytes // (best.stages * max(sum(load.dtype.itemsize for load in nest.loads), 1))
+    room = gpu.shared_bytes // (best.stages * best.segments * max(sum(load.dtype.itemsize for load in nest.loads), 1))
     stages = if_at_most(row_block * col_block, room, best.stages, 1) if best.stages > 1 else 1
     return part.resized(row_block=row_block, col_block=col_block, warps=warps, stages=stages), limit, looped

@@ -18,6 +18,7 @@ from fusegen.scheduler.tiling.rows import RowShape, held_limit, narrowest_row_bl
 from fusegen.scheduler.weights.packing import unpacks
 
 MAX_SEGMENTS = 12  # each adds a copy of the body, which takes time to build
+MAX_HELD_LOADS = 48  # in all those copies. With more, ptxas spills where the estimate sees room
 MOST_UNROLLED = 16  # elements of a thread. With more, ptxas often takes far more registers than expected
 LONG_ROW = 2048  # elements, beside which peeled edges cost next to nothing
 STAGES = 3  # of a software pipeline: one tile in use, and two on their way
@@ -82,8 +83,10 @@ def _held(nest: Nest, shape: RowShape, length: int, hints: Hints, gpu: Gpu) -> I
     is_scalar = length % 2 and length < 2 * gpu.warp_size and shape.along
     # Looping is so much slower for column sums that a few spills are the lesser cost.
     can_hold = length <= held_limit(shape, gpu) * (4 if shape.column_sums else 2)
+    loads = max(sum(load.axes >= {nest.cols} for load in nest.loads), 1)
+    most_segments = 1 if nest.has("scan") else min(MAX_SEGMENTS, -(-MAX_HELD_LOADS // loads))
     for block in reversed(powers(2, max(next_power_of_2(length), 2))) if can_hold else ():
-        if (segments := -(-length // block)) > (1 if nest.has("scan") else MAX_SEGMENTS):
+        if (segments := -(-length // block)) > most_segments:
             return
         if segments * block < padded or is_scalar or any(run % block == 0 and run < 4 * block for run in runs):
             padded = segments * block
