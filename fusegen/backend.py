@@ -11,6 +11,7 @@ from torch import fx
 from fusegen import capture, lowering, scheduler, tuning
 from fusegen.capture.attention.matching import AttentionSupport
 from fusegen.capture.boundary.global_state import allows_tf32
+from fusegen.capture.decompositions.table import decompositions
 from fusegen.capture.tracing import trace_whole
 from fusegen.codegen import entry_of, generate
 from fusegen.config import Options, resolve
@@ -135,12 +136,13 @@ def _run_graph_passes(stages: Stages, options: Options) -> None:
     arguments: dict[str, list[Any]] = {
         "": [],
         "attention": [support],
+        "decompositions": [decompositions(_OPS, options.eager_random)],
         "is_gpu": [functools.partial(plans_for_gpu, options=options)],
     }
     for run, roles, takes, option in capture.GRAPH_PASSES:
         if stages.role in roles and (not option or getattr(options, option)):
-            with stages.running(run.__name__):
-                run(stages.graph.graph, *arguments[takes])
+            with stages.running(run.__name__) as notes:
+                notes += run(stages.graph.graph, *arguments[takes]) or ()
 
 
 def compile_graph(

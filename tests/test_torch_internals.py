@@ -24,6 +24,7 @@ PATCHED = {  # with the parameters that lead
     autograd_cache.AOTAutogradCache.iterate_over_candidates: ["local", "remote_cache", "key"],
     autograd_cache.AOTAutogradCache._write_to_local_cache: ["key", "content"],
     autograd_cache.AOTAutogradCache.save: ["key", "entry"],
+    autograd_cache.check_node_safe: ["node"],
     partitioners.reordering_to_mimic_autograd_engine: ["gm"],
     wrap.tag_activation_checkpoint_impl: ["gmod"],
 }

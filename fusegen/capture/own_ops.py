@@ -5,7 +5,9 @@ Each has a definition in PyTorch, which serves for tracing and wherever a graph 
 and saved programs call them, so a schema may only gain arguments that have defaults.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -87,6 +89,36 @@ def if_in_range(result: Tensor, value: Tensor, limit: int) -> Tensor:
     """The result, if each value lies from 0 to the limit. Unlike an assertion, the check fuses with its neighbours."""
     torch.ops.aten._assert_async.msg(((value >= 0) & (value <= limit)).all(), VALUE_OUT_OF_RANGE)
     return result.clone()
+
+
+@functools.lru_cache(maxsize=256)
+def step_of(source: str) -> Callable[..., Sequence[Tensor]]:
+    """The function `step` that the source defines, in ATen's ops."""
+    scope = {"ops": torch.ops, "torch": torch, "device": torch.device, "operator": operator}
+    scope |= {"inf": math.inf, "nan": math.nan}
+    exec(source, scope)
+    return scope["step"]  # type: ignore[return-value]
+
+
+def _fake_recur(step: str, count: int, _: bool, starts: Any, slices: Any, others: Any, sizes: Any) -> list[Tensor]:
+    made = step_of(step)(*(x.contiguous() for x in starts), *(x[0] for x in slices), *others, *sizes)
+    return [x.new_empty(x.shape if n < len(starts) else (count, *x.shape)) for n, x in enumerate(made)]
+
+
+@define(
+    "(str step, SymInt count, bool reverse, Tensor[] starts, Tensor[] slices, Tensor[] others, SymInt[] sizes)"
+    " -> Tensor[]",
+    _fake_recur,
+)
+def recur(step: str, count: int, reverse: bool, starts: Any, slices: Any, others: Any, sizes: Any) -> list[Tensor]:
+    """A loop. The step takes the carries, a slice of each of those tensors, and the rest. It gives the next carries,
+    whose last values are returned, and further results, which are returned stacked in the order of the slices."""
+    carries, made, order = starts, [], -1 if reverse else 1
+    for number in range(count)[::order]:
+        results = step_of(step)(*carries, *(x[number] for x in slices), *others, *sizes)
+        carries = results[: len(starts)]
+        made.append(results[len(starts) :])
+    return [x.contiguous() for x in (*carries, *map(torch.stack, zip(*made[::order], strict=True)))]
 
 
 def _fake_seed(device: torch.device) -> Tensor:

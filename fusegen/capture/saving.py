@@ -115,7 +115,8 @@ class _Costs:
         return found
 
     def is_stored_anyway(self, node: fx.Node) -> bool:
-        if node.op != "call_function" or not self.fuses(node):
+        is_state = node.target is operator.getitem and node.args[0].target is own.recur.default
+        if node.op != "call_function" or is_state or not self.fuses(node):
             return True
         users = [user for user in self.users(node) if user in self.forward or user.op == "output"]
         spans_kernels = len({self.depth[user] for user in users}) > 1 and self.joins_tensors(node)

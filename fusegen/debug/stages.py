@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
+from fusegen.capture.recurrences.loops import Note
 from fusegen.codegen.wrapper import Generated
 from fusegen.errors import blame
 from fusegen.ir.program import Call, Program
@@ -46,6 +47,7 @@ class PassRun(NamedTuple):
     name: str
     seconds: float
     result: str  # the graph or the schedule after it, if a dump is wanted
+    notes: tuple[Note, ...] = ()
 
 
 @dataclass
@@ -66,12 +68,13 @@ class Stages:
     microseconds: dict[str | Call, float] = field(default_factory=dict)  # by kernel and by call
 
     @contextlib.contextmanager
-    def running(self, name: str) -> Iterator[None]:
+    def running(self, name: str) -> Iterator[list[Note]]:
         """Around each pass and stage: it blames faults on it, times it, and notes its result."""
-        start = time.perf_counter()
+        start, notes = time.perf_counter(), list[Note]()
         with blame(name):
-            yield
-        self.passes.append(PassRun(name, time.perf_counter() - start, self.printer(self) if self.printer else ""))
+            yield notes
+        taken = time.perf_counter() - start
+        self.passes.append(PassRun(name, taken, self.printer(self) if self.printer else "", tuple(notes)))
 
     def works(self, steps: Iterable[Step]) -> Iterator[Launch | Call]:
         """What runs in these steps at the example's sizes, without the calls that only support it."""

@@ -12,6 +12,7 @@ from fusegen.debug.refusals import RefusalInfo, actionable, boundaries_of
 from fusegen.debug.stages import PassRun, Resources, Stages, launches_of, places
 from fusegen.debug.timing import bandwidth_share
 from fusegen.ir.program import Call
+from fusegen.lowering.nodes import line_in
 from fusegen.scheduler.plans import Launch
 
 
@@ -45,6 +46,17 @@ class CallInfo:
     __repr__ = __str__
 
 
+@dataclass(frozen=True)
+class LoopInfo:
+    file: str
+    line: int
+    verdict: str
+    region: str = ""
+
+    def __str__(self) -> str:
+        return f"{places([(self.file, self.line)])}: {self.verdict}"
+
+
 def _table(rows: Sequence[dict[str, str]]) -> list[str]:
     heads = "region graph kind name calls share predicted measured floor bandwidth registers lines what".split()
     shown = [head for head in heads if any(row.get(head) for row in rows)]
@@ -76,6 +88,7 @@ class Report:
     library_calls: list[CallInfo] = field(default_factory=list)
     fallbacks: list[CallInfo] = field(default_factory=list)
     refusals: list[RefusalInfo] = field(default_factory=list)
+    loops: list[LoopInfo] = field(default_factory=list)
     result: Any = field(default=None, repr=False)  # what the function returned
     pass_seconds: dict[str, float] = field(default_factory=dict, repr=False)  # compile time, over all the graphs
     _runs: set[PassRun] = field(default_factory=set, repr=False)
@@ -101,6 +114,7 @@ class Report:
         # A forward and a backward graph both list the passes that ran before they were partitioned.
         for run in (run for run in stages.passes if run not in self._runs):
             self.pass_seconds[run.name] = self.pass_seconds.get(run.name, 0) + run.seconds
+            self.loops += (LoopInfo(*line_in(note.stack_trace)[:2], note.text, stages.name) for note in run.notes)
         self._runs.update(stages.passes)
 
     def add_times(self, stages: Stages) -> None:
@@ -123,6 +137,8 @@ class Report:
                 text = f"{refusal.graph}: {refusal}" + f" ({count} times)" * (count > 1)
                 lines += textwrap.wrap(text, 120, initial_indent="  ", subsequent_indent="    ")
             lines.append("")
+        if self.loops:
+            lines += [*[""] * (not refusals), "Loops:", *(f"  {loop}" for loop in self.loops), ""]
         totals = f"{len(self.kernels)} kernels, {len(self.library_calls)} library calls, "
         return "\n".join([*lines, f"{totals}{len(self.fallbacks)} fallbacks"])
 

@@ -11,6 +11,7 @@
 | checked           | value, mask?      | the extent         |                |
 | random            | seed, draw        | the counter        |                |
 | reduce, scan      | an element's state| the axes combined  | the combiner   |
+| state             |                   | a recurrence's axis | what tells it from others |
 | pick              | a reduce or scan  |                    | which part     |
 | dot               | left, right, start and stop? | the axis that it binds | the precision |
 | mix               | a weight, a value, ranges? | the axis that it binds | the precision |
@@ -24,6 +25,9 @@
 
 A load whose mask is false touches no memory, and its value is unspecified. A bound axis belongs to no loop, so to the
 loop around it a dot is a pointwise value. A field is the float 2^23 + ((byte >> shift & mask) ^ flipped).
+
+A scan whose combiner is "steps" is a recurrence. Its args are each carry's next value, then each one's start, and then
+the states that stand for the carries in those next values. A pick of it is that carry before the step.
 
 The *walks* are attention's, and may have dots inside. A mix is the sum of weight * value. Attend is a mix whose weights
 are factor * exp((logit - peak) * scale); total is the sum of those exponentials, and sweep a plain sum. A position that
@@ -229,6 +233,12 @@ def combine(op: str, combiner: str, state: Sequence[Expr], axes: Iterable[Axis])
     """The parts of a reduction (op "reduce") or of an inclusive scan (op "scan") of `state` over `axes`."""
     whole = node(op, state[0].dtype, tuple(state), _axis_indices(axes), combiner)
     return tuple(pick(whole, position) for position in range(len(state)))
+
+
+def recurrence(nexts: Sequence[Expr], starts: Sequence[Expr], states: Sequence[Expr]) -> dict[Expr, Expr]:
+    """For each state, its value along the states' axis."""
+    whole = node("scan", nexts[0].dtype, (*nexts, *starts, *states), states[0].indices, "steps")
+    return {state: pick(whole, position) for position, state in enumerate(states)}
 
 
 def pick(whole: Expr, position: int) -> Expr:

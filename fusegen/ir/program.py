@@ -92,6 +92,10 @@ class Loop:
     def sorts(self) -> bool:
         return any(node.op == "scan" and node.data == "sort" for node in self.nodes)
 
+    @property
+    def recurs(self) -> bool:
+        return self.has("state")
+
     def has(self, op: str) -> bool:
         return any(node.op == op for node in self.nodes)
 

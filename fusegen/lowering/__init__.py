@@ -1,5 +1,6 @@
 """ATen graphs to loop IR. Each family of ops has a module, which registers its lowerings when imported."""
 
+from fusegen.lowering import recurrence  # noqa: F401
 from fusegen.lowering.builder import Support
 from fusegen.lowering.calls.emit import LIBRARY
 from fusegen.lowering.graph import lower

@@ -12,7 +12,7 @@ from fusegen.ir.buffers import Buffer, axes_of, coords_of, dense_buffer
 from fusegen.ir.combiners import identity
 from fusegen.ir.expr import Expr, combine, node, rewrite, store, walk
 from fusegen.ir.index import Axis, Index
-from fusegen.ir.program import Loop, Operation, Origin
+from fusegen.ir.program import Loop, Operation, Origin, Program
 from fusegen.ir.sizes import Hints, Size, contiguous_strides
 from fusegen.lowering.values import Spec, Value
 
@@ -43,7 +43,7 @@ class Window(Buffer):
 
 class Builder:
     def __init__(self, hints: Hints, support: Support) -> None:
-        self.hints = hints
+        self.hints, self.support = hints, support
         self.generates_for, self.runs_triton, self.uses_tf32, self.generates_products = support[:4]
         self.generates_attention = support.generates_attention
         self.operations: list[Operation] = []
@@ -62,6 +62,7 @@ class Builder:
         self.devices: dict[Value, torch.device] = {}  # of the arguments
         self.spare: dict[Value, Buffer] = {}  # dead arguments, whose buffers may be overwritten
         self.base: tuple[Buffer, Spec] | None = None  # the memory under the first argument
+        self.step: Program | None = None  # of a recurrence
 
     @property
     def device(self) -> torch.device:

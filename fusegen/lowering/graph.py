@@ -42,7 +42,7 @@ from fusegen.lowering.nodes import (
 from fusegen.lowering.registry import LOWERINGS, Unsupported, aten
 from fusegen.lowering.values import Spec, Value
 from fusegen.runtime.artifact import Unsavable
-from fusegen.runtime.control_flow import Body, region
+from fusegen.runtime.control_flow import Body, recur, region
 from fusegen.torch_internals.operators import HigherOrderOperator, OpOverload
 
 _UNINITIALISED = {aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default, aten.empty_strided.default}
@@ -174,6 +174,7 @@ class _GraphLowering:
         if node.target is aten._assert_tensor_metadata.default:  # Dynamo's guards hold these already
             return None
         if node.target in LOWERINGS and self._can_generate(node) and not is_refused(node):
+            self.builder.step = lower(node.meta["step"], self.builder.support) if "step" in node.meta else None
             try:
                 return self._generate(node)
             except Unsupported:
@@ -195,6 +196,11 @@ class _GraphLowering:
             emit_call(self.builder, node, callee, self._keep)
             return self.builder.latest(total)
         target, args = node.target, node.args
+        if self.compile_body and "step" in node.meta:
+            body = self._keep(self.compile_body(node.meta["body"], node.name, False))
+            stacks = [(spec.shape, spec.dtype) for spec in map(spec_of, example[len(args[3]) :])]
+            callee = Callee(recur, (body, stacks, *self._for_call(args[1:])), {}, example, effects=effects_of(node))
+            return emit_call(self.builder, node, callee, self._keep)
         if self.compile_body and node not in self.mistyped and (on_host := host_call(node)):
             target, args, bodies = on_host
             for body in bodies:

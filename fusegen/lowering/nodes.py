@@ -137,12 +137,16 @@ def is_users(file: str) -> bool:
     return bool(file) and not file.startswith(_TORCH_FOLDER)
 
 
-def origin_of(node: fx.Node) -> Origin:
-    """The innermost line that is the user's and not PyTorch's."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+def line_in(stack_trace: str) -> tuple[str, int, str]:
+    """The innermost that is the user's and not PyTorch's: its file, its number and its code."""
+    frames = _FRAME.findall(stack_trace)
     own = [frame for frame in frames if is_users(frame[0])] or frames
     file, line, code = own[-1] if own else ("", 0, "")
-    return Origin(op_name(node.target), node.name, file, int(line), code.strip())
+    return file, int(line), code.strip()
+
+
+def origin_of(node: fx.Node) -> Origin:
+    return Origin(op_name(node.target), node.name, *line_in(node.meta.get("stack_trace") or ""))
 
 
 def variables_of(origins: dict[fx.Node, Origin]) -> dict[fx.Node, str]:

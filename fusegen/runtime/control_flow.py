@@ -40,3 +40,18 @@ def scan(body: Body, operands: Sequence[Any], strides: Strides, carries: int, sc
         carried = list(results[:carries])
         steps.append(results[carries:])
     return [*carried, *(None if ys[0] is None else torch.stack(ys) for ys in zip(*steps, strict=True))]
+
+
+def recur(body: Body, stacks: Any, count: int, reverse: bool, starts: Any, slices: Any, others: Any, sizes: Any) -> Any:
+    """`fusegen.recur` as a loop of launches. `stacks` has the shape and type of each result that is stacked.
+
+    The body takes dense carries, and returns them so.
+    """
+    carried, order = [x.contiguous() for x in starts], -1 if reverse else 1
+    made = [carried[0].new_empty(shape, dtype=dtype) for shape, dtype in stacks]
+    places, parts = (
+        [*zip(*(x.unbind()[::order] for x in some), strict=True)] or [()] * count for some in (made, slices)
+    )
+    for own_places, own_parts in zip(places, parts, strict=True):
+        carried = [*body([*own_places, *carried, *own_parts, *others, *sizes])]
+    return [*carried, *made]

@@ -128,6 +128,11 @@ class Tiling(NamedTuple):
     prefetches: bool = False  # a later program's input, into the cache
     span: int = 0  # each program's share of the axis that is split, if one is
 
+    @property
+    def is_stepped(self) -> bool:
+        """True if it holds no block of columns, but takes them one by one."""
+        return self.is_looped and self.col_block == 1
+
     def __str__(self) -> str:
         settings = {name: value for name, value in self._asdict().items() if value != self._field_defaults.get(name)}
         facts = (f"{name} {value}".removeprefix("is_").removesuffix(" True") for name, value in settings.items())
@@ -177,8 +182,8 @@ class Part:
         kind = "split" if nest.col_span else "looped" if self.tiling.is_looped else "held"
         if nest.multiplies:
             return "attention" if nest.walks else "product" + f" with a {kind} reduction" * nest.combines
-        if not nest.combines:
-            return nest.layout.value
+        if nest.recurs or not nest.combines:
+            return "recurrence" if nest.recurs else nest.layout.value
         return f"{kind} {'scan' if nest.has('scan') else 'reduction'}" + " with column sums" * bool(nest.row_span)
 
 

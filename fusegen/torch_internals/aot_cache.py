@@ -3,7 +3,7 @@
 import contextlib
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from unittest import mock
 
 import torch
@@ -17,6 +17,9 @@ from torch._higher_order_ops.effects import _get_effect
 from torch._inductor.output_code import OutputCode
 
 __all__ = ["SerializableCallable"]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_CACHEABLE: set[Any] = set()
 
 
 class Store(NamedTuple):
@@ -54,6 +57,12 @@ class Compiled(OutputCode):
 
     def set_triton_bundle(self, _: Any) -> None:
         """Kernels have cache entries of their own."""
+
+
+def cacheable(function: Function) -> Function:
+    """Marks a function of ours, so that a graph that calls it may be cached. Our source is in the key."""
+    _CACHEABLE.add(function)
+    return function
 
 
 def is_precompiling() -> bool:
@@ -95,7 +104,7 @@ def caching_in(store: Store, results: list[Compiled]) -> Iterator[None]:
     `results` holds the graphs that are compiled meanwhile. One that is loaded instead is added to it.
     """
     loaded: list[Compiled] = []
-    stock_save = autograd_cache.AOTAutogradCache.save
+    stock_save, stock_check = autograd_cache.AOTAutogradCache.save, autograd_cache.check_node_safe
 
     def key(graph: fx.GraphModule, inputs: Sequence[Any], *_: Any, **__: Any) -> tuple[str, list[str]]:
         # PyTorch's own key imports all of Inductor, which takes seconds.
@@ -124,6 +133,7 @@ def caching_in(store: Store, results: list[Compiled]) -> Iterator[None]:
     with (
         mock.patch.multiple(autograd_cache.AOTAutogradCache, **methods),
         mock.patch.object(autograd_cache, "autograd_cache_key", key),
+        mock.patch.object(autograd_cache, "check_node_safe", lambda n: n.target in _CACHEABLE or stock_check(n)),
     ):
         yield
     results += [compiled for compiled in loaded if compiled.call is not None]

@@ -3,12 +3,17 @@
 import random
 
 from tests.fuzz import whole_numbers
-from tests.fuzz.motifs import attention, products, rewrites
+from tests.fuzz.motifs import attention, loops, products, rewrites
 from tests.fuzz.motifs.draft import Draft
 
 # With the share of programs that each family gets.
-FAMILIES = {"whole_numbers": 4, "products": 5, "attention": 3, "rewrites": 5}
-MOTIFS = {"products": products.MOTIFS, "attention": attention.MOTIFS, "rewrites": rewrites.MOTIFS}
+FAMILIES = {"whole_numbers": 4, "products": 5, "attention": 3, "rewrites": 5, "loops": 3}
+MOTIFS = {
+    "products": products.MOTIFS,
+    "attention": attention.MOTIFS,
+    "rewrites": rewrites.MOTIFS,
+    "loops": loops.MOTIFS,
+}
 LARGE_SHARE = 0.75
 
 

@@ -13,7 +13,7 @@ from fusegen.debug.stages import launches_of
 STRATEGIES = (
     *("1D", "2D", "2D transposed", "attention", "product", "held scan", "looped scan", "split scan"),
     *(f"{head}{kind} reduction" for head in ("", "product with a ") for kind in ("held", "looped", "split")),
-    "held reduction with column sums",
+    *("held reduction with column sums", "recurrence"),
 )
 IN_SOURCE = {
     "descriptor loads": r"_tiles\w*\.load\(",
@@ -31,6 +31,7 @@ IN_SOURCE = {
     "sum of scores": r"sweep\w* =",
     "sorting network": "fg.sort",
     "prefetch": "fg.prefetch",
+    "triangular solve": "linalg_solve_triangular",
     "atomics": "atomic_",
     "copies of hot rows": "hot_rows",
     "random bits": "fg.random_bits",
@@ -47,7 +48,7 @@ OF_LAUNCHES = {
 }
 # These only check or order, or they serve collectives and CUDA graphs, which have tests of their own.
 _NOT_REWRITES = """
-    verify_program order_and_pack plan_memory arrange_nests
+    verify_program order_and_pack plan_memory arrange_nests decompose_steps
     overlap_collectives bucket_collectives reduce_in_memory_order drop_second_waits
 """.split()
 
@@ -75,8 +76,9 @@ def noting():
         @functools.wraps(run)
         def noted(graph, *rest):
             before = _calls_in(graph)
-            run(graph, *rest)
+            notes = run(graph, *rest)
             reached.update([run.__name__] * (_calls_in(graph) != before))
+            return notes
 
         return noted
 

@@ -4,12 +4,14 @@ import math
 
 import torch
 import torch.nn.functional as F
+from torch._higher_order_ops import associative_scan, scan
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
 from tests.attention.namesakes import namesakes
 
 __all__ = ["AuxRequest", "F", "checkpoint", "create_block_mask", "flex_attention", "math", "namesakes"]
+__all__ += ["associative_scan", "scan"]
 
 FP8 = torch.float8_e4m3fn
 
@@ -137,3 +139,50 @@ def flex(q, k, v, score_mod, blocks):
     request = AuxRequest(lse=True, max_scores=q.is_cuda)
     result, aux = flex_attention(q, k, v, score_mod, blocks, enable_gqa=True, return_aux=request)
     return result, aux.lse, aux.max_scores
+
+
+def looped(step, carry, slices, dim, result, flaw=None, at=0, backwards=False, into="stack"):
+    """A Python loop over time, as a tuple of its stacked results and its last carry. The flaw is in step `at`."""
+    steps, outs, extra = range(slices[0].shape[dim]), [], 0
+    for t in reversed(steps) if backwards else steps:
+        own, before = [x.select(dim, t - (flaw == "another slice" and t == at)) for x in slices], carry
+        carry = step(carry, *own)
+        if flaw == "in place" or (flaw == "once in place" and t == at):
+            carry = carry.clone().mul_(0.75)
+        if flaw == "random":  # whatever is drawn, the carry keeps its value
+            carry = torch.where(torch.rand_like(carry) < 0.5, carry, carry.clone())
+        if t == at:
+            carry = carry * 0.5 if flaw == "another step" else carry.detach() if flaw == "detached" else carry
+            extra = carry * 2 if flaw == "read" else 0
+        outs.append(result(before, carry, *own))
+    outs = outs[::-1] if backwards else outs
+    if into != "slices":
+        return torch.stack(outs, dim) if into == "stack" else torch.cat(outs, 0), carry + extra
+    whole = outs[0].new_zeros(len(outs), *outs[0].shape)
+    for t, out in enumerate(outs):
+        whole[t] = out
+    return whole, carry + extra
+
+
+def plain_scan(step, carry, slices, reverse=False):
+    outs, order = [], -1 if reverse else 1
+    for own in [*zip(*(x.unbind() for x in slices))][::order]:
+        carry, out = step(carry, own)
+        outs.append(out)
+    return carry, torch.stack(outs[::order])
+
+
+def plain_associative_scan(combine, slices, dim, reverse=False, combine_mode=None):
+    outs, order = [], -1 if reverse else 1
+    for own in [*zip(*(x.unbind(dim) for x in slices))][::order]:
+        outs.append(combine(outs[-1], own) if outs else own)
+    return [torch.stack(each[::order], dim) for each in zip(*outs)]
+
+
+def substituted(matrix, skipped=0):
+    """Forward substitution, row by row."""
+    for i in range(1, matrix.shape[-1]):
+        if i != skipped:
+            row, square = matrix[..., i, :i].clone(), matrix[..., :i, :i].clone()
+            matrix[..., i, :i] = row + (row[..., None] * square).sum(-2)
+    return matrix

@@ -11,18 +11,18 @@ A graph's role says where it stands:
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fusegen.capture.attention.matching import generate_attention
 from fusegen.capture.attention.simplify import simplify_attention
 from fusegen.capture.collectives import drop_second_waits, reduce_in_memory_order
 from fusegen.capture.passes.buckets import bucket_collectives
-from fusegen.capture.passes.channels_last import convolve_channels_last
 from fusegen.capture.passes.chunked_loss import chunk_losses
 from fusegen.capture.passes.complex_pairs import split_complex
-from fusegen.capture.passes.convolution_bias import split_convolution_bias
+from fusegen.capture.passes.convolutions.bias import split_convolution_bias
+from fusegen.capture.passes.convolutions.channels_last import convolve_channels_last
+from fusegen.capture.passes.convolutions.depthwise import replace_depthwise
 from fusegen.capture.passes.cumprod import replace_cumprod
-from fusegen.capture.passes.depthwise import replace_depthwise
 from fusegen.capture.passes.host_constants import make_constants_on_the_gpu
 from fusegen.capture.passes.matmul_padding import pad_matmuls
 from fusegen.capture.passes.redundancy import drop_clones, drop_clones_and_repeats
@@ -35,12 +35,14 @@ from fusegen.capture.passes.rewrites import (
     route_by_offsets,
     share_seeds,
 )
+from fusegen.capture.passes.summed_products import find_summed_products
+from fusegen.capture.recurrences.passes import compile_loops, decompose_steps
 
 
 class GraphPass(NamedTuple):
-    run: Callable[..., None]
+    run: Callable[..., Any]  # it may return notes for the report
     roles: tuple[str, ...]  # of the graphs that it runs on
-    takes: str = ""  # a second argument: "attention" for an AttentionSupport, or "is_gpu"
+    takes: str = ""  # a second argument: "attention" for an AttentionSupport, "is_gpu" or "decompositions"
     option: str = ""  # that must be on
 
 
@@ -51,6 +53,9 @@ GRAPH_PASSES = (
     GraphPass(simplify_attention, ("dynamo",)),
     # After the masks that need not exist are gone, and before autograd, so that its backward pass is ours too.
     GraphPass(generate_attention, ("dynamo",), takes="attention"),
+    # Before autograd, so that a step is traced and differentiated once. Attention in a body is found first, and keeps
+    # its loop unrolled.
+    GraphPass(compile_loops, ("dynamo",)),
     # Must precede autograd, whose own formula it replaces.
     GraphPass(replace_cumprod, ("dynamo",)),
     # Before AOTAutograd, which takes the op apart.
@@ -73,6 +78,8 @@ GRAPH_PASSES = (
     GraphPass(mask_relu_from_norm, _WHOLE),
     GraphPass(drop_unread_statistics, _WHOLE),
     GraphPass(route_by_offsets, _WHOLE),
+    # After autograd, whose gradients of such a sum are such sums too.
+    GraphPass(find_summed_products, _WHOLE),
     # Before the layouts of convolutions are chosen, so that the sum of the bias's gradient joins the conversion.
     GraphPass(split_convolution_bias, _WHOLE, takes="is_gpu"),
     # These two need both halves, so that the forward and the backward pass can share one padded or converted copy.
@@ -89,4 +96,5 @@ GRAPH_PASSES = (
     GraphPass(drop_second_waits, ("forward", "backward", "inference")),
     # After the clones are dropped, because its copies keep the members of a bucket from sharing memory.
     GraphPass(bucket_collectives, ("forward", "backward", "inference"), option="bucket_collectives"),
+    GraphPass(decompose_steps, ("forward", "backward", "inference"), takes="decompositions"),
 )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from fusegen.codegen.expressions import ATOM, Code, Dims, call, dims_of
+from fusegen.codegen.expressions import ATOM, Code, Dims, call, dims_of, label_of
 from fusegen.codegen.triton import spelling
 from fusegen.codegen.triton.values import ValuePrinter
 from fusegen.ir.buffers import View
@@ -64,6 +64,8 @@ class KernelPrinter(ValuePrinter):
                     self.lines.add(call("fg.prefetch", self.parameter(statement.buffer), program, *numbers).text)
                 case ir.Barrier():
                     self.lines.add("tl.debug_barrier()")
+                case ir.For(body=[_, ir.Fetch(_, rows), *_]) if rows > 1:
+                    self._batch(statement, rows)
                 case ir.For():
                     self._loop(statement)
                 case ir.If(condition, inside, otherwise, carries, note, _):
@@ -129,6 +131,26 @@ class KernelPrinter(ValuePrinter):
         self.known[loop.axis.id] = counter if self.index_type == "tl.int32" else self.as_tensor(counter)
         head = f"for {counter.text} in {'tl.' * bool(options)}range({', '.join(args + options)}):"
         self._nested(head, loop.body, loop.carries)
+
+    def _batch(self, loop: ir.For, turns: int) -> None:
+        """An unrolled loop, whose loads are all made first. Triton moves none past a store."""
+        step, (place, fetch, *rest) = Code(self.fresh("step")), loop.body
+        assert isinstance(fetch, ir.Fetch)
+        head, names = (
+            f"for {step.text} in tl.static_range({turns}):",
+            [self.fresh(f"{label_of(n)}_ahead") for n in fetch.values],
+        )
+        self.known[loop.axis.id] = self.op("add", self.position(loop.start), step)
+        self.lines.add(*(f"{name} = ()" for name in names))
+        with self.lines.block(head), self.scope():
+            self._body((place,))
+            loads = self.values(fetch.values)
+            self._assert_checks()
+            self.lines.add(*(f"{name} += ({load.text},)" for name, load in zip(names, loads)), *["pass"] * (not names))
+        fetched = {n: Code(f"{name}[{step.text}]", load.dims) for n, name, load in zip(fetch.values, names, loads)}
+        self.known |= fetched
+        self._nested(head, (place, *rest), loop.carries)
+        self.known = {key: code for key, code in self.known.items() if key not in fetched}
 
     # Memory
 

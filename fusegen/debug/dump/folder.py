@@ -120,7 +120,7 @@ def latest_text(stages: Stages) -> str:
 def _pass_files(stages: Stages) -> dict[str, str]:
     """The passes that ran, and the result of each that changed something."""
     lines, files, last = [], {}, ""
-    for number, (name, _, result) in enumerate(stages.passes):
+    for number, (name, _, result, _) in enumerate(stages.passes):
         path = f"passes/{number:02}_{name.removeprefix('the ').replace(' ', '_')}.txt"
         lines.append(f"{name:24}  {'no change' if result == last else path}\n")
         if result != last:

@@ -103,6 +103,11 @@ def _calls(facts: Facts) -> Iterator[Row]:
         }
 
 
+def _loops(facts: Facts) -> Iterator[Row]:
+    for loop in facts.report.loops:
+        yield {"Line": Cell(places([(loop.file, loop.line)])), "What became of it": Cell(loop.verdict)}
+
+
 def _collectives(facts: Facts) -> Iterator[Row]:
     for exchange in exchanges_of(facts.stages):
         works = dict.fromkeys(filter(None, map(facts.work_of, exchange.hidden_by)))
@@ -167,6 +172,7 @@ TABS = (
         "Why each matrix product is generated or called. Times are predicted, for the product with the ops named.",
         "No matrix products.",
     ),
+    Tab("loops", "Loops", _loops, "Scans, and Python loops whose steps are alike.", ""),
     Tab("calls", "Calls", _calls, "Library calls, and fallbacks: ops that fusegen cannot generate.", "No calls."),
     Tab(
         "collectives",

@@ -8,10 +8,10 @@ from torch import fx
 from fusegen.capture.nodes import hint
 from fusegen.ir.sizes import canon, product
 from fusegen.lowering.nodes import example_of, op_name, results_of, spec_of
-from fusegen.runtime.control_flow import Strides, cond, region, scan, while_loop
+from fusegen.runtime.control_flow import Strides, cond, recur, region, scan, while_loop
 from fusegen.torch_internals.operators import HigherOrderOperator, tree_leaves
 
-CONTROL_FLOW = (cond, while_loop, region, scan)
+CONTROL_FLOW = (cond, while_loop, region, scan, recur)
 
 
 class HostCall(NamedTuple):

@@ -13,7 +13,7 @@ import torch
 
 from fusegen.ir.buffers import Buffer
 from fusegen.ir.combiners import COMBINERS
-from fusegen.ir.expr import Expr, atoms_of, var, walk
+from fusegen.ir.expr import Expr, as_index, atoms_of, var, walk
 from fusegen.ir.index import Axis, Div, Index, Mod, dot, index_of, volume
 from fusegen.ir.kernel.statements import (
     PROGRAM,
@@ -194,7 +194,11 @@ class _Reader:
         else:
             blocks = (each for each in owner.body if isinstance(each, Tile) and each.size)
             tiles = [each for each in blocks if owner.axis in each.first.axes]
-            turns = (self._number(tiles[0]), owner.likely) if tiles else (None, (self.hints(owner.axis.extent), 0))
+            turns = (
+                (self._number(tiles[0]), owner.likely)
+                if tiles
+                else (None, (self.hints(count.const if (count := as_index(owner.stop)) else 1), 0))
+            )
             is_grid = PROGRAM in owner.start.axes  # a persistent program's tiles count as programs
             is_innermost = not any(isinstance(each, For) for each in owner.body)
             self._begin(Stretch(outer + (turns,) * (bool(tiles) or not is_grid), owner if is_innermost else None))

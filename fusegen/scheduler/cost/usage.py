@@ -251,7 +251,10 @@ class _Tally:
     def _count_stretch(self, stretch: Stretch, turns: Sequence[Numbers], usage: Usage) -> None:
         events, times, totals = self.events, math.prod(turns), defaultdict[Dims, float](float)
         copies = self.tilings.unroll if stretch.innermost else 1
-        unroll = 1 if any(access.op == "store" for access in stretch.accesses) else copies  # no load passes a store
+        is_stepped = self.tilings.col_block == 1  # its loads are made ahead. No other passes a store
+        unroll = where(is_stepped | all(access.op != "store" for access in stretch.accesses), copies, 1)
+        loaded = (self.per_thread(a.dims) * max(a.itemsize / WORD_BYTES, 1) for a in stretch.accesses if a.op == "load")
+        events["live_words"] += is_stepped * self.tilings.is_looped * copies * sum(loaded)
         is_pipelined = self._count_accesses(stretch, times, math.prod(turns[:-1]), unroll)
         for (kind, dims), count in stretch.work.items():
             events[kind] += self.per_thread(dims) * count

@@ -218,24 +218,26 @@ def _shared_accesses(first: Group, second: Group) -> Iterator[tuple[Index, Index
     yield from list(dict.fromkeys(pairs))[:4]
 
 
-def _reversal(first: Group, second: Group, index: Index) -> AxisMap:
-    """A pointwise loop that reads a scan's result backwards runs backwards itself, as in the gradient of cumsum."""
-    if second.inner or not any(member.scans for member in first.members):
+def _reversal(first: Group, second: Group, ours: Index, theirs: Index) -> AxisMap:
+    """A loop that reads a scan's result the other way round turns itself, as in the gradient of cumsum."""
+    is_ordered = any(member.scans or None in dict(member.writes).values() for member in second.members)
+    if is_ordered or not any(member.scans for member in first.members):
         return {}
-    backwards = (axis for axis, step in index.terms if isinstance(axis, Axis) and not is_nonnegative(step))
-    return {axis: -index_of(axis) + (axis.extent - 1) for axis in backwards}
+    is_backwards = any(not is_nonnegative(step) for _, step in theirs.terms)
+    opposed = (axis for axis in first.inner & ours.axes if is_nonnegative(ours.coefficient(axis)) == is_backwards)
+    return {axis: -index_of(axis) + (axis.extent - 1) for axis in opposed}
 
 
 def joined(first: Group, second: Group) -> Group:
     """The two groups as one, with their axes matched through memory that both touch."""
     refusal: Refused | None = None
     for ours, theirs in _shared_accesses(first, second):
-        alignment, turned = _Alignment(first.axes, second.axes), _reversal(first, second, theirs)
-        if alignment.match(ours, theirs.substitute(turned)) and alignment.match_rest():
+        alignment, turned = _Alignment(first.axes, second.axes), _reversal(first, second, ours, theirs)
+        if alignment.match(ours.substitute(turned), theirs) and alignment.match_rest():
             axes, move_first, move_second = alignment.result()
             members = (
                 *(member.moved(move_first) for member in first.members),
-                *(member.moved(turned).moved(move_second) for member in second.members),
+                *(member.moved(move_second).moved(turned) for member in second.members),
             )
             try:
                 return _checked_group(axes, members, fastest_axes(members))

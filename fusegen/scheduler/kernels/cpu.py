@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fusegen.ir.combiners import State
 from fusegen.ir.expr import Expr, apply, walk
-from fusegen.ir.index import Axis, index_of
-from fusegen.ir.kernel.statements import Fetch, For, Kernel, Tile
+from fusegen.ir.index import index_of
+from fusegen.ir.kernel.statements import Fetch, For, Kernel
 from fusegen.ir.kernel.values import position, tile
 from fusegen.ir.ops import cost_of
 from fusegen.scheduler.kernels.lanes import Lanes, run_length
@@ -51,8 +50,7 @@ class CpuBuilder(RowBuilder):
     def columns(self, first: Expr, segment: int = 0, is_reread: bool | None = None) -> Columns:
         nest, cols = self.nest, self.nest.cols
         if self.is_across or cols.extent == 1:
-            self.body += [Tile("col", cols, first)] * (cols.extent != 1)
-            return Columns((), index_of(cols), {}, first)
+            return super().columns(first)
         block = tile("col", cols, nest.col_span or cols.extent if nest.combines else self.tiling.col_block, first)
         self.hold(block._replace(stop=position(cols.extent)) if nest.col_span else block)
         if nest.layout is Layout.TRANSPOSED:
@@ -85,9 +83,3 @@ class CpuBuilder(RowBuilder):
         length, span = position(self.nest.cols.extent), position(self.nest.col_span or 0)
         left = length - self.col_program * span
         return self.named("turns", apply("minimum", span, left)) if self.nest.col_span else length
-
-    def lanes(self) -> tuple[Axis, ...]:
-        return ()
-
-    def scanned(self, scan: Expr, cols: Columns) -> State:
-        return super().scanned(scan, cols) if cols.axes else self.at(scan.args, cols)

@@ -43,7 +43,7 @@ class RowBuilder(TileBuilder):
                 looked_up.update(self.at(list(coarse), cols))
                 for group in dict.fromkeys(map(tuple, groups.values())):
                     zipped |= dict.fromkeys(moved := self.at(group, cols), moved)
-        rank = 2 if self.rows and self.nest.cols.extent != 1 else 1
+        rank = 2 if self.rows and self.nest.cols.extent != 1 and not self.tiling.is_stepped else 1
         order = sorted(self.order, key=lambda axis: (axis not in self.rows, axis == self.nest.cols))
         is_across = self.nest.layout is Layout.ACROSS
         return Kernel(tuple(order), tuple(self.body), rank, is_across, frozenset(looked_up), zipped)
@@ -155,7 +155,7 @@ class RowBuilder(TileBuilder):
             self._store(stores, cols)
 
     def _is_plain(self, load: Expr) -> bool:
-        return self.nest.cols in load.axes and not any(node.op in ("reduce", "scan") for node in walk([load]))
+        return self.nest.cols in load.axes and not any(node.op in ("reduce", "scan", "state") for node in walk([load]))
 
     def turns(self) -> Expr:
         nest, block = self.nest, self.tiling.col_block
@@ -167,7 +167,7 @@ class RowBuilder(TileBuilder):
     def _looped_pass(self, reductions: Sequence[Expr], stores: Sequence[Expr], number: int, last: int) -> None:
         nest, turn, turns = self.nest, self.counter(), self.turns()
         scans = self._scans([*reductions, *stores], None)
-        lanes = self.lanes() if any(map(self.is_per_lane, reductions)) else ()
+        lanes = self.lanes() if any(map(self.is_per_lane, reductions)) and not self.tiling.is_stepped else ()
         states = {
             whole: self._carried(whole, lanes if self.is_per_lane(whole) else ()) for whole in (*scans, *reductions)
         }
@@ -176,16 +176,23 @@ class RowBuilder(TileBuilder):
         first = first if nest.col_span is None else self.col_program * position(nest.col_span) + first
         with self.nested() as body:
             cols, nexts = self.columns(first, is_reread=number != last if last else None), dict[Expr, State]()
+            if self.tiling.is_stepped and self.launch.language == "triton":
+                loads = (n for n in walk([*stores, *reductions], self.known) if n.op == "load" and self._is_plain(n))
+                # Before any store, which may overwrite what only a later step's result depends on.
+                self.body.append(Fetch(tuple(self.at([*loads])), self.tiling.unroll))
             for whole, carries in states.items():
                 old = [carry.var for carry in carries]
-                if whole.op == "scan":
+                if whole.data == "steps":
+                    nexts[whole] = self._step(whole, old, cols)
+                elif whole.op == "scan":
                     nexts[whole] = self._scan_on(whole, old, cols)
                 else:
                     nexts[whole] = self.update(whole, old, cols, turn, backwards)
             self._store(stores, cols)
         carries = [c._replace(next=new) for whole in states for c, new in zip(states[whole], nexts[whole], strict=True)]
         name = "col" if self.tiling.col_block == 1 and nest.col_span is None else "turn"
-        self.body.append(self.tuned(For(name, turn, position(0), turns, position(1), tuple(body), tuple(carries))))
+        loop = For(name, turn, position(0), turns, position(1), tuple(body), tuple(carries))
+        self.body += self._in_batches(loop) if self.tiling.is_stepped and self.tiling.unroll > 1 else [self.tuned(loop)]
         edges = self.edges() if self.part.peel else None
         for reduction in reductions:
             state: State = [carry.result for carry in states[reduction]]
@@ -235,7 +242,9 @@ class RowBuilder(TileBuilder):
     def _carried(self, whole: Expr, lanes: Sequence[Axis]) -> list[Carry]:
         """For each part of its state, a carry that is yet to be given its next value."""
         name = "carry" if whole.op == "scan" else f"running_{whole.data}"
-        return [self.carry(name, neutral, (*self.rows, *lanes)) for neutral in identity(whole.data, whole.args)]
+        count = len(whole.args) // 3
+        starts = self.at(whole.args[count:-count]) if whole.data == "steps" else identity(whole.data, whole.args)
+        return [self.carry(name, start, (*self.rows, *lanes)) for start in starts]
 
     def carry(self, name: str, start: Expr, axes: Sequence[Axis]) -> Carry:
         current, result = (self.variable(name, start.dtype, axes) for _ in range(2))
@@ -292,6 +301,8 @@ class RowBuilder(TileBuilder):
 
     def scanned(self, scan: Expr, cols: Columns) -> State:
         """Within the block."""
+        if not cols.axes:
+            return self.at(scan.args, cols)
         count = 1 if scan.data == "sort" else len(scan.args)  # a sort's second part only says how many keys are needed
         pairs = zip(self.at(scan.args[:count], cols), identity(scan.data, scan.args), strict=False)
         elements = [spread(fill(element, neutral, cols.axes), self.rows) for element, neutral in pairs]
@@ -307,6 +318,38 @@ class RowBuilder(TileBuilder):
         is_last = lane(*cols.axes).eq(self.tiling.col_block - 1)
         alone = (where(is_last, part, limits(part.dtype)[0]) for part in result)  # a sum would lose the sign of a zero
         return [self.let(fold("max", part, *cols.axes), "last") for part in alone]
+
+    def _step(self, whole: Expr, carries: State, cols: Columns) -> State:
+        """Of a recurrence. Each carry gets a next value of its own, even where two are equal."""
+        for number, (state, carry) in enumerate(zip(whole.args[-len(carries) :], carries, strict=True)):
+            cols.known[state] = cols.known[pick(whole, number)] = carry
+        nexts = enumerate(self.at(whole.args[: len(carries)], cols))
+        return [node("spread", new.dtype, (new,), tuple(map(index_of, self.rows)), number) for number, new in nexts]
+
+    def _in_batches(self, loop: For) -> list[For]:
+        """Whole batches of turns, each of which first makes all its loads, and then the turns that are left."""
+        size, batch = position(self.tiling.unroll), self.counter()
+        stop, first = (
+            position(index_of(self.nest.cols.extent) // self.tiling.unroll * self.tiling.unroll),
+            position(batch),
+        )
+        outer = [self.carry("carry", carry.start, self.rows) for carry in loop.carries]
+        inner = [
+            c._replace(start=o.var, result=self.variable("carry", o.var.dtype, o.var.axes))
+            for c, o in zip(loop.carries, outer)
+        ]
+        turns = loop._replace(start=first, stop=first + size, carries=tuple(inner))
+        carries = [own._replace(next=carry.result) for own, carry in zip(outer, inner, strict=True)]
+        if stop is loop.stop:
+            carries = [own._replace(result=carry.result) for own, carry in zip(carries, loop.carries, strict=True)]
+        rest = loop._replace(
+            start=stop,
+            body=tuple(each._replace(rows=0) if isinstance(each, Fetch) else each for each in loop.body),
+            carries=tuple(carry._replace(start=own.result) for carry, own in zip(loop.carries, outer, strict=True)),
+        )
+        return [For("first_col", batch, position(0), stop, size, (turns,), tuple(carries)), rest][
+            : 1 + (stop is not loop.stop)
+        ]
 
     # Sums over rows, beside the work on each row
 

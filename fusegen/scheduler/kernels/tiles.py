@@ -75,7 +75,8 @@ def vector_limit(part: Part) -> int | None:
 class TileBuilder:
     def __init__(self, part: Part, launch: Launch) -> None:
         self.part, self.tiling, self.launch, self.body = part, part.tiling, launch, list[Statement]()
-        self.nest = part.nest if part.tiling.is_looped else in_primitives(part.nest)
+        recurs = part.nest.recurs  # one lane then adds up a whole row, which float32 would do badly
+        self.nest = part.nest if part.tiling.is_looped and not recurs else in_primitives(part.nest, is_widened=recurs)
         self.numbers, self.order = itertools.count(), dict[Axis, None]()
         self.known: dict[Expr, Expr] = {}  # what the nest's reductions have come to
         self.segments, self.vector = part.tiling.segments, vector_limit(part)
@@ -175,7 +176,8 @@ class TileBuilder:
 
     def columns(self, first: Expr, segment: int = 0, is_reread: bool | None = None) -> Columns:
         nest, part = self.nest, self.part
-        if nest.cols.extent == 1:
+        if nest.cols.extent == 1 or self.tiling.is_stepped:
+            self.body += [Tile("col", nest.cols, first)] * (nest.cols.extent != 1)
             return Columns((), index_of(nest.cols), {}, first)
         axis = Axis(SEGMENTS + segment if segment else LANE if part.peel else nest.cols.id, nest.cols.extent)
         block = tile("lane" if part.peel else "col", axis, self.tiling.col_block, first)

@@ -16,7 +16,7 @@ LEAST_ACROSS = 64  # rows to a program, so that it reads whole cache lines
 def _turned(nest: Nest, hints: Hints) -> Nest:
     """The nest vectorised along its other axis, if the first is too short to fill a vector."""
     rows, cols = hints(nest.rows.extent), hints(nest.cols.extent)
-    if nest.row_span or (nest.layout is Layout.ACROSS and rows <= TOO_SHORT and cols > rows):
+    if nest.row_span or (nest.layout is Layout.ACROSS and rows <= TOO_SHORT and cols > rows and not nest.recurs):
         return replace(nest, layout=Layout.ALONG)
     if cols > TOO_SHORT or rows <= cols:
         return nest

@@ -75,7 +75,7 @@ def at_any_length(looped: Part, hints: Hints, gpu: Gpu) -> tuple[Part, int, Part
     """
     nest, shape = looped.nest, row_shape(looped.nest, hints)
     limit, least = held_limit(shape, gpu), narrowest_row_block(shape, gpu)
-    if shape.cols > limit and shape.passes == 1 and not shape.column_sums:
+    if nest.recurs or (shape.cols > limit and shape.passes == 1 and not shape.column_sums):
         return None
     warps, is_peeled = min(2 * gpu.schedulers, gpu.max_warps), bool(peel_of(nest, hints, gpu))
     usual = Tiling(least, max(warps * gpu.warp_size * USUAL_ELEMENTS // least, 2), warps, is_peeled=is_peeled)

@@ -55,7 +55,7 @@ def usual_nest(loop: Loop, hints: Hints) -> Nest:
         return nest_of(loop, (), loop.axes, Layout.FLAT)
     (fastest, most), *others = _by_votes(loop, hints)
     if loop.inner:
-        layout = Layout.ALONG if fastest in loop.inner or loop.sorts else Layout.ACROSS
+        layout = Layout.ALONG if (fastest in loop.inner or loop.sorts) and not loop.recurs else Layout.ACROSS
         return nest_of(loop, _last(loop.outer, fastest), _last(loop.inner, fastest), layout)
     (*rows, cols), (second, votes) = _last(loop.axes, fastest), others[0]
     offsets = (access.indices[0] for access in (*loop.loads, *loop.stores))

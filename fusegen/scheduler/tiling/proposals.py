@@ -27,6 +27,7 @@ BUSY_TILE = GROUP_WARPS * 16 * 8  # elements: in a smaller tile, some warps have
 STEP_BYTES = 128  # of each row of an operand: the widest that shared memory is swizzled for
 THIN_SIDES = 192  # a tile whose sides add up to a share of this may take steps that are longer by as much
 FEW_LOADS, LARGE_ROW_BYTES = 8, 2**15
+MOST_AHEAD = 128  # elements of a thread that a recurrence loads before their steps
 LEAST_STEPS = 4  # of a dot, in each program
 
 
@@ -114,6 +115,14 @@ def _looped(nest: Nest, shape: RowShape, gpu: Gpu) -> Iterator[Tiling]:
                     yield tile._replace(is_looped=True, stages=STAGES)
 
 
+def _stepped(shape: RowShape, gpu: Gpu) -> Iterator[Tiling]:
+    """One column at a time. Only the loads of many steps, made together, keep memory busy."""
+    for warps, per_thread in itertools.product(powers(1, gpu.schedulers), powers(1, 8)):
+        if (rows := warps * gpu.warp_size * per_thread) <= max(next_power_of_2(shape.rows), gpu.warp_size):
+            for unroll in powers(4, min(MOST_AHEAD // (per_thread * len(shape.itemsizes)), 32, shape.cols)):
+                yield Tiling(rows if shape.rows > 1 else 1, 1, warps, is_looped=True, unroll=unroll)
+
+
 def _sides(extent: int, largest: int) -> list[int]:
     return powers(SMALLEST_BLOCK, min(max(next_power_of_2(extent), SMALLEST_BLOCK), largest))
 
@@ -168,6 +177,8 @@ def proposals(nest: Nest, hints: Hints, gpu: Gpu) -> list[Tiling]:
     shape, peel = row_shape(nest, hints), peel_of(nest, hints, gpu)
     if nest.multiplies:
         return list(_scores(nest, hints) if nest.walks else _products(nest, shape, hints, gpu))
+    if nest.recurs:
+        return list(_stepped(shape, gpu))
     if nest.sorts:  # the network is unrolled, so more keys for a thread would take long to build
         block = next_power_of_2(shape.cols)
         return list(_tiles(shape, block, 2, 16, gpu)) or [Tiling(1, block, gpu.max_warps)]

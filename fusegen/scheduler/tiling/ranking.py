@@ -41,6 +41,7 @@ def span_step(nest: Nest, tiling: Tiling) -> int:
 def _form(tiling: Tiling, longest_dot: int, has_column_sums: bool) -> Tiling:
     """Stands for all the tilings whose kernels differ from this one's only in their numbers."""
     warps, cols = (1 if threads_span_rows(tiling) else 2, 256) if has_column_sums else (1, SMALLEST_BLOCK)
+    cols = 1 if tiling.is_stepped else cols
     inner = tiling.inner_block and (next_power_of_2(longest_dot) if tiling.inner_block >= longest_dot else 32)
     numbers = Tiling(
         SMALLEST_BLOCK, cols, warps, STAGES, inner_block=inner, prefetches=not (tiling.is_looped or has_column_sums)
@@ -127,7 +128,7 @@ def _job(nest: Nest, hints: Hints) -> _Job:
 
     def facts(node: Expr) -> object:
         indices = [format_index(i, lambda value: str(numbers[value])) if i.values else i for i in node.indices]
-        data = None if node.op == "const" else node.data
+        data = None if node.op in ("const", "state") else node.data
         if node.op in ("load", "store"):
             data = numbers.setdefault(node.buffer, len(numbers)), node.buffer.span, node.op == "store" and node.data[1]
         return node.op, node.dtype, data, *indices, *(numbers[arg] for arg in node.args)

@@ -69,7 +69,8 @@ def split_axis(nest: Nest) -> Axis | None:
     if nest.column_sums:
         return nest.rows
     combining = [each for each in nest.nodes if each.op in ("reduce", "scan")]
-    is_lone_scan = len(combining) == 1 and all(nest.cols in each.axes for each in nest.stores) and not nest.sorts
+    is_lone_scan = len(combining) == 1 and all(nest.cols in each.axes for each in nest.stores)
+    is_lone_scan &= not (nest.sorts or nest.recurs)
     is_one_pass = bool(combining) and pass_count(nest.nodes, nest.cols) == 1 and nest.col_span is None
     return nest.cols if is_one_pass and (is_lone_scan or not nest.has("scan")) else None
 

@@ -1,4 +1,4 @@
-"""Depthwise convolutions and their gradients. They arrive as ops of our own; see capture/passes/depthwise.py."""
+"""Depthwise convolutions and their gradients. They arrive as ops of our own, from capture/passes/convolutions."""
 
 import functools
 import operator

@@ -4,7 +4,7 @@ import torch
 from torch import fx
 
 from fusegen.capture.nodes import IsGpu, example, insert
-from fusegen.capture.passes.channels_last import convolutions_in
+from fusegen.capture.passes.convolutions.channels_last import convolutions_in
 
 aten = torch.ops.aten
 _BIAS = 2  # its position among the forward's arguments, and among the backward's results

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from fusegen.capture.nodes import IsGpu, example, insert
 from fusegen.capture.own_ops import define, own
-from fusegen.capture.passes.channels_last import convolutions_in
+from fusegen.capture.passes.convolutions.channels_last import convolutions_in
 
 aten = torch.ops.aten
 
