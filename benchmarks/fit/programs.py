@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
+from torch._higher_order_ops import scan
 
 from benchmarks.workload import Setup, Workload
 from benchmarks.workloads import WORKLOADS
@@ -13,7 +14,7 @@ from benchmarks.workloads.decode import skinny
 from benchmarks.workloads.drawn import Draw
 
 GROUPS = ("pointwise", "reduction", "reported", "matmul", "product", "attention", "decode", "token")
-MODELS = ("bert_infer_batch1", "vit_train")
+OTHERS = ("bert_infer_batch1", "vit_train", "advantages", "scan_train", "associative_scan_train")
 # Seeds, each with what it divides the sizes by.
 DRAWN = *((seed, 1) for seed in (601, 602, 603, 7001, 7002, 7003, 7006, 7007, 7008, 7009)), (7004, 8), (7005, 128)
 
@@ -197,16 +198,47 @@ def sorted_rows(draw):
     return Workload(lambda x: x.sort().values, (x,))
 
 
+def recurrence(draw):
+    """From a few lanes to many, with time along any axis."""
+    steps, dim = (
+        draw.size(16, 96) if (is_loop := draw.random() < 0.4) else draw.size(64, 4096),
+        draw.choice([0, 0, 1, 2]),
+    )
+    lanes = [draw.size(2, 32), max(draw.size(2**18, 2**25) // steps // 16 // 8 * 8, 8)]
+    train = draw.random() < 0.6
+    a, b = (draw.randn(*lanes[:dim], steps, *lanes[dim:], grad=train) for _ in range(2))
+    update = draw.choice([lambda h, a, b: a.sigmoid() * h + b, lambda h, a, b: (h * a + b).tanh()])
+
+    def step(h, own):
+        h = update(h, *own)
+        return h, h.clone()
+
+    def fn(a, b):
+        slices, h = (a.movedim(dim, 0), b.movedim(dim, 0)), a.new_zeros(lanes)
+        if not is_loop:
+            return scan(step, h, slices)[1]
+        return torch.stack([h := update(h, *own) for own in zip(*slices)], dim)
+
+    return Workload(fn, (a, b), train=train)
+
+
+def triangular_solve(draw):
+    size, cols = draw.choice([8, 16, 32, 64, 64]), draw.choice([16, 64, 128])
+    batch, upper = draw.size(2**20, 2**24) // (size * cols), draw.random() < 0.5
+    args = torch.empty(batch, size, size), torch.empty(batch, size, cols)
+    return Workload(lambda a, b: torch.linalg.solve_triangular(a, b, upper=upper, unitriangular=True), args)
+
+
 def programs():
     """Each with its name, a function that builds it, and whether its products and its attention are all generated."""
     for name, entry in WORKLOADS.items():
-        if (entry.group in GROUPS and name != "llama_decode_16") or name in MODELS:  # whose prefill takes a CPU minutes
+        if (entry.group in GROUPS and name != "llama_decode_16") or name in OTHERS:  # whose prefill takes a CPU minutes
             yield name, functools.partial(entry.build, Unfilled("cpu")), False
         for seed, shrink in DRAWN * (entry.group in ("drawn", "cliff")):
             yield f"{name}_{seed}", functools.partial(entry.build, Unfilled("cpu", shrink=shrink, seed=seed)), False
     counts = {product: 80, grouped: 8, tf32_product: 10, odd_product: 6, feed_forward: 4, attention: 28}
     counts |= {vector_product: 8, quantised: 12, depthwise: 4, long_rows: 10, sorted_rows: 4, pooled_depthwise: 12}
-    counts |= {broadcast_product: 6, log_probabilities: 6, dropped_attention: 3}
+    counts |= {broadcast_product: 6, log_probabilities: 6, dropped_attention: 3, recurrence: 24, triangular_solve: 6}
     for family, count in counts.items():
         for name in (f"{family.__name__}_{number}" for number in range(count)):
             yield name, functools.partial(family, Draw(name, Unfilled("cpu"))), True

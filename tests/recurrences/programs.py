@@ -115,9 +115,9 @@ def counts(a, b, w):
 
 def one_lane(a, b, w):
     h, outs = w[0, 0], []
-    for x in a[:, 0, 0]:
+    for x in a.sum((1, 2)):
+        outs.append(h * 2)
         h = (h + x).cos()
-        outs.append(h)
     return torch.stack(outs)
 
 

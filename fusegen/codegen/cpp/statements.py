@@ -175,7 +175,7 @@ class KernelPrinter(ValuePrinter):
         return name
 
     def _element(self, array: str) -> Code:
-        return call(f"{array}.get", _from(self.range[0], self.at))
+        return call(f"{array}.get", Code("0") if self.axis.extent == 1 else _from(self.range[0], self.at))
 
     def _put(self, array: str, value: Code) -> None:
         # A partial store stalls the next load. It is needed only where another run's values follow in the array.

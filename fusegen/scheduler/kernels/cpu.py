@@ -79,6 +79,11 @@ class CpuBuilder(RowBuilder):
 
     # Vectors along the rows, each of which has its own state
 
+    def fetch(self, loads: Sequence[Expr]) -> None:
+        """A sweep makes all its loads first anyway. One lane needs none."""
+        for load in loads if self.nest.rows.extent == 1 else ():
+            self.let(load)
+
     def turns(self) -> Expr:
         length, span = position(self.nest.cols.extent), position(self.nest.col_span or 0)
         left = length - self.col_program * span

@@ -176,10 +176,9 @@ class RowBuilder(TileBuilder):
         first = first if nest.col_span is None else self.col_program * position(nest.col_span) + first
         with self.nested() as body:
             cols, nexts = self.columns(first, is_reread=number != last if last else None), dict[Expr, State]()
-            if self.tiling.is_stepped and self.launch.language == "triton":
+            if self.tiling.is_stepped:  # before any store, which may overwrite what only a later step's result needs
                 loads = (n for n in walk([*stores, *reductions], self.known) if n.op == "load" and self._is_plain(n))
-                # Before any store, which may overwrite what only a later step's result depends on.
-                self.body.append(Fetch(tuple(self.at([*loads])), self.tiling.unroll))
+                self.fetch(self.at([*loads]))
             for whole, carries in states.items():
                 old = [carry.var for carry in carries]
                 if whole.data == "steps":
@@ -201,6 +200,9 @@ class RowBuilder(TileBuilder):
             self._finish(reduction, totals)
         if edges:
             self._store(stores, edges)
+
+    def fetch(self, loads: Sequence[Expr]) -> None:
+        self.body.append(Fetch(tuple(loads), self.tiling.unroll))
 
     def lanes(self) -> tuple[Axis, ...]:
         """Holds the columns' axis outside their loop, for values that are carried in each lane."""

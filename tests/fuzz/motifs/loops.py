@@ -60,6 +60,8 @@ def solves(d):
 
 
 def summed_products(d):
+    if d.options.get("target") == "tiny":  # it has too many terms for such small tiles
+        d.options["target"] = "sm_90"
     batch, (m, n, k) = d.pick(4, 6), (d.size((90, 130), (60, 200)) for _ in range(3))
     forms = (
         lambda: f"({d.tensor(batch, m, 1, k)} * {d.weight(batch, 1, n, k, inner=k)}).sum(-1)",
