@@ -260,6 +260,14 @@ def cut_off_from_gradients(a, b, w):
     return torch.stack(outs)
 
 
+def starts_with_no_gradient(a, b, w):
+    h, outs = torch.ones_like(b[0]), []
+    for x in a:
+        outs.append(h * x)
+        h = (h + x).tanh()
+    return torch.stack(outs[::-1])
+
+
 def both_ways(a, b, w):
     ahead, back, outs = b[0], b[1], []
     for t in range(len(a)):
@@ -271,4 +279,5 @@ def both_ways(a, b, w):
 NEAR_MISSES = [
     differs_in_the_middle, read_from_outside, skips_a_slice, shuffled_results, carry_in_place, slices_change_meanwhile,
     reads_what_it_wrote, result_changed_later, operand_changed_later, cut_off_from_gradients, both_ways,
+    starts_with_no_gradient,
 ]  # fmt: skip

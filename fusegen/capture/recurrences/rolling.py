@@ -64,7 +64,12 @@ class _Loop:
         def step(*args: Any) -> list[Tensor]:
             return [made if part is None else made[part] for made, (_, part) in zip(body(*args), results, strict=True)]
 
-        examples = [*map(example_of, inputs)]
+        # A slice gets a gradient if that of any step does.
+        own = {
+            n: max((step[n] for step in self.instances), key=lambda x: example_of(x).requires_grad)
+            for n in template.slices
+        }
+        examples = [example_of(own.get(node, node)) for node in inputs]
         with faking(examples), torch.enable_grad():
             stacked = [x.expand(self.count, *x.shape) if n in template.slices else x for n, x in zip(inputs, examples)]
         run = Run(Shape(len(template.carries), len(template.slices)), tuple(wanted), False)

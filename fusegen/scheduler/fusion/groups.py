@@ -230,6 +230,8 @@ def _reversal(first: Group, second: Group, ours: Index, theirs: Index) -> AxisMa
 
 def joined(first: Group, second: Group) -> Group:
     """The two groups as one, with their axes matched through memory that both touch."""
+    if any(m.loop.recurs for m in second.members) and not any(m.scans for m in first.members):
+        return joined(second, first)  # only the other can turn
     refusal: Refused | None = None
     for ours, theirs in _shared_accesses(first, second):
         alignment, turned = _Alignment(first.axes, second.axes), _reversal(first, second, ours, theirs)

@@ -117,7 +117,7 @@ def _looped(nest: Nest, shape: RowShape, gpu: Gpu) -> Iterator[Tiling]:
 
 def _stepped(shape: RowShape, gpu: Gpu) -> Iterator[Tiling]:
     """One column at a time. Only the loads of many steps, made together, keep memory busy."""
-    for warps, per_thread in itertools.product(powers(1, gpu.schedulers), powers(1, 8)):
+    for warps, per_thread in itertools.product(powers(1, gpu.schedulers), (1, 2)):
         if (rows := warps * gpu.warp_size * per_thread) <= max(next_power_of_2(shape.rows), gpu.warp_size):
             for unroll in powers(4, min(MOST_AHEAD // (per_thread * len(shape.itemsizes)), 32, shape.cols)):
                 yield Tiling(rows if shape.rows > 1 else 1, 1, warps, is_looped=True, unroll=unroll)
