@@ -144,7 +144,7 @@ def test_lanes_are_adjacent_where_a_mask_or_a_stride_prevents_vectors():
     def copy_into_padded(x, padded):
         padded[:, : x.shape[1]] = x
 
-    part = plan(copy_into_padded, empty(512, 1001), empty(512, 1008)).launches[0].parts[0]
+    part = plan(copy_into_padded, empty(65536, 1001), empty(65536, 1008)).launches[0].parts[0]
     assert vector_limit(replace(part, peel=None)) == 1
     resize = plan(lambda x: F.interpolate(x, scale_factor=1.5, mode="bilinear"), empty(16, 64, 96, 96))
     (binary,) = resize.binaries().values()

@@ -21,6 +21,8 @@ from fusegen.runtime.triton import worker
 from fusegen.runtime.triton.driver import Binary
 from fusegen.runtime.triton.worker import Card, Compiled, Variant
 
+NO_LINES = "TRITON_DISABLE_LINE_INFO"  # a profiler's source lines add a tenth to a build, so workers leave them out
+
 
 class SharedLock:
     """A readers-writer lock. Builds share it, and the interpreter, which patches Triton's globals, holds it alone."""
@@ -74,6 +76,7 @@ class _Workers:
     def start(self, count: int) -> None:
         self.processes = [process for process in self.processes if process.poll() is None]
         command = [sys.executable, "-P", worker.__file__, str(E4M3_OVERFLOWS_TO_NAN)]
+        environment = {NO_LINES: "1", **os.environ}
         with contextlib.suppress(OSError):
             for _ in range(min(count, _cores() // 2) - len(self.processes)):
                 pipes: dict[str, Any] = {
@@ -81,7 +84,7 @@ class _Workers:
                     "stdout": subprocess.PIPE,
                     "stderr": subprocess.DEVNULL,
                 }
-                self.processes.append(subprocess.Popen(command, **pipes, start_new_session=True))
+                self.processes.append(subprocess.Popen(command, **pipes, env=environment, start_new_session=True))
                 self.idle.put(self.processes[-1])
 
     def build(self, request: tuple[Any, ...]) -> tuple[str, bytes, int, int] | None:
@@ -115,7 +118,8 @@ def runnable(function: Any, variant: Variant, card: Card, source: str) -> Any:
     if card.backend != "cuda":
         with TRITON_LOCK.shared():
             return triton.compile(*worker.triton_inputs(function, variant, card))
-    key = cache.digest(source, variant, card, triton.__version__, torch.__version__, cache.source_digest())
+    versions = triton.__version__, torch.__version__, cache.source_digest()
+    key = cache.digest(source, variant, card, *versions, os.environ.get(NO_LINES))
 
     def build() -> bytes:
         request = function.fn.__code__.co_filename, source, function.__name__, tuple(variant), tuple(card)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from fusegen.ir.expr import divisors_of
 from fusegen.ir.index import Index, index_of, volume
 from fusegen.ir.sizes import Hints, next_power_of_2
-from fusegen.scheduler.cost.counts import access_bytes, is_plain_product
+from fusegen.scheduler.cost.counts import WORD_BYTES, access_bytes, is_plain_product
 from fusegen.scheduler.kernels.attention import score_cols
 from fusegen.scheduler.kernels.descriptors import SMALLEST_BLOCK, block_of
 from fusegen.scheduler.kernels.prefetch import NEAR_BYTES, swept_bytes
@@ -117,7 +117,9 @@ def _looped(nest: Nest, shape: RowShape, gpu: Gpu) -> Iterator[Tiling]:
 
 def _stepped(shape: RowShape, gpu: Gpu) -> Iterator[Tiling]:
     """One column at a time. Only the loads of many steps, made together, keep memory busy."""
-    for warps, per_thread in itertools.product(powers(1, gpu.schedulers), (1, 2)):
+    for warps, per_thread in itertools.product(
+        powers(1, gpu.schedulers), powers(1, WORD_BYTES // min(shape.itemsizes))
+    ):
         if (rows := warps * gpu.warp_size * per_thread) <= max(next_power_of_2(shape.rows), gpu.warp_size):
             for unroll in powers(4, min(MOST_AHEAD // (per_thread * len(shape.itemsizes)), 32, shape.cols)):
                 yield Tiling(rows if shape.rows > 1 else 1, 1, warps, is_looped=True, unroll=unroll)
