@@ -105,6 +105,21 @@ def test_builds_take_turns_in_tritons_front_end(monkeypatch):
     assert seen == [1, 1]
 
 
+@pytest.mark.parametrize("fn", [lambda x: F.gelu(x + x[0]), lambda x: x.softmax(1)])
+def test_a_dynamic_width_that_is_a_multiple_of_only_eight_keeps_its_vectors(fn):
+    for binary in plan(fn, empty(20000, 4696), dynamic=True).binaries().values():
+        wide, narrow = memory_accesses(binary, width=8)
+        assert wide and not narrow
+
+
+@pytest.mark.gpu
+def test_a_width_may_lose_the_factor_that_it_first_had():
+    compiled = torch.compile(lambda x: (x + x[0]).softmax(1), backend="fusegen", dynamic=True)
+    for width in (1512, 1508, 1510, 1511, 1520, 376, 8917):
+        x = torch.randn(3000, width, device="cuda")
+        torch.testing.assert_close(compiled(x), (x + x[0]).softmax(1))
+
+
 def test_dynamic_sizes_keep_their_vectors():
     for binary in (
         plan(lambda x, b: (x + b).softmax(-1), empty(1024, 2048), empty(2048), dynamic=True).binaries().values()

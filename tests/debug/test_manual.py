@@ -16,6 +16,11 @@ def run(page, folder):
     runpy.run_path(str(script))
 
 
+def test_recurrences(tmp_path, capsys):
+    run("docs/recurrences.md", tmp_path)
+    assert "16 steps were rolled into a loop" in capsys.readouterr().out
+
+
 def test_debugging(tmp_path, capsys):
     run("docs/debugging.md", tmp_path)
     printed = capsys.readouterr().out

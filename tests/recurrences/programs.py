@@ -121,9 +121,16 @@ def one_lane(a, b, w):
     return torch.stack(outs)
 
 
+def reads_what_it_wrote(a, b, w):
+    out = torch.zeros_like(a)
+    for t in reversed(range(len(a) - 1)):
+        out[t] = a[t] + 0.9 * out[t + 1]
+    return out
+
+
 POINTWISE = [
     returns, from_a_number, only_the_last, along_the_last_axis, written_into_slices, two_carries, two_steps_back,
-    state_before_each_step, first_step_differs, spiking, state_space, counts, one_lane,
+    state_before_each_step, first_step_differs, spiking, state_space, counts, one_lane, reads_what_it_wrote,
 ]  # fmt: skip
 
 
@@ -228,10 +235,18 @@ def slices_change_meanwhile(a, b, w):
     return torch.stack(outs) + a[1:]
 
 
-def reads_what_it_wrote(a, b, w):
+def overwrites_what_it_will_read(a, b, w):
     out = torch.zeros_like(a)
-    for t in reversed(range(len(a) - 1)):
-        out[t] = a[t] + 0.9 * out[t + 1]
+    for t in range(1, len(a)):
+        out[t] = a[t] + 0.9 * out[t - 1]
+        out[:, 0] *= 0.5
+    return out
+
+
+def changes_what_it_read(a, b, w):
+    out = torch.zeros_like(a)
+    for t in range(1, len(a)):
+        out[t] = a[t] + out[t - 1].mul_(0.5)
     return out
 
 
@@ -278,6 +293,7 @@ def both_ways(a, b, w):
 
 NEAR_MISSES = [
     differs_in_the_middle, read_from_outside, skips_a_slice, shuffled_results, carry_in_place, slices_change_meanwhile,
-    reads_what_it_wrote, result_changed_later, operand_changed_later, cut_off_from_gradients, both_ways,
-    starts_with_no_gradient,
+    overwrites_what_it_will_read, changes_what_it_read, result_changed_later,
+    operand_changed_later, cut_off_from_gradients,
+    both_ways, starts_with_no_gradient,
 ]  # fmt: skip

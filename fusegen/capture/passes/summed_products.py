@@ -77,6 +77,7 @@ def find_summed_products(graph: fx.Graph) -> None:
         if not isinstance(right, fx.Node) or not all(isinstance(example(x), Tensor) for x in terms.args):
             continue
         is_plain = all(example(x).dtype is result.dtype and example(x).device == result.device for x in terms.args)
+        is_plain &= example(terms).dim() >= 3
         if not (is_plain and _is_exact_enough(result) and (roles := _roles(total, example(left), example(right)))):
             continue
         batch, rows, cols, inner = roles

@@ -1,5 +1,6 @@
 """Runs a traced step over all steps. What lies on no cycle through the carries is done for all of them at once."""
 
+import functools
 import math
 import operator
 from collections.abc import Iterable, Sequence
@@ -29,6 +30,16 @@ def is_cheap(node: fx.Node) -> bool:
     """True if its readers can work it out for themselves."""
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) or node.target is aten._to_copy.default
     return is_pointwise or is_view(node)
+
+
+def _type_in(user: fx.Node, operand: fx.Node) -> torch.dtype:
+    """That which the user converts it to. A slice of no dimensions has less say in that than its stack would."""
+    own, others = operand.meta["val"], (each.meta["val"] for each in user.all_input_nodes)
+    if own.dim() or own.dtype is torch.bool or torch.Tag.pointwise not in getattr(user.target, "tags", ()):
+        return own.dtype
+    alike = [x for x in others if isinstance(x, Tensor) and x.dtype is not torch.bool]
+    alike = [x for x in alike if x.is_floating_point() == own.is_floating_point()]
+    return functools.reduce(torch.promote_types, [x.dtype for x in [x for x in alike if x.dim()] or alike])
 
 
 def a_step_behind(values: Tensor, start: Tensor, is_reversed: bool) -> Tensor:
@@ -145,8 +156,10 @@ class OverSteps:
             result = call(self.values[node.args[1]].flatten(0, 1)).unflatten(0, (self.steps, -1))  # rounds only once
         else:
             present = torch.vmap(lambda *own: [n for n in tree_leaves(call(*own)) if n is not None])
-            made, example = iter(present(*(self.values[each] for each in varying))), node.meta["val"]
-            # A slice of no dimensions has less say in promotion than its stack does.
+            made, example = (
+                iter(present(*(self.values[each].to(_type_in(node, each)) for each in varying))),
+                node.meta["val"],
+            )
             parts = [None if like is None else next(made).to(like.dtype) for like in tree_leaves(example)]
             result = parts[0] if isinstance(example, Tensor) else parts
         self.stored += [] if is_cheap(node) else [each for each in tree_leaves(result) if each is not None]

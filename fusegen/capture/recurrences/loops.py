@@ -153,6 +153,13 @@ def modes_at(place: fx.Node) -> Iterator[None]:
         yield
 
 
+def _is_under_a_transform(place: fx.Node) -> bool:
+    """Such as vmap."""
+    earlier = itertools.takewhile(lambda node: node is not place, place.graph.nodes)
+    names = [getattr(node.target, "__name__", "") for node in earlier]
+    return sum(name.endswith("_increment_nesting") - name.endswith("_decrement_nesting") for name in names) > 0
+
+
 def _bytes(tensor: Tensor) -> int:
     return math.prod(map(hint, tensor.shape)) * tensor.element_size()
 
@@ -169,6 +176,8 @@ class Planned(NamedTuple):
 
 def plan_loop(step: Callable[..., Any], operands: Sequence[Any], place: fx.Node, count: Any, run: Run) -> Planned:
     """`operands` are examples, and the slices among them are stacked. `run.shape` needs only its two counts."""
+    if _is_under_a_transform(place):
+        raise Unrolled("it stands inside one of torch.func's transforms")
     carries, slices, graph = *run.shape[:2], place.graph
     sizes = [n for n in graph.find_nodes(op="placeholder") if isinstance(example_of(n), torch.SymInt)]
     given, operands = len(operands), [*operands, *map(example_of, sizes)]

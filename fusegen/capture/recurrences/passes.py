@@ -11,6 +11,7 @@ from fusegen.capture.boundary.global_state import makes_dual_tensors, nodes_in
 from fusegen.capture.nodes import example
 from fusegen.capture.own_ops import own, step_of
 from fusegen.capture.recurrences import scans
+from fusegen.capture.recurrences.hazards import rewrites_history
 from fusegen.capture.recurrences.loops import Note, modes_at
 from fusegen.capture.recurrences.rolling import Roller
 from fusegen.capture.recurrences.steps import Unrolled
@@ -26,10 +27,8 @@ _SCANS: dict[str, Callable[[fx.Node], Any]] = {
 def _compile_loops(graph: fx.Graph) -> list[Note]:
     notes, module, count = list[Note](), graph.owning_module, len(graph.nodes)
     for node in [*graph.nodes]:
-        replace, trace = (
-            scans.replace_tree if node.target is scans.ENTER else _SCANS.get(name_of(node)),
-            node.meta.get("stack_trace") or "",
-        )
+        replace = scans.replace_tree if node.target is scans.ENTER else _SCANS.get(name_of(node))
+        trace = node.meta.get("stack_trace") or ""
         if name_of(node) == "tag_activation_checkpoint":
             with modes_at(node):
                 notes += _compile_loops(module.get_submodule(node.args[0].target).graph)
@@ -54,8 +53,8 @@ def _compile_loops(graph: fx.Graph) -> list[Note]:
 
 def compile_loops(graph: fx.Graph) -> list[Note]:
     """A loop's gradient cannot be differentiated again, and it has no rule for forward-mode AD."""
-    differentiates = any(node.target is torch.autograd.grad for node in nodes_in(graph.owning_module))
-    return [] if differentiates or makes_dual_tensors(graph.owning_module) else _compile_loops(graph)
+    module = graph.owning_module
+    return [] if any(map(rewrites_history, nodes_in(module))) or makes_dual_tensors(module) else _compile_loops(graph)
 
 
 def _decompose(loop: fx.Node, table: Mapping[Any, Any]) -> None:

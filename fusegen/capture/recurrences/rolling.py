@@ -20,7 +20,7 @@ from fusegen.capture.recurrences.slices import can_be_written, joined, slices, s
 from fusegen.capture.recurrences.steps import Shape, Unrolled
 from fusegen.capture.recurrences.templates import LEAST_STEPS, Instance, Matcher, Template, is_part, type_of
 from fusegen.torch_internals.aot_cache import cacheable
-from fusegen.torch_internals.operators import faking
+from fusegen.torch_internals.operators import enter_autocast, exit_autocast, faking, tree_leaves
 from fusegen.torch_internals.tensors import is_overwritten
 
 NEAREST = 16  # earlier nodes of its kind, among which a node's counterpart is sought
@@ -55,6 +55,14 @@ class _Loop:
         self.starts = [instances[0][carry] for carry in template.carries]
         self.bases = [instances[0][each] for each in template.slices]
 
+    def _example(self, node: fx.Node) -> Any:
+        """Of an input. It needs a gradient if that of any step does."""
+        like, own = example_of(node), (example_of(step.get(node, node)) for step in self.instances)
+        if not isinstance(like, Tensor) or like.requires_grad or not any(getattr(x, "requires_grad", 0) for x in own):
+            return like
+        with faking([like]):
+            return like.detach().requires_grad_()
+
     def plan(self, results: Sequence[Any], wanted: Sequence[bool], place: fx.Node) -> Planned:
         template, inputs = self.template, [*self.template.carries, *self.template.slices, *self.template.others]
         if any(map(hazards.written_by, template.nodes)):
@@ -64,12 +72,7 @@ class _Loop:
         def step(*args: Any) -> list[Tensor]:
             return [made if part is None else made[part] for made, (_, part) in zip(body(*args), results, strict=True)]
 
-        # A slice gets a gradient if that of any step does.
-        own = {
-            n: max((step[n] for step in self.instances), key=lambda x: example_of(x).requires_grad)
-            for n in template.slices
-        }
-        examples = [example_of(own.get(node, node)) for node in inputs]
+        examples = [*map(self._example, inputs)]
         with faking(examples), torch.enable_grad():
             stacked = [x.expand(self.count, *x.shape) if n in template.slices else x for n, x in zip(inputs, examples)]
         run = Run(Shape(len(template.carries), len(template.slices)), tuple(wanted), False)
@@ -98,6 +101,8 @@ class _Loop:
                         found.setdefault((node, value.args[1] if value in parts else None), {})[number] = value
                         live = live - {value} if value in parts else live
                     elif is_read(value):
+                        if hazards.has_own_gradient(value):
+                            raise Unrolled("an autograd function in it returns a view that is read outside")
                         staying.add(value)
         return found
 
@@ -111,6 +116,8 @@ class Roller:
     def run(self) -> list[Note]:
         joins = [n for n in self.graph.nodes if name_of(n) in _JOINS and len(n.all_input_nodes) >= LEAST_STEPS]
         if joins or self.matcher.sliced:
+            for base, writes in self._writes().items():
+                self._forward_writes(base, writes)
             self._roll_chains()
             for join in joins:
                 self._roll_join(join)
@@ -228,9 +235,18 @@ class Roller:
         if not loop.inside.isdisjoint(operands) or any(user < place for user in users):
             raise Unrolled("one of its results is needed before all of its operands are known")
         hazards.check_one_mode(first, end)
+        self._check_slices(loop, place)
         hazards.check_unwritten([*loop.inside, *loop.sliced, *others], min(loop.inside | loop.sliced), end)
         hazards.check_unwritten(loop.starts, first, max(loop.instances[0][node] for node in loop.template.nodes))
         return place
+
+    def _check_slices(self, loop: _Loop, place: fx.Node) -> None:
+        """They are taken again there, so autograd must be in the mode that it was in."""
+        own = (
+            n for n in loop.sliced if n not in self.stand_ins and example_of(self.matcher.sliced[n].base).requires_grad
+        )
+        if taken := [node.args[0] if is_part(node) else node for node in own]:
+            hazards.check_one_mode(min(place, *taken), max(place, *taken), (enter_autocast, exit_autocast))
 
     def _readers_of(self, start: Any, values: dict[int, fx.Node], loop: _Loop, place: fx.Node) -> list[fx.Node]:
         """Those that read a carry's start as others read its later values."""
@@ -241,7 +257,7 @@ class Roller:
             user for user in start.users if user not in loop.inside and user >= place and not hazards.is_view(user)
         )
         alike = [user for user in users if self.matcher.kind(user) in kinds and name_of(user) not in _JOINS]
-        return [] if is_overwritten(example_of(start)) else alike
+        return [] if is_overwritten(example_of(start)) else [user for user in alike if user.op != "output"]
 
     def _as_carry(self, start: Any, carry: fx.Node) -> fx.Node:
         if isinstance(start, fx.Node) and type_of(start) == type_of(carry):
@@ -275,13 +291,24 @@ class Roller:
                 yield stop - len(steps), _Loop(template, steps[::-1])
             stop -= len(steps) if len(steps) >= LEAST_STEPS else 1
 
-    def _all_steps(self, loop: _Loop, last: fx.Node, reader: fx.Node) -> fx.Node | None:
-        """The stacked values that end in `last`, which the reader is about to take."""
-        nodes, place = loop.inside | loop.sliced, max(loop.inside).next if loop.inside else reader
+    def _all_steps(self, loop: _Loop, last: fx.Node, readers: Sequence[fx.Node]) -> fx.Node | None:
+        """The stacked values that end in `last`, which the readers take."""
+        nodes, place = loop.inside | loop.sliced, max(loop.inside).next if loop.inside else readers[-1]
         try:
-            hazards.check_unwritten([*nodes, *loop.template.others], min(nodes), reader)
+            hazards.check_unwritten([*nodes, *loop.template.others], min(nodes), readers[-1])
+            hazards.check_one_mode(readers[0], readers[-1])
+            self._check_slices(loop, place)
             if loop.inside:
                 hazards.check_one_mode(min(loop.inside), place.prev)
+            users = (user for node in loop.inside for user in node.users if user not in loop.inside)
+            reads = sum(
+                leaf in loop.inside
+                for user in set(users)
+                for leaf in tree_leaves((user.args, user.kwargs))
+                if isinstance(leaf, fx.Node)
+            )
+            if reads > loop.count and any(map(hazards.has_own_gradient, loop.template.nodes)):
+                raise Unrolled("the result of an autograd function in it is also read elsewhere")
             planned = loop.plan([(last, None)], [True], place) if loop.inside else None
         except Unrolled as reason:
             self._note(last, f"{loop.count} steps were left unrolled, because {reason}")
@@ -303,7 +330,7 @@ class Roller:
             return
         pieces, loops = [(value, False) for value in values], []
         for first, loop in [*self._runs(values)]:
-            if stacked := self._all_steps(loop, values[first + loop.count - 1], join):
+            if stacked := self._all_steps(loop, values[first + loop.count - 1], [join]):
                 pieces[first : first + loop.count] = [(stacked, True)]
                 loops.append(loop)
         if loops:
@@ -319,12 +346,39 @@ class Roller:
         _erase_unused([*sinks, *nodes])
         self.matcher = Matcher(self.graph, self.kinds)
 
-    def _roll_writes(self) -> None:
-        """Into slices of one tensor, which nothing else touches meanwhile."""
+    def _writes(self) -> dict[fx.Node, list[fx.Node]]:
         writes = defaultdict[fx.Node, list[fx.Node]](list)
         for node in (node for node in self.matcher.sliced if name_of(node) == "setitem"):
             writes[node.args[0]].append(node)
-        for base, own in writes.items():
+        return writes
+
+    def _forward_writes(self, base: fx.Node, writes: Sequence[fx.Node]) -> None:
+        """A step that reads what an earlier one wrote, as in `out[t] = f(out[t - 1])`, takes that value instead."""
+        cuts, memory = self.matcher.sliced, hazards.memory_of([base])
+        stride, *irregular = {stride_between(cuts[a], cuts[b]) for a, b in itertools.pairwise(writes)} or [None]
+        written, own = {repr(cuts[write].entries): write for write in writes}, set(writes)
+        reads = [
+            user for user in base.users if user not in own and user in cuts and repr(cuts[user].entries) in written
+        ]
+        if not reads or irregular or not stride or not can_be_written(cuts[writes[0]], stride):
+            return
+        last = max(user for read in reads for user in (read, *read.users))
+        if any(
+            memory & hazards.memory_of(hazards.written_by(n))
+            for n in hazards.between(writes[0], max(last, writes[0]))
+            if n not in own
+        ):
+            return
+        for read in reads:
+            value = (write := written[repr(cuts[read].entries)]).args[2]
+            if write < read and is_plain_tensor(value) and hazards.may_stand_for(value, read):
+                read.replace_all_uses_with(value)
+                self.graph.erase_node(read)
+        self.matcher = Matcher(self.graph, self.kinds)
+
+    def _roll_writes(self) -> None:
+        """Into slices of one tensor, which nothing else touches meanwhile."""
+        for base, own in self._writes().items():
             for first, loop in [*self._runs([write.args[2] for write in own])]:
                 run = own[first : first + loop.count]
                 cuts, memory = [self.matcher.sliced[write] for write in run], hazards.memory_of([base])
@@ -339,7 +393,7 @@ class Roller:
                     continue
                 with faking([example_of(base)]):
                     fits = repr(example_of(base)[cuts[0].entries].shape) == repr(example_of(run[0].args[2]).shape)
-                if fits and (stacked := self._all_steps(loop, run[-1].args[2], run[-1])):
+                if fits and (stacked := self._all_steps(loop, run[-1].args[2], run)):
                     with self.graph.inserting_before(run[-1]):
                         add_call(self.graph, run[-1], None, write_slices, *cuts[0], *stride, stacked)
                     self._retire(run, [loop])

@@ -31,6 +31,8 @@ def _body_of(call: fx.Node) -> Callable[..., Any]:
 
 
 def _parts_of(call: fx.Node) -> list[fx.Node | None]:
+    if example_of(call) is None:
+        raise Unrolled("the graph is an exported one")
     if call.kwargs or any(user.target is not operator.getitem for user in call.users):
         raise Unrolled("its body updates a tensor in place")
     parts = {user.args[1]: user for user in call.users}
@@ -83,7 +85,10 @@ def _step_by_step(combine: Any, leaves: Sequence[fx.Node], others: Sequence[Any]
 
     def step(*args: Any) -> list[Tensor]:
         carries, is_first, own = args[:count], args[count], args[count + 1 : 2 * count + 1]
-        later = combine(*carries, *(torch.where(is_first, x.detach(), x) for x in own), *args[2 * count + 1 :])
+        rest = (
+            torch.where(is_first, x.detach(), x) if getattr(x, "requires_grad", False) else x for x in args[count + 1 :]
+        )
+        later = combine(*carries, *rest)
         return [torch.where(is_first, x, new) for x, new in zip(own, later, strict=True)] * 2
 
     with faking(examples := [*map(example_of, leaves)]):

@@ -84,7 +84,12 @@ def _extent(entry: Any) -> tuple[int, int | None] | None:
     """Its start, and its length unless it drops the dimension."""
     if type(entry) is int:
         return (entry, None) if entry >= 0 else None
-    is_plain = isinstance(entry, slice) and entry.step is None and (entry.start or 0) >= 0 and (entry.stop or -1) > 0
+    is_plain = (
+        isinstance(entry, slice)
+        and entry.step is None
+        and (entry.start or 0) >= 0
+        and (entry.stop or 0) > (entry.start or 0)
+    )
     return (entry.start or 0, entry.stop - (entry.start or 0)) if is_plain else None
 
 

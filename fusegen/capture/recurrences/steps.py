@@ -30,9 +30,7 @@ class Shape(NamedTuple):
 
     carries: int
     slices: int
-    trained: tuple[
-        int, ...
-    ] = ()  # the positions of the arguments that get gradients. Every float carry that is needed does
+    trained: tuple[int, ...] = ()  # the positions of the arguments that get gradients
     differentiable: tuple[int, ...] = ()  # and of the results that take them
     remembered: tuple[int, ...] = ()  # the carries that the gradient reads
 
@@ -84,7 +82,7 @@ def _fresh(example: Any, is_trained: bool = False) -> Any:
 
 
 def _gradient(step: Callable[..., Any], args: Sequence[Any], results: Sequence[Tensor], shape: Shape) -> Steps:
-    """Its carries are the gradients of the float carries, and its slices the step's own carries and slices, followed by
+    """Its carries are the gradients of the trained carries. Its slices are the step's own carries and slices, and then
     the gradients of its other results."""
     carried = [n for n in shape.trained if n < shape.carries]
     given = [*carried, *(n for n in shape.differentiable if n >= shape.carries)]
@@ -116,6 +114,17 @@ def _needed(forward: fx.GraphModule, carries: int, wanted: Sequence[bool]) -> se
     return {n for n in roots.union(*(networkx.ancestors(flow, root) for root in roots)) if type(n) is int}
 
 
+def _trained(step: Callable[..., Any], examples: Sequence[Any], carries: int) -> tuple[int, ...]:
+    """The arguments that need a gradient in any step."""
+    found, more = set[int](), {n for n, example in enumerate(examples) if getattr(example, "requires_grad", False)}
+    while not more <= found:
+        if (found := found | more).issuperset(range(carries)):
+            break
+        results = step(*(_fresh(example, n in found) for n, example in enumerate(examples)))
+        more = {n for n in range(carries) if results[n].requires_grad}
+    return tuple(sorted(found))
+
+
 def trace_steps(step: Callable[..., Any], examples: Sequence[Any], shape: Shape, wanted: Sequence[bool]) -> Steps:
     carries, slices = shape[:2]
     trains = torch.is_grad_enabled() and any(getattr(example, "requires_grad", False) for example in examples)
@@ -124,11 +133,7 @@ def trace_steps(step: Callable[..., Any], examples: Sequence[Any], shape: Shape,
         raise Unrolled("its body reads a number that may change from call to call")
     if any(0 in map(hint, each.shape) or each.is_complex() or each.layout is not torch.strided for each in tensors):
         raise Unrolled("it works on empty, complex or sparse tensors, or on sizes that depend on data")
-    trained = tuple(
-        n
-        for n, each in enumerate(examples)
-        if trains and isinstance(each, Tensor) and (each.is_floating_point() if n < carries else each.requires_grad)
-    )
+    trained = _trained(step, examples, carries) if trains else ()
     args, results = [_fresh(example, n in trained) for n, example in enumerate(examples)], list[Tensor]()
 
     def noted(*own: Any) -> list[Tensor]:
