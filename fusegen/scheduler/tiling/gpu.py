@@ -79,7 +79,8 @@ def at_any_length(looped: Part, hints: Hints, gpu: Gpu) -> tuple[Part, int, Part
         return None
     warps, is_peeled = min(2 * gpu.schedulers, gpu.max_warps), bool(peel_of(nest, hints, gpu))
     usual = Tiling(least, max(warps * gpu.warp_size * USUAL_ELEMENTS // least, 2), warps, is_peeled=is_peeled)
-    candidates = ranked(nest, hints, gpu, is_looped=False) if shape.cols <= limit else []
+    settings = {} if shape.along else {"segments": 1}  # with unknown strides, each element's address takes registers
+    candidates = ranked(nest, hints, gpu, is_looped=False, **settings) if shape.cols <= limit else []
     if candidates and looped.candidates[0].microseconds < candidates[0].microseconds:
         limit = max(next_power_of_2(shape.cols) // 2, 2)
     if shape.cols <= limit:
@@ -90,7 +91,8 @@ def at_any_length(looped: Part, hints: Hints, gpu: Gpu) -> tuple[Part, int, Part
     length = quotient(nest.cols.extent, width) * width if part.peel else nest.cols.extent
     col_block = larger(next_power_of_2(ceil_quotient(length, best.segments)), 2)
     most = max(next_power_of_2(shape.rows // gpu.processors), best.row_block)
-    row_block = 1 if nest.rows.extent == 1 else clamp(quotient(elements, col_block), least, most)
+    is_one_row = nest.rows.extent == 1 or (part.peel and best.row_block == 1)  # a block of rows widens the edges' tile
+    row_block = 1 if is_one_row else clamp(quotient(elements, col_block), least, most)
     per_warp = max(elements // best.warps, gpu.warp_size * gpu.vector_bytes // next_power_of_2(best.segments))
     warps = clamp(quotient(row_block * col_block, per_warp), 1, gpu.max_warps)
     room = gpu.shared_bytes // (best.stages * best.segments * max(sum(load.dtype.itemsize for load in nest.loads), 1))
