@@ -18,6 +18,7 @@ MAX_NODES = 320  # of one inlined value, over all the places in one loop that us
 MAX_READS = 24
 MAX_SCALAR_NODES = 80
 CHEAP = 16  # instructions that are not worth a trip to memory
+CHEAP_IN_ALL = 96  # and over all the places where one loop reads a value, such as a window's taps
 REPEATS = 1.5  # evaluations for each element, beyond which a value counts as recomputed
 
 
@@ -88,6 +89,8 @@ def _is_worth_inlining(loop: Loop, uses: _Uses, program: Program, max_reads: int
     # Nodes that do not depend on every axis are shared between elements, so they count for less.
     varying = [node for node in loop.nodes[:-1] if len(node.axes) == len(loop.axes)]
     if instructions(varying) + (instructions(loop.nodes[:-1]) - instructions(varying)) / 8 > CHEAP:
+        return False
+    if instructions(varying) * len(uses.evaluations) > CHEAP_IN_ALL * len(uses.roots):
         return False
     read, own = loaded_bytes(loop.loads, program.hints), buffer_bytes(buffer, program.hints)
     if uses.must_be_stored:
