@@ -155,6 +155,20 @@ def test_equal_layers_share_their_kernels():
     assert (len(planned.launches), len(planned.binaries())) == (6, 1)
 
 
+def test_a_window_over_aligned_rows_gives_an_odd_width_with_no_trip_through_shared_memory():
+    (binary,) = plan(lambda x: F.avg_pool1d(x, 8, 1, 4), empty(512, 32, 640)).binaries().values()
+    assert binary.metadata["shared"] == 0
+
+
+def test_a_norm_is_stored_before_a_window_of_many_taps():
+    def fn(x, mean, scale, taps):
+        return F.conv2d(F.batch_norm(x, mean, scale, scale, mean).relu(), taps, padding=2, groups=64)
+
+    x = empty(64, 64, 28, 28).contiguous(memory_format=torch.channels_last)
+    launches = plan(fn, x, empty(64), empty(64), empty(64, 1, 5, 5)).launches
+    assert all(sum(node.op == "maximum" for node in nest.nodes) < 25 for launch in launches for nest in launch.nests)
+
+
 def test_lanes_are_adjacent_where_a_mask_or_a_stride_prevents_vectors():
     def copy_into_padded(x, padded):
         padded[:, : x.shape[1]] = x

@@ -58,15 +58,15 @@ def in_primitives(nest: Nest, is_widened: bool = False) -> Nest:
 
 
 def vector_limit(part: Part) -> int | None:
-    """Triton spaces a warp's lanes by a store's alignment, even if its mask then allows only narrower vectors."""
+    """Triton spaces a warp's lanes by an access's alignment, even if its mask then allows only narrower vectors."""
     nest, cols = part.nest, part.nest.cols.extent
     if part.peel or type(cols) is not int or part.tiling.segments > 1:
         return nest.vector_limit
     width = cols & -cols
-    for store in nest.stores:
-        start = store.indices[0] - index_of(nest.cols)
+    for access in (*nest.stores, *(load for load in nest.loads if nest.rows in load.axes)):
+        start = access.indices[0] - index_of(nest.cols)
         is_aligned = all(divides(2 * width, size) for size in (start.const, *(step for _, step in start.terms)))
-        is_narrowed = cols > width > 0 and width * store.dtype.itemsize < VECTOR_BYTES
+        is_narrowed = cols > width > 0 and width * access.dtype.itemsize < VECTOR_BYTES
         if is_narrowed and is_aligned and nest.cols not in start.axes:
             return min(width, nest.vector_limit or width)
     return nest.vector_limit
