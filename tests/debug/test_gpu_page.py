@@ -1,4 +1,4 @@
-"""The pages of a plan for a GPU, and of a graph with collectives, in a browser."""
+"""The pages of a plan for a GPU, and of graphs with collectives or loops, in a browser."""
 
 import pytest
 import torch
@@ -75,3 +75,17 @@ def test_collectives_link_to_the_work_that_hides_them(page, tmp_path):
     assert "all_reduce" in start.inner_text()
     hiding.click()
     assert page.inner_text("article:visible > p .chip") == "aten.mm"
+
+
+def test_a_rolled_loop_is_listed_with_its_line(page, tmp_path):
+    def fn(xs):
+        states = [xs[0]]
+        for x in xs[1:]:
+            states.append(states[-1] / 2 + x)
+        return torch.stack(states)
+
+    torch.compile(fn, backend="fusegen", options={"debug_dir": tmp_path})(torch.ones(13, 4))
+    page.goto(only(tmp_path.glob("*/index.html")).as_uri())
+    page.get_by_role("tab", name="Loops").click()
+    assert f"test_gpu_page.py:{fn.__code__.co_firstlineno + 3}" in page.inner_text("#loops")
+    assert "12 steps were rolled into a loop" in page.inner_text("#loops")

@@ -22,7 +22,7 @@ def from_a_number(a, b, w):
 
 def only_the_last(a, b, w):
     h = b[0]
-    for x in a.unbind():
+    for x in torch.cat([a, b]).unbind():
         h = (h * w[0] + x).tanh()
     return h
 

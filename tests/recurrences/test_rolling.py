@@ -5,6 +5,7 @@ import torch
 
 import fusegen
 from tests.fuzz.vocabulary import looped
+from tests.gpu_code import plan
 from tests.lowering.checks import assert_generated
 from tests.recurrences import programs
 from tests.recurrences.programs import MIXING, NEAR_MISSES, POINTWISE
@@ -95,3 +96,26 @@ def test_other_sizes_may_be_dynamic(fn, device):
     for batch in (3, 7):
         a, b, w = (torch.randn(shape, dtype=torch.float64, device=device) for shape in [(12, batch, 5)] * 2 + [(5, 5)])
         torch.testing.assert_close(compiled(a, b, w), fn(a, b, w))
+
+
+def filtered(x, taps):
+    return sum(tap * x[..., k : k + x.shape[-1] - len(taps)] for k, tap in enumerate(taps)).sum()
+
+
+def layered(x, weights):
+    for weight in weights:
+        x = (x @ weight).relu()
+    return x.sum()
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes", "trains"),
+    [
+        (filtered, [(8, 64), (12,)], False),
+        (filtered, [(8, 64), (30,)], True),
+        (layered, [(2**14, 64), (8, 64, 64)], False),
+    ],
+)
+def test_loops_that_are_faster_unrolled_stay_so(fn, shapes, trains):
+    graphs = plan(fn, *(torch.zeros(shape, requires_grad=trains) for shape in shapes)).graphs
+    assert not any("recur" in str(node.target) for stages in graphs for node in stages.graph.graph.nodes)

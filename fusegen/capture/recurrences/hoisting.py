@@ -32,6 +32,11 @@ def is_cheap(node: fx.Node) -> bool:
     return is_pointwise or is_view(node)
 
 
+def is_pointwise(step: fx.GraphModule) -> bool:
+    calls = (node for node in step.graph.nodes if node.op == "call_function")
+    return all(is_cheap(node) or not node.all_input_nodes for node in calls)
+
+
 def _type_in(user: fx.Node, operand: fx.Node) -> torch.dtype:
     """That which the user converts it to. A slice of no dimensions has less say in that than its stack would."""
     own, others = operand.meta["val"], (each.meta["val"] for each in user.all_input_nodes)

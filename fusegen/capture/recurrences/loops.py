@@ -18,8 +18,10 @@ from fusegen.torch_internals.aot_cache import cacheable
 from fusegen.torch_internals.operators import enter_autocast, exit_autocast, faking, set_grad_enabled
 from fusegen.torch_internals.tensors import is_overwritten, without_autocast
 
+MANY_STEPS = 24  # about where the kernel of an unrolled loop grows too large
 # A value of every step may be stored if it is no larger than this, or than so many times the loop's largest operand.
 LEAST_ROOM, GROWTH = 2**30, 4
+ROOM_OF_FEW_STEPS = 2**27  # such a loop is often written to save memory
 
 
 class Note(NamedTuple):
@@ -160,7 +162,8 @@ def _is_under_a_transform(place: fx.Node) -> bool:
     return sum(name.endswith("_increment_nesting") - name.endswith("_decrement_nesting") for name in names) > 0
 
 
-def _bytes(tensor: Tensor) -> int:
+def size_of(tensor: Tensor) -> int:
+    """In bytes."""
     return math.prod(map(hint, tensor.shape)) * tensor.element_size()
 
 
@@ -203,9 +206,10 @@ def plan_loop(step: Callable[..., Any], operands: Sequence[Any], place: fx.Node,
         raise
     except Exception as error:  # as for an op that has no batching rule, or no derivative
         raise Unrolled(f"its body cannot be traced alone: {str(error).strip().splitlines()[0]}") from error
-    room = max(LEAST_ROOM, GROWTH * max((_bytes(x) for x in operands if isinstance(x, Tensor)), default=0))
-    largest = max((_bytes(x) for x in results if x is not None), default=0)
-    if any(_bytes(x) > max(room, GROWTH * largest) for x in stored):
+    least = LEAST_ROOM if hint(count) >= MANY_STEPS else ROOM_OF_FEW_STEPS
+    room = max(least, GROWTH * max((size_of(x) for x in operands if isinstance(x, Tensor)), default=0))
+    largest = max((size_of(x) for x in results if x is not None), default=0)
+    if any(size_of(x) > max(room, GROWTH * largest) for x in stored):
         raise Unrolled("a value of all its steps together would take too much memory")
     return Planned(steps, run, results, sizes, largest > room and not steps.backward)
 

@@ -15,14 +15,26 @@ from torch import Tensor, fx
 from fusegen.capture.attention.calls import arguments_of, example_of, is_plain_tensor, name_of
 from fusegen.capture.recurrences import hazards
 from fusegen.capture.recurrences.bodies import function_of
-from fusegen.capture.recurrences.loops import Note, Planned, Run, add_call, add_loop, copy_like, plan_loop
+from fusegen.capture.recurrences.hoisting import is_pointwise
+from fusegen.capture.recurrences.loops import (
+    MANY_STEPS,
+    Note,
+    Planned,
+    Run,
+    add_call,
+    add_loop,
+    copy_like,
+    plan_loop,
+    size_of,
+)
 from fusegen.capture.recurrences.slices import can_be_written, joined, slices, stride_between, write_slices
 from fusegen.capture.recurrences.steps import Shape, Unrolled
-from fusegen.capture.recurrences.templates import LEAST_STEPS, Instance, Matcher, Template, is_part, type_of
+from fusegen.capture.recurrences.templates import LEAST_STEPS, Instance, Matcher, Template, is_part, leaves_of, type_of
 from fusegen.torch_internals.aot_cache import cacheable
-from fusegen.torch_internals.operators import enter_autocast, exit_autocast, faking, tree_leaves
+from fusegen.torch_internals.operators import enter_autocast, exit_autocast, faking
 from fusegen.torch_internals.tensors import is_overwritten
 
+SMALL_BYTES = 2**21  # a step on such tensors takes about as long as a launch
 NEAREST = 16  # earlier nodes of its kind, among which a node's counterpart is sought
 TRIES = 3  # for the nodes of one kind and one line
 _JOINS = ("stack", "cat", "concat", "concatenate")
@@ -84,6 +96,10 @@ class _Loop:
             add_call(like.graph, like, example_of(cut.base), slices, *cut, *stride, self.count)
             for cut, stride in zip(cuts, self.template.slices.values(), strict=True)
         ]
+
+    def reads_from_outside(self) -> int:
+        users = {user for node in self.inside for user in node.users} - self.inside
+        return sum(isinstance(leaf, fx.Node) and leaf in self.inside for user in users for leaf in leaves_of(user)[1])
 
     def escapes(self, live: set[fx.Node]) -> Escapes:
         """A view or a size stays where it is, and so reads the loop's values from outside."""
@@ -201,8 +217,15 @@ class Roller:
         stacked = [key for key, own in escapes.items() if key not in sources or [*own] != [last]]
         if not (template.slices or any(len(escapes[key]) >= last for key in stacked)):
             raise Unrolled("it reads no slices, and collects no results")
+        if (
+            loop.count < MANY_STEPS
+            and max(size_of(example_of(n)) for n in template.nodes if is_plain_tensor(n)) > SMALL_BYTES
+        ):
+            raise Unrolled("they are few and large, so their launches cost next to nothing")
         wanted = [key in escapes and key not in (*stacked, *sources[:n]) for n, key in enumerate(sources)]
         planned = loop.plan([*sources, *stacked], wanted + [True] * len(stacked), place)
+        if loop.count < MANY_STEPS and not stacked and is_pointwise(planned.steps.forward):
+            raise Unrolled("so few fuse into one kernel as they are")
         users = {user for key in stacked for value in escapes[key].values() for user in value.users} - loop.inside
         if planned.stores_results and not all(name_of(u) in (*_JOINS, "setitem") or u.op == "output" for u in users):
             raise Unrolled("a value of all its steps together would take too much memory")
@@ -242,11 +265,12 @@ class Roller:
 
     def _check_slices(self, loop: _Loop, place: fx.Node) -> None:
         """They are taken again there, so autograd must be in the mode that it was in."""
-        own = (
-            n for n in loop.sliced if n not in self.stand_ins and example_of(self.matcher.sliced[n].base).requires_grad
-        )
+        cuts = self.matcher.sliced
+        own = [n for n in loop.sliced if n not in self.stand_ins and example_of(cuts[n].base).requires_grad]
         if taken := [node.args[0] if is_part(node) else node for node in own]:
             hazards.check_one_mode(min(place, *taken), max(place, *taken), (enter_autocast, exit_autocast))
+        if not all(can_be_written(cuts[n], stride) for n, stride in loop.template.slices.items() if n in own):
+            raise Unrolled("its slices overlap or leave gaps, so their gradient would be a scatter")
 
     def _readers_of(self, start: Any, values: dict[int, fx.Node], loop: _Loop, place: fx.Node) -> list[fx.Node]:
         """Those that read a carry's start as others read its later values."""
@@ -300,14 +324,7 @@ class Roller:
             self._check_slices(loop, place)
             if loop.inside:
                 hazards.check_one_mode(min(loop.inside), place.prev)
-            users = (user for node in loop.inside for user in node.users if user not in loop.inside)
-            reads = sum(
-                leaf in loop.inside
-                for user in set(users)
-                for leaf in tree_leaves((user.args, user.kwargs))
-                if isinstance(leaf, fx.Node)
-            )
-            if reads > loop.count and any(map(hazards.has_own_gradient, loop.template.nodes)):
+            if any(map(hazards.has_own_gradient, loop.template.nodes)) and loop.reads_from_outside() > loop.count:
                 raise Unrolled("the result of an autograd function in it is also read elsewhere")
             planned = loop.plan([(last, None)], [True], place) if loop.inside else None
         except Unrolled as reason:

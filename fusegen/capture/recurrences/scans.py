@@ -12,7 +12,7 @@ from fusegen.capture.attention.calls import example_of, is_plain_tensor
 from fusegen.capture.nodes import hint
 from fusegen.capture.recurrences.bodies import function_of
 from fusegen.capture.recurrences.hazards import between
-from fusegen.capture.recurrences.hoisting import is_cheap
+from fusegen.capture.recurrences.hoisting import is_pointwise
 from fusegen.capture.recurrences.loops import Planned, Run, add_call, add_loop, copy_like, plan_loop
 from fusegen.capture.recurrences.steps import Shape, Unrolled
 from fusegen.torch_internals.aot_cache import cacheable
@@ -95,8 +95,7 @@ def _step_by_step(combine: Any, leaves: Sequence[fx.Node], others: Sequence[Any]
         firsts = [*map(_first, examples), _is_first(examples[0])]
     run = Run(Shape(count, count + 1), (False,) * count + tuple(map(bool, results)), False)
     planned = plan_loop(step, [*firsts, *examples, *map(example_of, others)], place, length, run)
-    calls = (node for node in planned.steps.forward.graph.nodes if node.op == "call_function")
-    if not all(is_cheap(node) or not node.all_input_nodes for node in calls):
+    if not is_pointwise(planned.steps.forward):
         raise Unrolled("its combination is not pointwise")
     with place.graph.inserting_before(place):
         makers = [*((_first, leaf) for leaf in leaves), (_is_first, leaves[0])]
