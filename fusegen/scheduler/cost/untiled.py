@@ -36,7 +36,7 @@ def _products(dot: Expr, loop: Loop, hints: Hints) -> float:
 
 
 def _events_of_call(call: Call, hints: Hints) -> dict[str, float]:
-    """Of a call that is no plain product. Only attention and convolutions count by more than their bytes."""
+    """Of a call that is no plain product. Most count only by their bytes."""
     views, is_backward, products = [*views_in(call.args)], "backward" in call.name, 0.0
     shapes = [[*map(hints, view.shape)] for view in views if len(view.shape) > 2]
     if "scaled_dot_product" in call.name and shapes[2:]:  # taken to be causal
@@ -44,6 +44,8 @@ def _events_of_call(call: Call, hints: Hints) -> dict[str, float]:
     elif "convolution" in call.name and call.kind == "library" and shapes[1:]:
         image, (_, *window) = (shapes[0], shapes[2]) if is_backward else (map(hints, call.writes[0].shape), shapes[1])
         products = math.prod([*image, *window]) * len(call.writes)
+    elif "addmm_" in call.name:
+        products = hints(product([*views[0].shape, views[1].shape[1]])) * views[1].buffer.dtype.itemsize / 2
     read = (min(hints(product(v.shape)) * v.buffer.dtype.itemsize, buffer_bytes(v.buffer, hints)) for v in views)
     return {"bytes": sum(read) + sum(buffer_bytes(buffer, hints) for buffer in call.writes), "products": products}
 
