@@ -112,9 +112,12 @@ def test_each_call_of_a_region_draws_its_own_numbers_and_its_gradient_sees_them(
     assert not torch.equal(y[0], y[1]) and torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
 
 
+@pytest.mark.parametrize("has_body", [False, True])
 @pytest.mark.parametrize(("grad", "dynamic"), [(False, True), (True, False)])
-def test_scan(grad, dynamic, device):
-    """Its slices have gaps, and the gradient of its carry arrives transposed."""
+def test_scan(grad, dynamic, has_body, device, monkeypatch):
+    """Its slices have gaps, and the gradient of its carry arrives transposed. It has a body if it is no recurrence."""
+    if has_body:
+        monkeypatch.setattr("fusegen.capture.recurrences.passes._SCANS", {})
 
     def step(state, column, weight):
         return (state * weight + column.sum()).tanh(), state[0] * column[0]
@@ -130,7 +133,7 @@ def test_scan(grad, dynamic, device):
             ys.append(y)
         return (state.t() @ other).sum() + torch.stack(ys).cumsum(0).sum()
 
-    assert len(compare(fn, arguments(device, grad), unrolled, dynamic=dynamic)) == (4 if grad else 2)
+    assert len(compare(fn, arguments(device, grad), unrolled, dynamic=dynamic)) == (1 + grad) * (1 + has_body)
 
 
 def test_map(device):

@@ -142,11 +142,12 @@ def test_a_later_process_finds_everything_in_a_copied_folder(count, folder, monk
     assert subprocess.check_output([sys.executable, "-c", SCRIPT], text=True).split() == ["1", "0"]
 
 
-def test_worker_processes_build_what_this_process_would():
+def test_worker_processes_build_what_this_process_would(monkeypatch):
     from fusegen.runtime.loader import load_wrapper
     from fusegen.runtime.triton import building
     from tests.gpu_code import CARDS, plan
 
+    monkeypatch.setenv(building.NO_LINES, "0")
     (stages,) = plan(lambda x: x.sigmoid().to(torch.float8_e4m3fn), torch.empty(4096)).graphs
     ((name, _, arguments),) = stages.generated.expected
     kernel, workers = load_wrapper(stages.generated.files, {}).kernels.loaded[name], building._Workers()
