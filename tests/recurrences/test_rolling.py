@@ -119,3 +119,13 @@ def layered(x, weights):
 def test_loops_that_are_faster_unrolled_stay_so(fn, shapes, trains):
     graphs = plan(fn, *(torch.zeros(shape, requires_grad=trains) for shape in shapes)).graphs
     assert not any("recur" in str(node.target) for stages in graphs for node in stages.graph.graph.nodes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fn", [programs.returns, programs.elman])
+def test_under_cuda_graphs(fn):
+    compiled = torch.compile(using_all(fn), backend="fusegen", mode="reduce-overhead")
+    for _ in range(4):
+        args = operands("cuda", True)
+        got, want = (torch.autograd.grad(call(*args).sin().sum(), args) for call in (compiled, using_all(fn)))
+        torch.testing.assert_close(got, want)
