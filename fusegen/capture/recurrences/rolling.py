@@ -27,7 +27,7 @@ from fusegen.capture.recurrences.loops import (
     plan_loop,
     size_of,
 )
-from fusegen.capture.recurrences.slices import can_be_written, joined, slices, stride_between, write_slices
+from fusegen.capture.recurrences.slices import can_be_written, joined, slices, stride_of_writes, write_slices
 from fusegen.capture.recurrences.steps import Shape, Unrolled
 from fusegen.capture.recurrences.templates import LEAST_STEPS, Instance, Matcher, Template, is_part, leaves_of, type_of
 from fusegen.torch_internals.aot_cache import cacheable
@@ -172,11 +172,8 @@ class Roller:
     def _roll_chains(self) -> None:
         """From the graph's end, so that a step ends where the user's does. With gradients, a step that nothing reads is
         left out: its zero gradient could become NaN."""
-        live, alike, failures = (
-            hazards.live_nodes(self.graph),
-            defaultdict[Hashable, list[fx.Node]](list),
-            Counter[Any](),
-        )
+        live, failures = hazards.live_nodes(self.graph), Counter[Any]()
+        alike = defaultdict[Hashable, list[fx.Node]](list)
         nodes = [
             n
             for n in self.graph.nodes
@@ -206,9 +203,8 @@ class Roller:
         template, escapes, last = loop.template, loop.escapes(live), loop.count - 1
         sources: list[Key] = [(source, None) for source in template.carries.values()]
         place, values = self._place_of(loop, escapes), [value for each in escapes.values() for value in each.values()]
-        readers: dict[
-            fx.Node, list[fx.Node]
-        ] = {}  # of a start that becomes a slice, as the state before the first step
+        # Of each start that becomes a slice, as the state before the first step.
+        readers: dict[fx.Node, list[fx.Node]] = {}
         for carry, start, key in zip(template.carries, loop.starts, sources, strict=True):
             if start not in readers and (found := self._readers_of(start, escapes.get(key, {}), loop, place)):
                 readers[start], own = found, escapes.pop(key)
@@ -372,12 +368,11 @@ class Roller:
     def _forward_writes(self, base: fx.Node, writes: Sequence[fx.Node]) -> None:
         """A step that reads what an earlier one wrote, as in `out[t] = f(out[t - 1])`, takes that value instead."""
         cuts, memory = self.matcher.sliced, hazards.memory_of([base])
-        stride, *irregular = {stride_between(cuts[a], cuts[b]) for a, b in itertools.pairwise(writes)} or [None]
         written, own = {repr(cuts[write].entries): write for write in writes}, set(writes)
         reads = [
             user for user in base.users if user not in own and user in cuts and repr(cuts[user].entries) in written
         ]
-        if not reads or irregular or not stride or not can_be_written(cuts[writes[0]], stride):
+        if not (reads and stride_of_writes([cuts[write] for write in writes])):
             return
         last = max(user for read in reads for user in (read, *read.users))
         if any(
@@ -399,14 +394,8 @@ class Roller:
             for first, loop in [*self._runs([write.args[2] for write in own])]:
                 run = own[first : first + loop.count]
                 cuts, memory = [self.matcher.sliced[write] for write in run], hazards.memory_of([base])
-                (stride, *irregular) = {stride_between(*pair) for pair in itertools.pairwise(cuts)}
-                others = (n for n in hazards.between(run[0], run[-1]) if n not in set(run))
-                if (
-                    irregular
-                    or not stride
-                    or not can_be_written(cuts[0], stride)
-                    or any(memory & hazards.memory_of(n.all_input_nodes) for n in others)
-                ):
+                stride, others = stride_of_writes(cuts), set(hazards.between(run[0], run[-1])).difference(run)
+                if not stride or any(memory & hazards.memory_of(node.all_input_nodes) for node in others):
                     continue
                 with faking([example_of(base)]):
                     fits = repr(example_of(base)[cuts[0].entries].shape) == repr(example_of(run[0].args[2]).shape)

@@ -1,5 +1,6 @@
 """Reads which part of a tensor a node of Dynamo's graph takes, and takes such parts of all steps at once."""
 
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -126,6 +127,13 @@ def slices(base: Tensor, entries: Sequence[Any], place: int, by: int, count: int
 def can_be_written(first: Cut, stride: Stride) -> bool:
     """True if the steps' slices neither overlap nor leave gaps between windows."""
     return (_extent(first.entries[stride.place]) or (0, 0))[1] in (None, abs(stride.by))
+
+
+def stride_of_writes(cuts: Sequence[Cut]) -> Stride | None:
+    """None unless they all move by one stride, with which one write can stand for them."""
+    strides = {stride_between(*pair) for pair in itertools.pairwise(cuts)}
+    stride = strides.pop() if len(strides) == 1 else None
+    return stride if stride and can_be_written(cuts[0], stride) else None
 
 
 @cacheable

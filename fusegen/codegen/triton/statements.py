@@ -136,10 +136,8 @@ class KernelPrinter(ValuePrinter):
         """An unrolled loop, whose loads are all made first. Triton moves none past a store."""
         step, (place, fetch, *rest) = Code(self.fresh("step")), loop.body
         assert isinstance(fetch, ir.Fetch)
-        head, names = (
-            f"for {step.text} in tl.static_range({turns}):",
-            [self.fresh(f"{label_of(n)}_ahead") for n in fetch.values],
-        )
+        head = f"for {step.text} in tl.static_range({turns}):"
+        names = [self.fresh(f"{label_of(n)}_ahead") for n in fetch.values]
         self.known[loop.axis.id] = self.op("add", self.position(loop.start), step)
         self.lines.add(*(f"{name} = ()" for name in names))
         with self.lines.block(head), self.scope():

@@ -331,10 +331,8 @@ class RowBuilder(TileBuilder):
     def _in_batches(self, loop: For) -> list[For]:
         """Whole batches of turns, each of which first makes all its loads, and then the turns that are left."""
         size, batch = position(self.tiling.unroll), self.counter()
-        stop, first = (
-            position(index_of(self.nest.cols.extent) // self.tiling.unroll * self.tiling.unroll),
-            position(batch),
-        )
+        first = position(batch)
+        stop = position(index_of(self.nest.cols.extent) // self.tiling.unroll * self.tiling.unroll)
         outer = [self.carry("carry", carry.start, self.rows) for carry in loop.carries]
         inner = [
             c._replace(start=o.var, result=self.variable("carry", o.var.dtype, o.var.axes))
@@ -342,16 +340,16 @@ class RowBuilder(TileBuilder):
         ]
         turns = loop._replace(start=first, stop=first + size, carries=tuple(inner))
         carries = [own._replace(next=carry.result) for own, carry in zip(outer, inner, strict=True)]
+        batches = For("first_col", batch, position(0), stop, size, (turns,), tuple(carries))
         if stop is loop.stop:
-            carries = [own._replace(result=carry.result) for own, carry in zip(carries, loop.carries, strict=True)]
+            finals = (own._replace(result=carry.result) for own, carry in zip(carries, loop.carries, strict=True))
+            return [batches._replace(carries=tuple(finals))]
         rest = loop._replace(
             start=stop,
             body=tuple(each._replace(rows=0) if isinstance(each, Fetch) else each for each in loop.body),
             carries=tuple(carry._replace(start=own.result) for carry, own in zip(loop.carries, outer, strict=True)),
         )
-        return [For("first_col", batch, position(0), stop, size, (turns,), tuple(carries)), rest][
-            : 1 + (stop is not loop.stop)
-        ]
+        return [batches, rest]
 
     # Sums over rows, beside the work on each row
 
