@@ -109,8 +109,11 @@ def small_integers(rows, bound, device):
     return torch.randint(-bound, bound + 1, (rows, 64)).to(device, torch.float64)
 
 
-def shuffled_calls(seed, weight, functions, steps):
-    """Calls and backward passes in a habitual order with lapses, while results are held for a while and checked."""
+def shuffled_steps(seed, weight, functions, steps):
+    """Calls and backward passes in a habitual order with lapses, while results are held for a while and checked.
+
+    It yields wherever another caller may take its turn.
+    """
     rng, held, pending = random.Random(seed), [], []
     inputs = [small_integers(rows, 2, weight.device) for rows in (8, 3000, 50_000 if weight.is_cuda else 5000)]
     habit = [(rng.choice(functions), rng.choice(inputs)) for _ in range(4)]
@@ -121,12 +124,19 @@ def shuffled_calls(seed, weight, functions, steps):
         held.append((step + rng.choice([0] * 20 + [1, 2, 9]), got.detach(), want.detach()))
         if got.requires_grad:
             pending.append((step + rng.choice([0] * 20 + [1, 2]), got, want))
+        yield
         for _, got, want in (entry for entry in pending if entry[0] == step):
             grads = (torch.autograd.grad(y, weight, torch.ones_like(y))[0] for y in (got, want))
             held.append((step + rng.choice([0] * 20 + [1, 5]), *grads))
         assert all(torch.equal(got, want) for _, got, want in held), f"step {step}"
         held, pending = ([entry for entry in entries if entry[0] > step] for entries in (held, pending))
         del got, want
+        yield
+
+
+def shuffled_calls(*args, **kwargs):
+    for _ in shuffled_steps(*args, **kwargs):
+        pass
 
 
 def exact_functions():

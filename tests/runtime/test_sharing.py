@@ -1,5 +1,8 @@
 """The rules by which recordings share memory, on a simulated GPU."""
 
+import copy
+import random
+
 import pytest
 import torch
 
@@ -9,6 +12,7 @@ from tests.runtime.programs import (
     exact_functions,
     shuffled_calls,
     shuffled_calls_in_threads,
+    shuffled_steps,
     small_integers,
     two_graphs,
 )
@@ -49,6 +53,16 @@ def test_saved_tensors_that_are_needed_again_are_spared():
 def test_no_order_of_calls_writes_over_what_is_held(seed, replays):
     shuffled_calls(seed, small_integers(64, 1, "cpu").requires_grad_(), exact_functions(), steps=120)
     assert replays.call_count > 60
+
+
+@pytest.mark.filterwarnings("error:fusegen runs a graph without")
+def test_callers_that_interleave_on_one_stream_keep_their_graphs(replays, monkeypatch):
+    monkeypatch.setattr("fusegen.runtime.cuda_graphs.replay.MAX_WASTED", 2)
+    rng, functions, weight = random.Random(0), exact_functions(), small_integers(64, 1, "cpu").requires_grad_()
+    callers = [shuffled_steps(seed, copy.deepcopy(weight), functions, steps=100) for seed in range(4)]
+    for _ in range(600):
+        next(rng.choice(callers), None)
+    assert replays.call_count > 300
 
 
 def test_threads_share_a_pool(replays):

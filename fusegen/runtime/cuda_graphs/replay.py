@@ -123,9 +123,14 @@ class _Layer:
         for loan in endangered:
             loan.output.is_kept |= loan.output in ours or not lent.isdisjoint(loan.beside)
 
-    def count_waste(self, dropped: Recording) -> None:
+    @property
+    def shares_memory(self) -> bool:
+        return self.wasted <= MAX_WASTED // 2
+
+    def count_waste(self, dropped: Recording, is_mended: bool = False) -> None:
+        """In a pool of its own, a copy mends a drop's cause for good. Such drops are few, and no reason to give up."""
         self.replays += dropped.replays
-        self.wasted += dropped.replays < WORTHWHILE_REPLAYS
+        self.wasted += dropped.replays < WORTHWHILE_REPLAYS and (self.shares_memory or not is_mended)
 
     def was_worthwhile(self) -> bool:
         current = sum(site.recording.replays for site in self.sites.values() if site.recording)
@@ -173,7 +178,8 @@ class Replayer:
                     if not endangered and site.recording.finds_inputs(args):
                         return self._replay(site, args, numbers)
                     layer.copy_from_now_on(endangered)
-                    layer.count_waste(site.recording)
+                    has_new_copies = self._moving(layer, site, args) != [*site.recording.staged]
+                    layer.count_waste(site.recording, is_mended=bool(endangered) or has_new_copies)
                 with torch.cuda.device(self.facts.device):
                     return self._record(layer, key, args, numbers)
 
@@ -232,7 +238,7 @@ class Replayer:
         if len(layer.sites) >= MAX_SHAPES:
             layer.evict()
         site = _Site(lane_of(self.facts.device, key[0]))
-        self._moving(site, args)
+        self._moving(layer, site, args)
         if self.facts.calls_libraries:
             make_workspaces(torch.cuda.current_stream())
         given = {StorageWeakRef(arg.untyped_storage()) for arg in args if on_gpu(arg)}
@@ -249,16 +255,14 @@ class Replayer:
         return results
 
     @staticmethod
-    def _moving(site: _Site, args: list[Any]) -> list[int]:
-        """The inputs whose addresses have changed. Parameters and other graphs' outputs are assumed to stay put."""
-        loose = {
-            n: address(arg)
-            for n, arg in enumerate(args)
-            if on_gpu(arg) and not is_meant_to_stay(arg) and not lies_in_a_pool(arg)
-        }
-        site.moved |= {n for n, now in loose.items() if site.addresses.get(n, now) != now}
-        site.addresses = loose
-        return sorted(site.moved & loose.keys())
+    def _moving(layer: _Layer, site: _Site, args: list[Any]) -> list[int]:
+        """The inputs whose addresses have changed. Parameters are assumed to stay put, and so are other graphs' outputs
+        while the layer shares memory with those."""
+        now = {n: address(arg) for n, arg in enumerate(args) if on_gpu(arg) and not is_meant_to_stay(arg)}
+        loose = {n for n in now if not (layer.shares_memory and lies_in_a_pool(args[n]))}
+        site.moved |= {n for n in loose if site.addresses.get(n, now[n]) != now[n]}
+        site.addresses = now
+        return sorted(site.moved & loose)
 
     def _place(self, name: Any, memory: torch.Tensor) -> torch.Tensor:
         """Outside the pool, where it would split the large blocks that the wrapper is about to ask for."""
@@ -271,7 +275,7 @@ class Replayer:
         for n, storage in site.first_outputs.items():
             layer.outputs[n].is_kept |= not storage.expired()
         site.first_outputs = {}
-        moving = self._moving(site, args)
+        moving = self._moving(layer, site, args)
         if layer.wasted > MAX_WASTED:
             return self._give_up("its sizes or its inputs' addresses keep changing", args)
         if sum(memory_of(args[n]).nbytes for n in moving) > MAX_COPIED_BYTES:
@@ -280,7 +284,7 @@ class Replayer:
         if numbers.loaded:
             site.slots = site.slots or Slots(numbers)
             call = functools.partial(call, loaded=site.slots.tensors)
-        with site.lane.prepared(layer.wasted <= MAX_WASTED // 2, self.facts.calls_libraries) as (pool, occupied):
+        with site.lane.prepared(layer.shares_memory, self.facts.calls_libraries) as (pool, occupied):
             staged = {n: self._place((key, n), memory_of(args[n])) for n in moving}
             site.recording = Recording(call, args, staged, caller, pool, occupied, site.outcomes)
         return self._replay(site, args, numbers)
