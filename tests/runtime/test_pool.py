@@ -9,7 +9,7 @@ import torch
 
 from fusegen.runtime.cuda_graphs.pool import LARGEST_SMALL, UNIT, Loan, Output, Segment, lies_in_a_pool, surrendered
 from fusegen.runtime.cuda_graphs.recording import Recording
-from tests.runtime.helpers import replayed, reserved
+from tests.runtime.helpers import fill_free_blocks, replayed, reserved
 from tests.runtime.programs import (
     STEPS,
     exact_functions,
@@ -59,7 +59,7 @@ def test_training_takes_about_the_memory_of_the_default_mode(step, captures):
 
     def train(mode):
         torch._dynamo.reset()
-        model, loss_of = two_graphs("cuda")
+        (model, loss_of), _fillers = two_graphs("cuda"), fill_free_blocks()
         compiled, before = torch.compile(loss_of, backend="fusegen", mode=mode), reserved()
         torch.cuda.reset_peak_memory_stats()
         for number in range(10):
