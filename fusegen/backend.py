@@ -18,12 +18,14 @@ from fusegen.config import Options, resolve
 from fusegen.debug import observe
 from fusegen.debug.stages import PassRun, Stages
 from fusegen.ir.buffers import View
+from fusegen.ir.program import Call
 from fusegen.lowering.nodes import results_of
 from fusegen.runtime import cache
 from fusegen.runtime.artifact import Artifact, Body
 from fusegen.runtime.cuda_graphs.replay import forget_recordings
 from fusegen.runtime.triton.building import workers
 from fusegen.scheduler.launches.cuda_graphs import plan_replay, with_free_numbers
+from fusegen.scheduler.loops.scatter_sums import combine_scatter_sums
 from fusegen.scheduler.plans import Context, Schedule
 from fusegen.scheduler.target import with_smaller_tiles
 from fusegen.targets import attention_readiness, generates_for, machine_facts, plans_for_gpu, target_of
@@ -131,12 +133,28 @@ def _output_names(stages: Stages) -> dict[str, str]:
     return names
 
 
+def _would_sort(nodes: Sequence[fx.Node], options: Options) -> bool:
+    """True if the scheduler would sort the positions of the scatter among these nodes."""
+    graph, context = fx.Graph(), Context(options, functools.partial(target_of, options=options))
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in nodes:
+        for source in (source for source in node.all_input_nodes if source not in copies):
+            copies[source] = graph.placeholder(source.name)
+            copies[source].meta["val"] = source.meta["val"]
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output([copies[nodes[-1]]])
+    support = lowering.Support(functools.partial(generates_for, options=options), bool, bool, False)
+    schedule = combine_scatter_sums(Schedule(lowering.lower(fx.GraphModule({}, graph), support)), context)
+    return any(isinstance(op, Call) and op.kind == "library" for op in schedule.program.operations)
+
+
 def _run_graph_passes(stages: Stages, options: Options) -> None:
     support = AttentionSupport(functools.partial(attention_readiness, options=options), not options.eager_random)
     arguments: dict[str, list[Any]] = {
         "": [],
         "attention": [support],
         "decompositions": [decompositions(_OPS, options.eager_random)],
+        "would_sort": [functools.partial(_would_sort, options=options)],
         "is_gpu": [functools.partial(plans_for_gpu, options=options)],
     }
     for run, roles, takes, option in capture.GRAPH_PASSES:

@@ -91,6 +91,17 @@ def if_in_range(result: Tensor, value: Tensor, limit: int) -> Tensor:
     return result.clone()
 
 
+@define("(Tensor keys) -> Tensor", lambda keys: keys.new_empty(keys.shape, dtype=torch.int64))
+def order_of(keys: Tensor) -> Tensor:
+    return keys.sort(stable=True)[1]
+
+
+@define("(Tensor positions, Tensor order) -> Tensor", lambda x, _: x.new_empty(x.shape), [torch.Tag.pointwise])
+def with_order(positions: Tensor, order: Tensor) -> Tensor:
+    """The positions. A scatter that would sort them may take that order instead."""
+    return positions.clone(memory_format=torch.contiguous_format)
+
+
 @functools.lru_cache(maxsize=256)
 def step_of(source: str) -> Callable[..., Sequence[Tensor]]:
     """The function `step` that the source defines, in ATen's ops."""

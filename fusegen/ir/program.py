@@ -181,6 +181,7 @@ class Program:
     saved: frozenset[Buffer] = frozenset()  # inputs that the forward pass made for this program alone
     results: Mapping[str, str] = field(default_factory=dict)  # by graph node: the name of the buffer with its value
     lowered: tuple[Operation, ...] = ()  # the operations before any was fused, each with its own origin
+    orders: Mapping[Buffer, Buffer] = field(default_factory=dict)  # that sort some vectors of positions
 
     @cached_property
     def combining(self) -> frozenset[Origin]:

@@ -52,6 +52,7 @@ class Builder:
         self.computed: dict[Buffer, Expr] = {}  # those that a formula fills, with their elements
         self.scored: set[Buffer] = set()  # those of them that come from attention's scores
         self.top_k: dict[Buffer, int] = {}  # the results of top-k, with their k
+        self.orders: dict[Buffer, Buffer] = {}  # for a vector of positions: the order that sorts it
         self.in_flight: dict[Buffer, tuple[Buffer, ...]] = {}  # by a collective's result: the inputs that it holds
         self._taken = set(_RESERVED)
         self._suffixes: dict[str, int] = {}

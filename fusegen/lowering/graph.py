@@ -131,6 +131,7 @@ class _GraphLowering:
             frozenset(buffer for buffer, node in self.placeholders.items() if node.meta.get("is_donated")),
             results={node.name: result.name for node, result in self.results.items() if isinstance(result, Buffer)},
             lowered=tuple(self.builder.operations),
+            orders=self.builder.orders,
         )
 
     def _input(self, node: fx.Node) -> Any:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from fusegen.scheduler.loops import scatter_sums
+from tests.compare import assert_matches_eager
 from tests.fuzz.surroundings import deterministic
 from tests.gpu_code import plan
 from tests.lowering.checks import assert_generated
@@ -181,3 +182,43 @@ def test_a_deterministic_sum_of_zeros_has_eagers_sign(options, device):
     with deterministic():
         report = assert_generated(lambda t, r, u: t.index_add(0, r, u), table, rows, updates, options=options)
     assert report.result.signbit().tolist() == [[True, True], [False, True], [True, False]]
+
+
+BOTH_PASSES = {
+    "index_add": lambda x, ids: torch.zeros_like(x).index_add(0, ids, x[ids] * 2),
+    "negative": lambda x, ids: torch.zeros_like(x).index_put((ids := ids - 3,), x[ids], accumulate=True),
+    "expanded": lambda x, ids: x.scatter_add(0, ids.view(-1, 1).expand(-1, x.shape[1]), x.index_select(0, ids)),
+    "padded": lambda x, ids: x.index_add(0, ids, F.embedding(ids, x, padding_idx=2)),
+}
+
+
+def sorts_in(planned):
+    calls = (op for stages in planned.graphs for op in stages.schedule.program.operations if hasattr(op, "function"))
+    return sum("sort" in call.name or "order_of" in call.name for call in calls)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", BOTH_PASSES)
+def test_both_passes_share_one_sort(name, dynamic, device):
+    x, ids = whole_numbers(7, 5, device=device).requires_grad_(), torch.randint(7, (40,), device=device)
+    weights = whole_numbers(7, 5, device=device)
+
+    def fn(x, ids):
+        return (BOTH_PASSES[name](x, ids) * weights).sum()
+
+    with deterministic():
+        assert_matches_eager(fn, lambda: (x, ids), exact=True, dynamic=dynamic)
+        torch._dynamo.reset()
+        assert sorts_in(plan(fn, x, ids, backward=True, dynamic=dynamic)) == 1
+
+
+def test_passes_that_scatter_by_other_positions_sort_their_own(device):
+    x, edges = whole_numbers(7, 5, device=device).requires_grad_(), torch.randint(7, (2, 40), device=device)
+
+    def fn(x, edges):
+        return torch.zeros_like(x).index_add(0, edges[0], x[edges[1]]).square().sum()
+
+    with deterministic():
+        assert_matches_eager(fn, lambda: (x, edges), exact=True)
+        torch._dynamo.reset()
+        assert sorts_in(plan(fn, x, edges, backward=True)) == 2

@@ -35,6 +35,7 @@ from fusegen.capture.passes.rewrites import (
     route_by_offsets,
     share_seeds,
 )
+from fusegen.capture.passes.shared_sorts import share_sorts
 from fusegen.capture.passes.summed_products import find_summed_products
 from fusegen.capture.recurrences.passes import compile_loops, decompose_steps
 
@@ -42,7 +43,7 @@ from fusegen.capture.recurrences.passes import compile_loops, decompose_steps
 class GraphPass(NamedTuple):
     run: Callable[..., Any]  # it may return notes for the report
     roles: tuple[str, ...]  # of the graphs that it runs on
-    takes: str = ""  # a second argument: "attention" for an AttentionSupport, "is_gpu" or "decompositions"
+    takes: str = ""  # a second argument: "attention", "is_gpu", "would_sort" or "decompositions"
     option: str = ""  # that must be on
 
 
@@ -78,6 +79,8 @@ GRAPH_PASSES = (
     GraphPass(mask_relu_from_norm, _WHOLE),
     GraphPass(drop_unread_statistics, _WHOLE),
     GraphPass(route_by_offsets, _WHOLE),
+    # Needs both halves, and adds to what the backward pass reads.
+    GraphPass(share_sorts, ("joint",), takes="would_sort"),
     # After autograd, whose gradients of such a sum are such sums too.
     GraphPass(find_summed_products, _WHOLE),
     # Before the layouts of convolutions are chosen, so that the sum of the bias's gradient joins the conversion.

@@ -22,6 +22,7 @@ from fusegen.lowering.registry import aten, overloads
 from fusegen.torch_internals.operators import OpOverload, base_name, detect_fake_mode, named_arguments, schema_of
 
 LIBRARY = frozenset(op for name in LIBRARY_NAMES if hasattr(aten, name) for op in overloads(getattr(aten, name)))
+LIBRARY |= {own.order_of.default}
 
 # These cost less to call than torch.ops does, and their results are always contiguous.
 _DIRECT = {aten.mm.default: "torch.mm", aten.addmm.default: "torch.addmm", aten.bmm.default: "torch.bmm"}

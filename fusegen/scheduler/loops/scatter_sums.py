@@ -6,6 +6,7 @@ proposes loops with a predicted time, and the fastest is taken.
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -160,7 +161,8 @@ def _by_sorting(scatter: _Scatter, sorts: Sorts) -> Iterator[_Proposal]:
         updates, key_bytes = max(scatter.hints(in_order.count), 1), in_order.key.dtype.itemsize
         runs = min(1 / RUN + scatter.hints(in_order.extent) / updates, 1)
         sorted_bytes = (key_bytes + 2) * 2 * updates * (key_bytes + torch.int64.itemsize)  # a pass for each byte
-        taken = scatter.microseconds(runs, 1 / RUN, 1 + SORT_LAUNCHES, sorted_bytes)
+        share = 0 if in_order.given_order(sorts) else 1 / max(sorts.users[in_order.job], 1)
+        taken = scatter.microseconds(runs, 1 / RUN, 1 + SORT_LAUNCHES * share, sorted_bytes * share)
         yield _Proposal(taken, lambda: in_order.by_runs(sorts))
 
 
@@ -178,7 +180,9 @@ def _combined(loop: Loop, sorts: Sorts, hints: Hints, target: Target) -> list[Op
 
 
 def combine_scatter_sums(schedule: Schedule, context: Context) -> Schedule:
-    hints, sorts = schedule.program.hints, Sorts()
+    program, hints = schedule.program, schedule.program.hints
+    adding = (op for op in program.operations if type(op) is Loop and op.stores[0].data[1] == "sum")
+    sorts = Sorts(program.orders, Counter(each.job for each in map(SortedScatter, adding) if each.kept), {})
     return schedule.with_each_loop(
         "scatters", lambda loop: _combined(loop, sorts, hints, context.target_of(loop.device))
     )

@@ -1,18 +1,42 @@
 """Sorts a scatter's updates by their places, so that those of one place can be added up before they are written."""
 
+from collections import Counter
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from fusegen.ir.buffers import Buffer, View, dense_buffer
-from fusegen.ir.expr import TRUE, Expr, apply, combine, is_negative, load, read, store, substitute, value_of, where
+from fusegen.ir.expr import (
+    TRUE,
+    Expr,
+    apply,
+    atoms_of,
+    combine,
+    is_negative,
+    load,
+    node,
+    read,
+    store,
+    substitute,
+    value_of,
+    walk,
+    where,
+)
 from fusegen.ir.index import Axis, Index, Loaded, flatten, index_of, unflatten, volume
 from fusegen.ir.program import Call, Loop, Operation
 from fusegen.ir.sizes import Size, ceil_quotient
 
 RUN = 16  # sorted updates that one thread adds up
 
-Sorts = dict[tuple[Expr, tuple[Axis, ...]], tuple[Buffer, Buffer]]  # by key and axes: the sorted keys, and their order
+
+class Sorts(NamedTuple):
+    """What a graph's scatters share."""
+
+    orders: Mapping[Buffer, Buffer]  # that the graph has for some vectors of positions
+    users: Counter[Hashable]  # by job: how many scatters could use it
+    made: dict[Hashable, tuple[Buffer, Buffer]]  # by job: the sorted keys, and their order
 
 
 def clamped(value: Expr, extent: Size) -> Index:
@@ -39,20 +63,38 @@ class SortedScatter:
         bits = self.extent.bit_length() if type(self.extent) is int else 63
         dtype, self.bias = (torch.int16, 2**15 - 1) if bits <= 16 else (torch.int32 if bits < 32 else torch.int64, 0)
         self.key = (where(mask, value_of(place), -1) - self.bias).to(dtype)  # a radix sort takes a pass for each byte
+        self.job = self.key, self.summed
+
+    def given_order(self, sorts: Sorts) -> Buffer | None:
+        """It serves if the key follows from one element of that vector alone, and each is taken once."""
+        nodes, coords = walk([self.key]), tuple(map(index_of, self.summed))
+        sources = [n for n in nodes if n.op in ("read", "load") or any(isinstance(a, Axis) for a in atoms_of([n]))]
+        is_whole = len(sources) == 1 and sources[0] is node("read", sources[0].dtype, (), coords, sources[0].data)
+        return sorts.orders.get(sources[0].buffer) if is_whole and sources[0].buffer.shape == (self.count,) else None
 
     def _sorting(self, sorts: Sorts) -> list[Operation]:
-        keys, *results = (
-            dense_buffer(f"_{label}_{len(sorts)}", dtype, self.loop.device, [self.count], label)
+        keys, in_order, order = (
+            dense_buffer(f"_{label}_{len(sorts.made)}", dtype, self.loop.device, [self.count], label)
             for label, dtype in (("keys", self.key.dtype), ("sorted", self.key.dtype), ("order", torch.int64))
         )
-        self.keys, self.order = sorts.setdefault((self.key, self.summed), (results[0], results[1]))
-        call = "aten.sort.stable", "torch.sort", (View.whole(keys),), {"stable": True}
-        paths, place = (
-            (((0,), self.keys), ((1,), self.order)),
-            (self.loop.origins, self.loop.position, self.loop.fences),
+        given, offset = self.given_order(sorts), flatten(self.summed)
+        self.keys, self.order = sorts.made.setdefault(self.job, (in_order, given or order))
+        if self.keys is not in_order:
+            return []
+        if given:
+            key = substitute(self.key, {self.summed[0]: clamped(read(given, [offset]), self.count)})
+            return [replace(self.loop, outer=self.summed, stores=(store(in_order, offset, key),))]
+        call = (
+            "aten.sort.stable",
+            "torch.sort",
+            (View.whole(keys),),
+            {"stable": True},
+            (((0,), in_order), ((1,), order)),
         )
-        keyed = replace(self.loop, outer=self.summed, stores=(store(keys, flatten(self.summed), self.key),))
-        return [keyed, Call(*call, paths, "library", *place, trusted_layout=True)] if self.keys in results else []
+        return [
+            replace(self.loop, outer=self.summed, stores=(store(keys, offset, self.key),)),
+            Call(*call, "library", self.loop.origins, self.loop.position, self.loop.fences, trusted_layout=True),
+        ]
 
     def _key_at(self, place: Index) -> Expr:
         """Beyond the last update it is -1."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fusegen.capture.own_ops import own
 from fusegen.ir import dtypes
 from fusegen.ir.buffers import Buffer, coords_of
 from fusegen.ir.expr import Expr, apply, in_range, value_of, where
@@ -46,6 +47,13 @@ def scattered(
     """`base` with each element of `source` written, or with a mode combined, at its coordinates."""
     target = builder.writable(base) if mode is None else _atomic_copy(builder, base)
     return _as_result(builder, builder.scatter(target, target.offset(coords), source.to(base.dtype), mask, mode))
+
+
+@lowers(own.with_order)
+def with_order(builder: Builder, positions: Value, order: Value) -> Buffer:
+    buffer = builder.define(positions, builder.out)
+    builder.orders |= {buffer: order.expr.buffer} if order.expr.op == "read" else {}
+    return buffer
 
 
 @lowers(aten.index_put.default)
