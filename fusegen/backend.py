@@ -25,6 +25,7 @@ from fusegen.runtime.artifact import Artifact, Body
 from fusegen.runtime.cuda_graphs.replay import forget_recordings
 from fusegen.runtime.triton.building import workers
 from fusegen.scheduler.launches.cuda_graphs import plan_replay, with_free_numbers
+from fusegen.scheduler.launches.steps import plan_step
 from fusegen.scheduler.loops.scatter_sums import combine_scatter_sums
 from fusegen.scheduler.plans import Context, Schedule
 from fusegen.scheduler.target import with_smaller_tiles
@@ -103,6 +104,7 @@ class Compiler:
             lambda device: self.allows_tf32 and device.type == "cuda" and context.target_of(device).has_tf32,
             options.products != "library",
             has_dots,
+            functools.partial(plan_step, context=context, passes=scheduler.TO_NESTS),
         )
         with stages.running("the lowering"):
             stages.program = lowering.lower(stages.graph, support, compile_body, is_saved=self.builds_ahead)

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from fusegen.capture.attention import ops as attention
 from fusegen.capture.decompositions.table import OpSupport
 from fusegen.capture.effects import effects_of
-from fusegen.capture.nodes import example, hint, is_view
+from fusegen.capture.nodes import example, hint, is_view, with_sources
 from fusegen.capture.own_ops import DRAWS, own
 from fusegen.ir.sizes import UNKNOWN_SIZE_HINT
 from fusegen.torch_internals.aot_autograd import trained_inputs
@@ -30,6 +30,7 @@ _CHEAP_NAMES = """
 _CHEAP = {*(getattr(aten, name) for name in _CHEAP_NAMES), prims.convert_element_type, prims.iota, own.normalize}
 _GATHERS = (aten.index.Tensor, aten.index_select.default, aten.gather.default)
 _LAST_RESORT = 2**60
+LARGE_STATES, LEAST_STATES = 4, 2**26  # times a loop's inputs, and bytes
 
 
 def _bytes(node: fx.Node) -> int:
@@ -72,6 +73,15 @@ def _scores(graph: fx.Graph) -> set[fx.Node]:
                 node = node.args[0]
             found.update([node] * (node.target is aten.clone.default))
     return found
+
+
+def _has_large_states(loop: fx.Node) -> bool:
+    """True if its states dwarf all that they come from, as in a state-space model. To store them a second time, in the
+    backward pass, then costs little beside the memory that each layer would hold on to."""
+    reached = with_sources(loop.all_input_nodes, lambda node: is_view(node) or _is_cheap(node))
+    sources = {source for node in (loop, *reached) for source in node.all_input_nodes}.difference(reached)
+    states = sum(map(_bytes, loop.users))
+    return states > max(LARGE_STATES * sum(map(_bytes, sources)), LEAST_STATES)
 
 
 class _Costs:
@@ -129,7 +139,7 @@ class _Costs:
     def may_recompute(self, node: fx.Node) -> bool:
         if node.op == "placeholder" or node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE:
             return False
-        if node in self.scores:
+        if node in self.scores or (node.target is own.recur.default and _has_large_states(node)):
             return True
         if node.meta.get("unbacked_bindings") and node in self.forward and not is_view(node):
             return isinstance(node.meta["val"], torch.SymFloat)

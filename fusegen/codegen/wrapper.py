@@ -276,7 +276,7 @@ class _Wrapper:
         arguments = list(map(self._passed, printed.arguments))
         with self._stream(launch.parts[0].nest.device) as stream:
             if launch.table is None:
-                self.lines.add_call(f"{name}.launch(", [stream, self._sizes(launch.starts[-1:]), *arguments], ")")
+                self.lines.add_call(f"{name}.launch(", [stream, self._sizes((launch.programs,)), *arguments], ")")
                 return
             members = launch.table.members
             rows = [self._sizes((member.programs, *launch.table.row_of(member, printed.columns))) for member in members]

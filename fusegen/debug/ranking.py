@@ -63,6 +63,8 @@ def predicted(work: Launch | Call, stages: Stages) -> float:
     if target is None or isinstance(work, Call):
         return _of_call(work, hints, target) if target and isinstance(work, Call) else 0
     start, first = least_microseconds(0, target) if isinstance(target, Gpu) else 0, work.parts[0]
+    if work.steps:
+        return hints(work.steps.axis.extent) * sum(part.candidates[0].microseconds for part in work.parts)
     is_ranked = first.candidates and math.isfinite(first.candidates[0].microseconds)
     if is_ranked and (len(work.nests) == 1 or first.nest.multiplies):
         times = [part.candidates[0].microseconds - start * bool(part.tiling.span) for part in work.parts]  # no merge

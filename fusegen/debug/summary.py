@@ -158,7 +158,9 @@ def _kernels(stages: Stages) -> Iterable[KernelInfo]:
     for name, launches in launches_by_kernel(stages).items():
         first, taken = launches[0], stages.microseconds.get(name)
         strategy = " + ".join(dict.fromkeys(part.strategy for part in first.parts))
-        if len(first.nests) > 1:
+        if first.steps:
+            strategy += f", in each of {first.steps.axis.extent} steps"
+        elif len(first.nests) > 1:
             strategy += f", {'table' if first.table else 'partition'} of {len(first.nests)}"
         yield KernelInfo(
             name,

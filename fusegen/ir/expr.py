@@ -53,6 +53,7 @@ from fusegen.ir.ops import OPS
 from fusegen.ir.sizes import Size, ceil_quotient
 
 INNER, SEGMENT, WALKED = 1000, 1001, 1002  # the ids of the axes that dots, segments and walks bind
+STEP = -7  # and of the one that counts the steps of a loop whose whole body is one launch
 WALKS = {"mix": 2, "attend": 4, "peak": 2, "total": 2, "sweep": 1}  # with the number of operands before the ranges
 SOFTMAX_WALKS = ("attend", "peak", "total")
 _BINDING = frozenset(("reduce", "dot", "segment", "fold", "matmul", "relabel", *WALKS))
@@ -248,7 +249,8 @@ def pick(whole: Expr, position: int) -> Expr:
 def dot_product(left: Expr, right: Expr, inner: Axis, precision: str, bounds: tuple[Expr, ...] = ()) -> Expr:
     """The sum of left * right over `inner`, or over the part of it from a start to a stop, in float32 or int32.
 
-    The precision is "exact", "tf32" to round float32 operands to that, or "fast" to let fp8 sums lose bits.
+    The precision is "exact"; for float32 "tf32", or "split" to take each operand as three pieces of bfloat16; or "fast"
+    to let fp8 sums lose bits.
     """
     dtype = torch.float32 if left.dtype.is_floating_point else torch.int32
     return node("dot", dtype, (left, right, *bounds), (index_of(inner),), precision)

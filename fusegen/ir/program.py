@@ -119,6 +119,16 @@ Path: TypeAlias = tuple[Any, ...]  # steps into a result: an int or str subscrip
 
 
 @dataclass(frozen=True, eq=False)
+class Steps:
+    """A program that runs once for each point of the axis, on memory of the program around it."""
+
+    axis: Axis
+    program: Program
+    places: Mapping[Buffer, tuple[Buffer, Index]]  # for each of its storages: the buffer that holds it, and where
+    arrivals: Buffer  # a counter, by which the programs of a kernel wait for each other
+
+
+@dataclass(frozen=True, eq=False)
 class Call:
     """A call of a PyTorch function. Its arguments nest Views, sizes, Constants and literals."""
 
@@ -138,6 +148,7 @@ class Call:
     random_state: tuple[Buffer, ...] = ()
     trusted_layout: bool = False  # its results surely have the strides that tracing predicted
     as_loop: Loop | None = None  # of a matrix product: the same as a loop, which the scheduler may take instead
+    steps: Steps | None = None  # of a recurrence that is never called, but becomes one launch
 
     @cached_property
     def reads(self) -> tuple[Buffer, ...]:

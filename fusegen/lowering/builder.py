@@ -28,6 +28,7 @@ class Support(NamedTuple):
     uses_tf32: Callable[[torch.device], bool]
     generates_products: bool
     generates_attention: bool = True  # or else its ops run in ATen, with the scores in memory
+    plan_step: Callable[[Program], Program | None] = lambda _: None  # as nests, if one launch should take all steps
 
 
 @dataclass(frozen=True, eq=False)

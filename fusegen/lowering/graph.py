@@ -1,5 +1,6 @@
 """Walks an ATen graph and lowers each node."""
 
+import contextlib
 import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -39,6 +40,7 @@ from fusegen.lowering.nodes import (
     to_sympy,
     variables_of,
 )
+from fusegen.lowering.recurrence import in_one_launch
 from fusegen.lowering.registry import LOWERINGS, Unsupported, aten
 from fusegen.lowering.values import Spec, Value
 from fusegen.runtime.artifact import Unsavable
@@ -180,6 +182,9 @@ class _GraphLowering:
                 return self._generate(node)
             except Unsupported:
                 pass  # any loops that the rule emitted are dead code
+            with contextlib.suppress(Unsupported):
+                if "step" in node.meta:
+                    return self._in_one_launch(node)
         if (
             can_call_in_place(node)
             and node not in self.mistyped
@@ -213,6 +218,13 @@ class _GraphLowering:
             ops = " of ".join(map(op_name, [target, *(arg for arg in args if isinstance(arg, OpOverload))]))
             callee = callee._replace(function=Unsavable(target, f"it has no compiled form of this {ops}"))
         return emit_call(self.builder, node, callee, self._keep)
+
+    def _in_one_launch(self, node: fx.Node) -> Any:
+        step, (count, reverse, _, slices, others, _) = node.meta["body"], self._for_call(node.args[1:])
+        starts, program = [*map(self._for_rule, node.args[3])], lower(step, self.builder.support)
+        return self._settle(
+            in_one_launch(self.builder, program, count, reverse, starts, slices, others), self.builder.out
+        )
 
     def _compile(self, body: fx.Node, is_region: bool) -> None:
         assert self.compile_body

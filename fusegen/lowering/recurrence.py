@@ -1,4 +1,4 @@
-"""A loop whose step is pointwise in its carries becomes one recurrence. Any other runs as a loop of launches."""
+"""A loop whose step is pointwise in its carries becomes one recurrence. Any other may still be one launch."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,10 +7,10 @@ import torch
 
 from fusegen.capture.own_ops import own
 from fusegen.ir.buffers import Buffer, View, axes_of, coords_of
-from fusegen.ir.expr import Expr, is_negative, node, recurrence, rewrite, store, substitute
+from fusegen.ir.expr import STEP, Expr, is_negative, node, recurrence, rewrite, store, substitute
 from fusegen.ir.index import ZERO, Axis, Index, index_of
-from fusegen.ir.program import Loop, Program
-from fusegen.ir.sizes import Size
+from fusegen.ir.program import Call, Loop, Program, Steps
+from fusegen.ir.sizes import Size, contiguous_strides, product
 from fusegen.lowering.builder import Builder
 from fusegen.lowering.ops.reducing.reductions import accumulable
 from fusegen.lowering.registry import Unsupported, aten, lowers
@@ -89,6 +89,56 @@ def recur(builder: Builder, _: str, count: Size, reverse: bool, starts: Any, sli
         outputs.append(Value((*whole[: len(steps)], *result.shape), Value.of(buffer).at([*steps, *own])))
     builder.emit(lanes, [time], stores)
     return outputs
+
+
+def _is_dense(view: View) -> bool:
+    return view.buffer.span == product(view.shape) and view.strides == contiguous_strides(view.shape)
+
+
+def in_one_launch(
+    builder: Builder, step: Program, count: Size, reverse: bool, starts: Sequence[Value], slices: Any, others: Any
+) -> list[Value | Buffer]:
+    """The step takes the slices that it stores its stacked results in, the carries, the slices and the other Views.
+
+    A carry takes turns between the halves of one buffer, so that no step overwrites what it reads.
+    """
+    nexts = {view.buffer.storage: view for view in step.outputs}
+    is_own = len(nexts) == len(starts) and step.given.isdisjoint(nexts) and all(map(_is_dense, nexts.values()))
+    if not is_own or any(view.dtype for view in (*slices, *others, *step.outputs)):
+        raise Unsupported
+    if not (planned := builder.support.plan_step(step)):
+        raise Unsupported
+    axis, made = Axis(STEP, count), [builder.new_buffer(spec) for spec in builder.out[len(starts) :]]
+    time = -index_of(axis) + (count - 1) if reverse else index_of(axis)
+    pairs = [builder.fill(builder.temporary((2, *x.shape), x.dtype, "carry"), x).expr.buffer for x in starts]
+    given = [
+        *((stack, time * stack.strides[0]) for stack in made),
+        *((pair, index_of(axis) % 2 * pair.strides[0]) for pair in pairs),
+        *((view.buffer, time * view.strides[0] + view.offset) for view in slices),
+        *((view.buffer, index_of(view.offset)) for view in others),
+    ]
+    places: dict[Any, tuple[Buffer, Index]] = dict(zip((each.value for each in step.inputs), given))
+    versions = tuple(map(builder.next_version, pairs))
+    places |= {new: (pair, (index_of(axis) + 1) % 2 * pair.strides[0]) for new, pair in zip(nexts, versions)}
+    written = dict.fromkeys(buffer.storage for operation in planned.operations for buffer in operation.writes)
+    scratch = {old: builder.temporary([old.span], old.dtype, old.label) for old in written if old not in places}
+    steps = Steps(
+        axis,
+        planned,
+        places | {old: (new, ZERO) for old, new in scratch.items()},
+        arrivals := builder.temporary([1], torch.int32, "arrivals"),
+    )
+    args, results = (*map(View.whole, pairs), *slices, *others), [*made, *scratch.values(), arrivals]
+    place = (builder.origin,), len(builder.operations), builder.fences
+    paths = tuple(((number,), result) for number, result in enumerate(results))
+    builder.operations.append(
+        Call("fusegen.recur", "", args, {}, paths, "support", *place, mutates=versions, steps=steps)
+    )
+    last = index_of(count) % 2
+    return [
+        *(Value(x.shape, Value.of(pair).at([last, *coords_of(x.shape)])) for x, pair in zip(starts, versions)),
+        *made,
+    ]
 
 
 @lowers(aten.linalg_solve_triangular.default)

@@ -11,6 +11,7 @@ from fusegen.scheduler.collectives.order import overlap_collectives
 from fusegen.scheduler.fusion.vertical import fuse
 from fusegen.scheduler.launches.memory import plan_memory
 from fusegen.scheduler.launches.order import order_and_pack
+from fusegen.scheduler.launches.steps import launch_steps
 from fusegen.scheduler.loops.dependencies import drop_dead_code
 from fusegen.scheduler.loops.inline import inline
 from fusegen.scheduler.loops.layouts import choose_layouts
@@ -49,5 +50,7 @@ PASSES: tuple[Callable[[Schedule, Context], Schedule], ...] = (
     overlap_collectives,  # needs every nest; it renumbers the positions, which the order of launches then follows
     verify_program,  # the program does not change after this
     order_and_pack,  # needs every nest; it tiles them, and turns them into launches
+    launch_steps,  # needs the loops over time to have their places, which they get as calls
     plan_memory,  # needs the final order, to know each buffer's last use
 )
+TO_NESTS = PASSES[: PASSES.index(order_and_pack)]  # those that the step of a loop goes through

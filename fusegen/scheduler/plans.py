@@ -16,8 +16,8 @@ from fusegen.errors import blame
 from fusegen.ir.buffers import Buffer
 from fusegen.ir.expr import Expr
 from fusegen.ir.index import Axis, Index, volume
-from fusegen.ir.program import Call, Loop, Operation, Origin, Program
-from fusegen.ir.sizes import Hints, Size, canon, ceil_quotient, larger
+from fusegen.ir.program import Call, Loop, Operation, Origin, Program, Steps
+from fusegen.ir.sizes import Hints, Size, canon, ceil_quotient, larger, largest
 from fusegen.scheduler.target import Target
 
 ROW, COL = 1, 0  # the ids of a nest's two axes
@@ -216,7 +216,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Launch:
-    """Parts side by side in one kernel, or one part that serves as the template of a table."""
+    """Parts side by side or in turn in one kernel, or one part that serves as the template of a table."""
 
     parts: tuple[Part, ...]
     reach: Size  # no index is larger
@@ -227,6 +227,8 @@ class Launch:
     starts_early: bool = False  # before the kernel before it has finished, so it waits for that on the GPU
     free: frozenset[sympy.Symbol | Buffer] = frozenset()  # what follows from these inputs, it loads from memory
     note: str = ""  # why these parts are together
+    steps: Steps | None = None  # its parts then run in turn, once for each of those
+    waits_after: frozenset[int] = frozenset()  # the parts after which all its programs wait for each other
     if_short: tuple[Size, int, Launch] | None = None  # in a call where that size is within that limit, that one runs
 
     def with_each(self, rewrite: Callable[[Launch], Launch]) -> Launch:
@@ -246,6 +248,15 @@ class Launch:
         return tuple(map(canon, itertools.accumulate((part.programs for part in self.parts), initial=0)))
 
     @property
+    def programs(self) -> Size:
+        return largest([part.programs for part in self.parts]) if self.steps else self.starts[-1]
+
+    @property
+    def is_alone(self) -> bool:
+        """True if its one part is the whole kernel."""
+        return not (self.table or self.steps or self.parts[1:])
+
+    @property
     def needs_one_thread(self) -> bool:
         """Whether a CPU scatter has colliding programs. One thread is then faster than atomics, and deterministic."""
         targets = [store.buffer.storage for nest in self.nests for store in nest.merges]
@@ -261,7 +272,8 @@ class Launch:
 
     @property
     def writes(self) -> tuple[Buffer, ...]:
-        return tuple(dict.fromkeys(buffer for nest in self.nests for buffer in nest.writes))
+        own = dict.fromkeys(buffer for nest in self.nests for buffer in nest.writes)
+        return (*own, self.steps.arrivals) if self.steps else tuple(own)
 
 
 @dataclass(frozen=True)
@@ -293,6 +305,7 @@ class Context(NamedTuple):
 
     options: Options
     target_of: TargetOf
+    has_library: bool = True  # false inside a kernel, where a product must be generated
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What the scheduler knows of the hardware."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -51,6 +52,7 @@ class Gpu(Target):
     link_microseconds: float = 15
     # Limits.
     max_warps: int = 32  # in one program
+    max_product_warps: int = 2 * GROUP_WARPS
     max_programs: int = 32
     max_thread_registers: int = 255
     has_descriptors: bool = True  # a copy engine (TMA) moves tiles to and from shared memory
@@ -61,6 +63,8 @@ class Gpu(Target):
     # Latencies, in cycles.
     atomic_cycles: float = 19  # between two atomics on one line
     launch_cycles: float = 4000  # of a whole kernel
+    meeting_cycles: float = 2500  # for all of a kernel's programs to wait for each other
+    host_cycles: float = 50000  # that a loop on the host takes for each launch
     overlapped_cycles: float = 0  # that programmatic dependent launch takes off those, where it is used
 
     def with_overlap(self) -> "Gpu":
@@ -99,7 +103,7 @@ INTERPRETER = Gpu(
 # Small tensors reach the multi-block, looped, split and tiled paths on this one.
 TINY = Gpu(
     "tiny", "triton", 2, 8192, bytes_per_microsecond=4e3, warp_size=2, max_threads=32, registers=512, max_warps=4,
-    max_thread_registers=64, launch_cycles=100, has_product_rates=False,
+    max_thread_registers=64, launch_cycles=100, host_cycles=math.inf, has_product_rates=False,
 )  # fmt: skip
 TINY_CPU = Cpu("tiny", "cpp", 2, 8192, tile=64, held=128, chunk=64, looped_tile=64, tasks_per_thread=4, row_bytes=256)
 TARGETS = {target.name: target for target in (H100, MI300, INTERPRETER, TINY)}

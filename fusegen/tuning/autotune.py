@@ -96,7 +96,7 @@ def built(launch: Launch, hints: Hints, card: Card) -> Built:
     kernel = load_kernel(NAME, (printed := print_kernel(launch)).code)
     kernel.checks_bounds = False  # an index that is computed from scratch values is clamped all the same
     variant = kernel.variant(example_arguments(launch, printed, hints))
-    return Built(kernel, printed, launch.starts[-1], kernel.build(variant, card))
+    return Built(kernel, printed, launch.programs, kernel.build(variant, card))
 
 
 def time_runs(runs: Sequence[Callable[[], object]], gpu: Gpu) -> list[float]:
@@ -115,13 +115,8 @@ def _time_launches(launches: Sequence[Launch], hints: Hints, gpu: Gpu) -> list[f
 
 def _alternatives(launch: Launch, hints: Hints, gpu: Gpu) -> dict[str, Launch]:
     """By their tilings, the launch itself first. Tables, partitions and blocks that each call picks have no others."""
-    part, *others = launch.parts
-    if (
-        launch.table
-        or launch.if_short
-        or others
-        or any(type(n) is not int for n in (part.tiling.row_block, part.tiling.col_block, part.tiling.warps))
-    ):
+    part = launch.parts[0]
+    if not launch.is_alone or launch.if_short or any(type(n) is not int for n in part.tiling[:3]):
         return {}
     found = {"": launch}
     for _, tiling in part.candidates[1:]:
@@ -142,7 +137,7 @@ def tune(schedule: Schedule, context: Context) -> Schedule:
         if not isinstance(gpu, Gpu) or len(others := _alternatives(launch, hints, gpu)) < 2:
             continue
         printed = print_kernel(launch)
-        sizes = [hints(size) for size in (launch.starts[-1], *printed.arguments) if is_size(size)]
+        sizes = [hints(size) for size in (launch.programs, *printed.arguments) if is_size(size)]
         key = cache.digest(printed.code, sizes, gpu, cache.source_digest())
         if key not in chosen and (stored := cache.read("tuning", key)) is not None:
             chosen[key] = stored.decode()

@@ -9,7 +9,7 @@ from fusegen.scheduler.target import Gpu
 
 def misfit(generated: Generated, context: Context) -> str | None:
     """What is wrong with the first of them. They are built to find out, and the first call finds them in the cache."""
-    multiplying = {name for launch, name in generated.kernel_of.items() if launch.nests[0].multiplies}
+    multiplying = {name for launch, name in generated.kernel_of.items() if any(n.multiplies for n in launch.nests)}
     builds = {}
     for name, device, arguments in dict.fromkeys(generated.expected):
         gpu = context.target_of(device)

@@ -35,7 +35,7 @@ def _smaller(part: Part) -> Part:
 def _overflows(launch: Launch, hints: Hints, target: Target) -> bool:
     """Triton decides what goes through shared memory, so a kernel that may overflow it is built to find out."""
     # A product gives up pipeline stages when it is loaded, if it must, and attention is tiled by an upper bound.
-    if not isinstance(target, Gpu) or target.card is None or launch.nests[0].multiplies:
+    if not isinstance(target, Gpu) or target.card is None or any(nest.multiplies for nest in launch.nests):
         return False
     if all(_most_shared_bytes(part, hints) <= target.shared_bytes for part in launch.parts):
         return False

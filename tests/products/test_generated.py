@@ -261,3 +261,27 @@ def test_fp8_with_a_scale_for_each_row(rows):
 
     args = randn("cuda", rows, 2064), randn("cuda", 1040)
     torch.testing.assert_close(torch.compile(fn, backend="fusegen")(*args), fn(*args), atol=0.05, rtol=0.02)
+
+
+HOPPER = {"target": "auto" if torch.cuda.is_available() else "sm_90", **FORCED}
+
+
+@pytest.mark.parametrize("inner", [32, 40, 200, 1000])
+@pytest.mark.parametrize("narrow", [0, 1, 2])
+def test_float32_in_split_precision(inner, narrow, device):
+    """So many of the operands were bfloat16, and need only one piece."""
+    dtypes = [BF16] * narrow + [torch.float32] * (2 - narrow)
+    args = (randn(device, *shape, dtype=dtype) for shape, dtype in zip([(70, inner), (inner, 50)], dtypes))
+    report = assert_accurate(lambda a, b: a.float() @ b.float(), *args, exact=torch.mm, **HOPPER)
+    assert "tl.bfloat16" in report.kernels[0].source or not is_hopper()
+
+
+def test_split_precision_keeps_special_values(device):
+    a, b = torch.randint(-2, 3, (2, 64, 64), device=device).float()
+    a[1, 3], a[2, 4], a[3, 5], b[6, 7], b[5] = math.inf, math.nan, torch.finfo().max, -math.inf, b[5] / 4
+    a[4, 6] = torch.tensor(0x7F800001, dtype=torch.int32).view(torch.float32)  # a NaN whose high half is infinite
+    torch.testing.assert_close(torch.compile(torch.mm, backend="fusegen", options=HOPPER)(a, b), a @ b, equal_nan=True)
+
+
+def is_hopper():
+    return not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] == 9

@@ -1,4 +1,4 @@
-"""Prints a launch as a kernel file: one body, several side by side, or one that finds its arguments in a table."""
+"""Prints a launch as a kernel file: one body, several side by side or in turn, or one with its arguments in a table."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -13,13 +13,14 @@ from fusegen.codegen.text import Lines, Names
 from fusegen.codegen.triton.spelling import signature_name, type_name
 from fusegen.codegen.triton.statements import KernelPrinter
 from fusegen.ir.buffers import Buffer, View
+from fusegen.ir.expr import STEP
 from fusegen.ir.kernel.verify import verify_kernel
 from fusegen.ir.sizes import Size, if_at_most, is_size, symbols_in
 from fusegen.scheduler.kernels import kernel_of
 from fusegen.scheduler.plans import Launch, Part
 
 _RESERVED = """
-    tl fg libdevice triton kernel range float abs max min sum pow program member table owners
+    tl fg libdevice triton kernel range float abs max min sum pow program step member table owners
     ROWS COLS STAGES WIDE INDEX WARPS ALIGNED
 """.split()
 _IMPORTS = {
@@ -88,6 +89,7 @@ def _body(part: Part, launch: Launch, is_kernel: bool) -> _Function:
     printer = KernelPrinter(kernel, lines, parameters, _index_type(launch, parameters, lines))
     settings = {"ROWS": part.tiling.row_block, "COLS": part.tiling.col_block, "STAGES": part.tiling.stages}
     printer.constants = {n: parameters(Constexpr(name, n)) for name, n in settings.items() if type(n) is not int}
+    printer.known[STEP] = Code("step")
     printer.write(Code(_program_id(printer.index_type) if is_kernel else "program"), part.nest.device)
     return _Function(lines.lines, parameters, {node.data.buffer for node in kernel.nodes if node.op == "copy"})
 
@@ -98,15 +100,38 @@ def _define(out: Lines, name: str, parameters: Sequence[str], body: Sequence[str
     out.add(*body)
 
 
-def _side_by_side(launch: Launch, out: Lines) -> _Function:
-    lines, parameters = Lines(1), Parameters(Names(_RESERVED))
-    lines.add(f"program = {_program_id(_index_type(launch, parameters, lines))}")
+def _define_parts(launch: Launch, out: Lines, parameters: Parameters, *leading: str) -> list[tuple[str, list[str]]]:
+    """For each part: its function, and the arguments that follow the leading ones."""
     names, calls = dict[tuple[str, ...], str](), []
     for body in (_body(part, launch, is_kernel=False) for part in launch.parts):
         if (key := (*_declared(body.parameters), *body.lines)) not in names:
             names[key] = parameters.names.fresh(f"part_{len(names)}")
-            _define(out, names[key], ["program", *_declared(body.parameters)], [*body.lines, "", ""])
+            _define(out, names[key], [*leading, *_declared(body.parameters)], [*body.lines, "", ""])
         calls.append((names[key], [parameters(thing) for thing in body.parameters.ordered()]))
+    return calls
+
+
+def _in_turn(launch: Launch, out: Lines) -> _Function:
+    assert launch.steps
+    lines, parameters = Lines(1), Parameters(Names(_RESERVED))
+    arrivals, index_type = parameters(launch.steps.arrivals), _index_type(launch, parameters, lines)
+    calls, sizes = _define_parts(launch, out, parameters, "program", "step"), [part.programs for part in launch.parts]
+    count, *tiles = (size_code(n, lambda core: Code(parameters(core))).text for n in (launch.steps.axis.extent, *sizes))
+    lines.add(f"{(met := parameters.names.fresh('met'))} = 0")
+    with lines.block(f"for step in range({count}):"):
+        for number, (name, arguments) in enumerate(calls):
+            with lines.block(f"for program in range(tl.program_id(0), {tiles[number]}, tl.num_programs(0)):"):
+                lines.add_call(
+                    f"{name}(", [*(f"tl.cast({n}, {index_type})" for n in ("program", "step")), *arguments], ")"
+                )
+            lines.add(*[f"{met} = fg.wait_for_all({arrivals}, {met})"] * (number in launch.waits_after))
+    return _Function(lines.lines, parameters)
+
+
+def _side_by_side(launch: Launch, out: Lines) -> _Function:
+    lines, parameters = Lines(1), Parameters(Names(_RESERVED))
+    lines.add(f"program = {_program_id(_index_type(launch, parameters, lines))}")
+    calls = _define_parts(launch, out, parameters, "program")
     starts = [size_code(start, lambda core: Code(parameters(core))) for start in launch.starts[:-1]]
 
     def choose(low: int, high: int) -> None:
@@ -160,9 +185,9 @@ def _canonical(code: str) -> str:
 
 def print_kernel(launch: Launch) -> Printed:
     out, first = Lines(), launch.parts[0]
-    is_alone = not (launch.table or launch.parts[1:])
-    main = _body(first, launch, True) if is_alone else (_from_table if launch.table else _side_by_side)(launch, out)
-    warps, stages = first.tiling.warps, first.tiling.stages
+    several = _from_table if launch.table else _in_turn if launch.steps else _side_by_side
+    main = _body(first, launch, True) if launch.is_alone else several(launch, out)
+    warps, stages = first.tiling.warps, [part.tiling.stages for part in launch.parts if part.tiling.inner_block]
     warps = warps if type(warps) is int else repr(main.parameters(Constexpr("WARPS", warps)))
     first_lines = ["    fg.wait_for_earlier_kernels()"] * launch.starts_early
     first_lines += _load_free_numbers(launch, main.parameters)
@@ -173,8 +198,8 @@ def print_kernel(launch: Launch) -> Printed:
         signature = ["*i64", "*i32", *signature, "constexpr"]
     settings = [f'"{" ".join(signature)}"', f"warps={warps}"]
     settings += ["checks_bounds=True"] * any(part.nest.has("checked") for part in launch.parts)
-    if first.tiling.inner_block:
-        settings += [f"stages={stages}"] + ["is_persistent=True"] * (len(launch.parts) == 1)
+    settings += [f"stages={min(stages)}"] if stages else []
+    settings += ["is_persistent=True"] * bool(stages and launch.is_alone) + ["is_cooperative=True"] * bool(launch.steps)
     settings += ["starts_early=True"] * launch.starts_early
     if described := [position for position, thing in enumerate(things) if thing in main.described]:
         settings.append(f"described={described}")

@@ -28,6 +28,7 @@ FUNCTIONS = {
     "quick_exp2": "fg.quick_exp2",
     "sigmoid": "fg.sigmoid",
     "tf32": "fg.to_tf32",
+    "truncated": "fg.truncate_to_bfloat16",
     "field": "fg.biased_field",
 }
 ON_POSITIONS = {"minimum": "tl.minimum", "maximum": "tl.maximum", "ceil_div": "tl.cdiv", "where": "tl.where"}

@@ -124,7 +124,7 @@ def _collectives(facts: Facts) -> Iterator[Row]:
 
 def _partitions(facts: Facts) -> Iterator[Row]:
     for name, launches in facts.launches.items():
-        for launch in (launch for launch in launches if len(launch.nests) > 1):
+        for launch in (launch for launch in launches if len(launch.nests) > 1 and not launch.steps):
             members = [tensors_text(nest.writes)[0] for nest in launch.nests]
             how = "from a table" if launch.table else "side by side"
             plans = "; ".join(dict.fromkeys(part.strategy if launch.table else describe(part) for part in launch.parts))

@@ -10,6 +10,7 @@
 | matmul       | left, right, a total?  | the axis that it binds     | the precision         |
 | relabel      | a value, the new axis  | the axis that it binds     |                       |
 | tf32         | a value                |                            |                       |
+| truncated    | a value, to bfloat16   |                            |                       |
 | copy         |                        | a descriptor's coordinates | the descriptor        |
 | copy_out     | a value                | likewise                   | likewise              |
 | narrow       | a position             |                            |                       |
@@ -24,12 +25,12 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from fusegen.ir.dtypes import Number
-from fusegen.ir.expr import Expr, apply, const, node, value_of
+from fusegen.ir.expr import Expr, apply, const, node, value_of, where
 from fusegen.ir.index import Atom, Axis, Index, index_of
 from fusegen.ir.kernel.statements import Descriptor, Tile
 from fusegen.ir.sizes import Size, divides
 
-TILE_OPS = frozenset("spread fill inside lane fold pick matmul relabel tf32 copy narrow".split())
+TILE_OPS = frozenset("spread fill inside lane fold pick matmul relabel tf32 truncated copy narrow".split())
 
 
 def position(index: Index | Size | Axis) -> Expr:
@@ -94,9 +95,32 @@ def matmul(left: Expr, right: Expr, axis: Axis, total: Expr | None = None, preci
     The precision is one of `dot_product`'s, or "infinite": that adds up only the terms whose right factor is not
     finite, and whose left one is no NaN.
     """
+    if precision == "split":
+        return _in_split_precision(left, right, axis, total)
     left, right = (rounded(operand, precision) for operand in (left, right))
     dtype = torch.float32 if left.dtype.is_floating_point else torch.int32
     return node("matmul", dtype, (left, right, total) if total else (left, right), (index_of(axis),), precision)
+
+
+def _pieces(value: Expr) -> list[Expr]:
+    """Of bfloat16, which add up to the float32. The first is the largest, and is truncated so as not to overflow."""
+    bare = value
+    while bare.op in ("fill", "spread"):
+        bare = bare.args[0]
+    if bare.op == "cast" and bare.args[0].dtype is torch.bfloat16:
+        return [value.to(torch.bfloat16)]
+    high = node("truncated", value.dtype, (value,))
+    middle = (value - high).to(torch.bfloat16)
+    return [high.to(torch.bfloat16), middle, (value - high - middle.widen()).to(torch.bfloat16)]
+
+
+def _in_split_precision(left: Expr, right: Expr, axis: Axis, total: Expr | None) -> Expr:
+    """The products of pieces that float32 would notice, from the smallest on. An infinity leaves NaN in all but one."""
+    pairs = {(i, j): (a, b) for i, a in enumerate(_pieces(left)) for j, b in enumerate(_pieces(right)) if i + j <= 2}
+    *small, largest = sorted(pairs, key=sum, reverse=True)
+    for place in small:
+        total = matmul(*pairs[place], axis, total)
+    return matmul(*pairs[largest], axis, where(total.ne(total), 0, total) if small and total else total)
 
 
 def rounded(operand: Expr, precision: str) -> Expr:

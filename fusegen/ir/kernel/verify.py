@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fusegen.ir.expr import WALKS, Expr, walk
+from fusegen.ir.expr import STEP, WALKS, Expr, walk
 from fusegen.ir.index import Axis
 from fusegen.ir.kernel.statements import GRID, Body, Descriptor, For, If, Kernel, Tile, Unpack, values_of
 from fusegen.ir.sizes import Size
@@ -106,5 +106,5 @@ class _Bound:
 
 def verify_kernel(kernel: Kernel, any_block: bool = False) -> Kernel:
     """A GPU holds only blocks whose sizes are powers of two."""
-    _Bound(kernel, any_block, {axis.id for axis in GRID}).check_body(kernel.body)
+    _Bound(kernel, any_block, {STEP, *(axis.id for axis in GRID)}).check_body(kernel.body)
     return kernel

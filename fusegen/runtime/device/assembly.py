@@ -66,3 +66,37 @@ def prefetch(pointer, program, start: tl.constexpr, share: tl.constexpr, program
     """Each of the first programs has the cache load its share of the bytes from `start` on. No value depends on it."""
     address = (pointer.to(tl.int64) + start + program.to(tl.int64) * share) & -16
     _ask_for(address, tl.cast(share, tl.int32), (program < programs).to(tl.int32))
+
+
+_MEET = """{
+.reg .pred goes_on;
+mov.u32 $0, %tid.x;
+setp.ne.u32 goes_on, $0, 0;
+@goes_on bra met;
+red.release.gpu.global.add.u32 [$1], 1;
+waiting:
+ld.acquire.gpu.global.u32 $0, [$1];
+sub.s32 $0, $0, $2;
+setp.ge.s32 goes_on, $0, 0;
+@!goes_on bra waiting;
+met:
+}"""
+
+
+@tl.core.builtin
+def _meet(counter, due, _semantic=None):
+    tl.inline_asm_elementwise(_MEET, "=&r,l,r", [counter, due], tl.int32, False, 1, _semantic=_semantic)
+
+
+_meet.otherwise = lambda *_: None
+
+
+@triton.jit
+def wait_for_all(counter, arrived):
+    """A barrier for the whole grid, after which each program sees what all have stored. It takes and gives the
+    counter's value when the last barrier opened, which may wrap around."""
+    arrived += tl.num_programs(0)
+    tl.debug_barrier()
+    _meet(counter.to(tl.int64), arrived)
+    tl.debug_barrier()
+    return arrived

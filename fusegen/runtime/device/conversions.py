@@ -22,6 +22,16 @@ round_to_bfloat16 = on_nvidia(
 
 
 @triton.jit
+def _high_half(x):
+    return tl.where(x != x, float("nan"), (x.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True))
+
+
+truncate_to_bfloat16 = on_nvidia(
+    {1: "{ .reg .b32 both; cvt.rz.bf16x2.f32 both, $1, 0f00000000; mov.b32 $0, both; }"}, _high_half
+)
+
+
+@triton.jit
 def _with_sign_of(x, bits):
     """Hardware drops the sign of a NaN, and eager keeps it."""
     return bits.to(tl.int32) | ((x.to(tl.int32, bitcast=True) >> 24) & 0x80)

@@ -17,6 +17,7 @@ _RELAXED_CAPTURE = 2
 _CONFIG = "7I4xQQQ"  # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their number
 _SCRATCH_POINTERS = 2  # that Triton appends to every kernel's parameters. The second, for profiling, stays null
 _DEPENDENT_LAUNCH = (ctypes.c_uint64 * 9)(6, 1)  # a CUlaunchAttribute: programmatic stream serialization, on
+_COOPERATIVE_LAUNCH = (ctypes.c_uint64 * 9)(2, 1)  # and one that makes all programs resident at once, or else fails
 _CAPTURES_DEPENDENT_LAUNCH = 12030  # the first driver whose graphs do
 _SLOTS = {"i32": "i4x", "i64": "q", "fp32": "f4x", "fp64": "d"}
 
@@ -85,7 +86,12 @@ def _resident_programs(function: ctypes.c_void_p, binary: Binary, device_index: 
 
 
 def load(
-    binary: Binary, types: Sequence[str], device_index: int, is_persistent: bool = False, starts_early: bool = False
+    binary: Binary,
+    types: Sequence[str],
+    device_index: int,
+    is_persistent: bool = False,
+    starts_early: bool = False,
+    is_cooperative: bool = False,
 ) -> tuple[Callable[..., None], int]:
     """A function of (stream, x, y, *arguments) that launches the binary, and the bytes that each thread spills.
 
@@ -107,6 +113,8 @@ def load(
     pack, launch_kernel = layout.pack_into, _driver().cuLaunchKernelEx
     threads, shared_bytes = binary.threads, binary.shared_bytes
     attributes, count = ctypes.addressof(_DEPENDENT_LAUNCH), int(starts_early and _has_dependent_launch(device_index))
+    if is_cooperative:
+        attributes, count, is_persistent = ctypes.addressof(_COOPERATIVE_LAUNCH), 1, True
 
     class Scratch(threading.local):
         """The launch's configuration followed by its arguments, and a pointer to each argument."""

@@ -45,6 +45,8 @@ class Settings(NamedTuple):
     is_persistent: bool = False  # any number of programs does all of the work
     described: Sequence[int] = ()  # the positions of the inputs whose tensor descriptors need aligned addresses
     starts_early: bool = False  # while the kernel before it runs, so it must call fg.wait_for_earlier_kernels
+    # It is persistent, and its programs wait for each other. Its first parameter is their counter, which starts at 0.
+    is_cooperative: bool = False
 
 
 class Kernel:
@@ -108,7 +110,8 @@ class Kernel:
             # Triton's kernel binds itself to the GPU of its first launch, so each GPU gets a copy.
             return functools.partial(_launch_by_triton, copy.copy(compiled), variant)
         types = [kind for kind in variant.types if kind != "constexpr"]
-        launch, spilled = driver.load(compiled, types, device, self.settings.is_persistent, self.settings.starts_early)
+        modes = self.settings.is_persistent, self.settings.starts_early, self.settings.is_cooperative
+        launch, spilled = driver.load(compiled, types, device, *modes)
         if spilled > MAX_SPILLED_BYTES and variant.warps < WARPS_WITH_ALL_REGISTERS:
             return self._launcher(variant._replace(warps=2 * variant.warps), device)
         return launch
@@ -122,6 +125,7 @@ class Kernel:
 
         addresses = [0 if kind[0] == "*" else arg for kind, arg in zip(self.kinds, args, strict=True)]
         grid = (min(grid[0], INTERPRETED_PROGRAMS),) if self.settings.is_persistent else grid
+        grid = (1,) if self.settings.is_cooperative else grid  # it runs one program after the other
         interpret(self.function, self.variant(addresses).types, grid, args)
 
     def _make_launcher(self) -> Callable[..., None]:
@@ -142,6 +146,7 @@ class Kernel:
     if stream is None:
         return interpret(grid, ({everything},))
     if 0 not in grid:
+        {"a0.zero_()" * self.settings.is_cooperative}
         {"; ".join(f"{name} = {name}.data_ptr()" for name in pointers)}
         key = {", ".join(key)}
         run = loaded.get(key) or load(key, ({everything},))

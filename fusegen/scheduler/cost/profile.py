@@ -74,6 +74,7 @@ class Matmul(NamedTuple):
     kind: str  # "tensor"; "promoted", which moves each step's sums to float32; or "plain", without tensor cores
     is_computed: tuple[bool, ...]  # for each operand
     is_along_inner: tuple[bool, ...]  # in memory
+    shares_right: bool  # an earlier matmul has that operand too
 
 
 @dataclass
@@ -137,6 +138,7 @@ class _Reader:
         matmuls = {node for node in kernel.nodes if node.op == "matmul"}
         sides = [side for node in matmuls for side in node.args[:2]]
         self.loads_of = {side: [n for n in walk([side], matmuls) if n.op in _ACCESSES] for side in sides}
+        self.first_users: dict[Expr, Expr] = {}  # the matmuls, by their right operands
         self.operands = {load for loads in self.loads_of.values() for load in loads}
         self.direct = {n for side in sides if (load := _beneath_fills(side)).op in _ACCESSES for n in (side, load)}
         self.atomics = sum(node.op == "store" and bool(node.data[1]) for node in kernel.nodes)
@@ -264,7 +266,8 @@ class _Reader:
         loads = ([a for load in self.loads_of[side] if (a := self.accesses.get(load)) and a.dims[1:]] for side in sides)
         is_along_inner = tuple(all(access.dims[0] == inner for access in some) for some in loads)
         is_computed = tuple(side not in self.direct for side in sides)
-        return Matmul((rows, inner, cols), dtype.itemsize, kind, is_computed, is_along_inner)
+        shares_right = self.first_users.setdefault(sides[1], node) is not node
+        return Matmul((rows, inner, cols), dtype.itemsize, kind, is_computed, is_along_inner, shares_right)
 
     def _new_bytes(self, node: Expr, buffer: Buffer, offset: Index) -> int:
         """A window's loads share their buffer's bytes. A later pass moves the same ones again."""

@@ -18,6 +18,7 @@ from fusegen.scheduler.kernels.products import is_bounded
 from fusegen.scheduler.plans import Nest
 from fusegen.scheduler.target import GROUP_ROWS, Cpu, Gpu, Target
 
+SPLIT_PRODUCTS = 6  # of bfloat16, for one of float32
 LIBRARY_WHOLE_LENGTH = 4096  # if the card would idle, it splits an inner axis that is longer
 
 
@@ -58,7 +59,7 @@ def _events_of_loop(loop: Loop, hints: Hints, threads: int) -> dict[str, float]:
     events["atomic_bytes"] = sum(access_bytes(store, hints) for store in loop.stores if store.data[1])
     for dot in loop.dots:
         is_plain = is_plain_product(dtype := dot.args[0].dtype, dot.data)
-        share = 1 / threads if is_plain else dtype.itemsize / 2
+        share = 1 / threads if is_plain else SPLIT_PRODUCTS if dot.data == "split" else dtype.itemsize / 2
         events["plain_products" if is_plain else "products"] += _products(dot, loop, hints) * share
     return events
 

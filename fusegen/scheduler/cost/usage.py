@@ -214,7 +214,8 @@ class _Tally:
         events["operand_bytes"] += left * (not matmul.is_computed[0]) + right * maximum(rows // GROUP_ROWS, 1)
         is_turned = [itemsize != 2 and not along for along in matmul.is_along_inner]  # tensor cores turn the others
         events["transposed_elements"] += (is_turned[0] * left + is_turned[1] * right) / (itemsize * self.threads)
-        self.kept = self.kept + right * (matmul.is_computed[1] or is_turned[1])  # only a left one stays in registers
+        is_stored = (matmul.is_computed[1] or is_turned[1]) and not matmul.shares_right
+        self.kept = self.kept + right * is_stored  # only a left operand stays in registers
 
     def _count_accesses(self, stretch: Stretch, times: Numbers, entries: Numbers, unroll: Numbers) -> Numbers:
         """Gives whether some loads are prefetched."""

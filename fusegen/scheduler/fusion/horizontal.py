@@ -41,7 +41,7 @@ def _elements(nests: Sequence[Nest], hints: Hints) -> int:
     return sum(hints(nest.rows.extent) * hints(nest.cols.extent) for nest in nests)
 
 
-def _launch(parts: Sequence[Part], nests: Sequence[Nest], target: Target, **fields: Any) -> Launch:
+def launch_of(parts: Sequence[Part], nests: Sequence[Nest], target: Target, **fields: Any) -> Launch:
     """Its reach is a bound on every index that the nests compute, which decides between 32 and 64 bits."""
     bounds: dict[Size, None] = {}
     for nest in nests:
@@ -79,16 +79,16 @@ def _table(nests: Sequence[Nest], patterns: Sequence[Pattern], hints: Hints, tar
         members.append(Member(nest, tuple(column[position] for column in template.buffers.values()), numbers, count))
     table = Table(tuple(template.buffers), tuple(template.numbers), tuple(members))
     note = f"{len(nests)} members share one body, and differ only in addresses and numbers"
-    return _launch([part], nests, target, table=table, note=note)
+    return launch_of([part], nests, target, table=table, note=note)
 
 
 def _alone(nest: Nest, hints: Hints, target: Target) -> Launch:
     part = tile(nest, hints, target)
     is_dynamic = nest.combines and type(nest.cols.extent) is not int and nest.col_span is None
     if not (is_dynamic and isinstance(target, Gpu) and (found := gpu.at_any_length(part, hints, target))):
-        return _launch([part], [nest], target)
+        return launch_of([part], [nest], target)
     held, limit, looped = found
-    return _launch([looped], [nest], target, if_short=(nest.cols.extent, limit, _launch([held], [nest], target)))
+    return launch_of([looped], [nest], target, if_short=(nest.cols.extent, limit, launch_of([held], [nest], target)))
 
 
 def _stores_then_folds(nest: Nest) -> bool:
@@ -133,7 +133,7 @@ def _side_by_side(parts: Iterable[Part], options: Options, target: Target, reaso
     for alike in _grouped(parts, lambda part: _kind(part, target)):
         for run in partition([(part, _needs(part) if alike[1:] else set()) for part in alike], options.max_kernel_args):
             note = f"{len(run)} independent members {reason}" * bool(run[1:])
-            yield _launch(run, [part.nest for part in run], target, note=note)
+            yield launch_of(run, [part.nest for part in run], target, note=note)
 
 
 def _tables(nests: Sequence[Nest], hints: Hints, target: Target) -> list[Launch]:

@@ -53,7 +53,7 @@ class ProductBuilder(RowBuilder):
         self.kept: set[Expr] = set()  # the dots whose left operand stays in place for all the tiles of its rows
 
     def build(self) -> None:
-        nest, is_persistent = self.nest, len(self.launch.parts) == 1  # beside others, it has a program for each tile
+        nest, is_persistent = self.nest, self.launch.is_alone  # beside others, it has a program for each tile
         self._describe_all()
         rows, cols = count_of(nest.rows.extent, self.tiling.row_block), self.col_programs()
         rows, *tables = self._segment_tables(nest.segment) if nest.segment else (rows,)
@@ -166,9 +166,9 @@ class ProductBuilder(RowBuilder):
 
     def _product(self, dot: Expr, total: Expr) -> Expr:
         (inner,), left, right = dot.combined_axes, self._operand(dot, 0), self._operand(dot, 1)
-        if dot.args[0].dtype is torch.float32 and dot.data == "exact" and not self._is_one_step(dot):
+        if dot.args[0].dtype is torch.float32 and dot.data != "tf32" and not self._is_one_step(dot):
             # A sum in blocks is the more accurate. Triton would fold a plain add into the dot.
-            return self.let(apply("fma", matmul(left, right, inner), 1.0, total), "product")
+            return self.let(apply("fma", matmul(left, right, inner, None, dot.data), 1.0, total), "product")
         return self.let(matmul(left, right, inner, total, dot.data), "product")
 
     def _multiply(self, dots: Sequence[Expr], cols: Columns) -> list[Expr]:

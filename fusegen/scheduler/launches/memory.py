@@ -39,7 +39,11 @@ def _overwritable(nest: Nest, dying: set[Buffer]) -> Iterator[tuple[Buffer, Buff
 def _reuses(launch: Launch, dying: set[Buffer], writers: Counter[Buffer]) -> dict[Buffer, Buffer]:
     """For each output that can be written in place over a dying input, that input. All its writers must be here."""
     reuses: dict[Buffer, Buffer] = {}
-    pairs = {nest: list(_overwritable(nest, dying)) for nest in launch.nests} if dying and not launch.table else {}
+    pairs = (
+        {nest: list(_overwritable(nest, dying)) for nest in launch.nests}
+        if dying and not (launch.table or launch.steps)
+        else {}
+    )
     for new, old in (pair for found in pairs.values() for pair in found):
         is_whole = sum(new in nest.writes for nest in pairs) == writers[new]
         readers = (nest for nest in pairs if any(buffer.storage is old for buffer in nest.reads))

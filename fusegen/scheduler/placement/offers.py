@@ -110,6 +110,7 @@ class _Placer:
         """Takes the best offer if it pays, and notes why."""
         allowed = [offer for offer in offers if offer and self._is_allowed(offer)]
         is_forced = self.is_forced and all(any(loop.dots for loop in offer.new) for offer in allowed)
+        is_forced |= not self.context.has_library and any(old in self.calls for offer in allowed for old in offer.old)
         if not (verdicts := [verdict for offer in allowed if (verdict := self.prices.judged(offer, is_forced))]):
             return
         best = verdicts[0] if is_forced else max(verdicts, key=lambda verdict: verdict.gain)
@@ -275,7 +276,8 @@ ROUNDS: tuple[Callable[[_Placer, Operation], None], ...] = (
 
 def _place(schedule: Schedule, context: Context, is_final: bool) -> Schedule:
     placer = _Placer(schedule, context, is_final)
-    for visit in ROUNDS if is_final else [_Placer.recompute, _Placer.store_into_parts]:
+    rounds = ROUNDS if context.has_library else (_Placer.generate_alone, *ROUNDS)
+    for visit in rounds if is_final else [_Placer.recompute, _Placer.store_into_parts]:
         placer.pending = placer.order.operations()
         for operation in placer.pending:
             if operation in placer.order.rank:

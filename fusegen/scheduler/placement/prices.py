@@ -13,7 +13,7 @@ from fusegen.scheduler.cost.untiled import least_microseconds_of, library_usage
 from fusegen.scheduler.plans import Context, Nest
 from fusegen.scheduler.target import Gpu
 from fusegen.scheduler.tiling.nests import estimate_loop
-from fusegen.scheduler.tiling.product_nests import fastest, product_nests
+from fusegen.scheduler.tiling.product_nests import fastest, on_tensor_cores, product_nests
 from fusegen.scheduler.tiling.ranking import time_of
 from fusegen.scheduler.tiling.split_reductions import span_of
 
@@ -71,7 +71,8 @@ class Prices:
 
     def judged(self, offer: Offer, is_forced: bool) -> Verdict | None:
         """None if no kernel has the form of one of its products. Nothing is tiled unless a gain is possible."""
-        forms = {loop: product_nests(loop, self.hints) for loop in offer.new if loop.dots}
+        products = {n: on_tensor_cores(n, self.hints, self.target_of(n.device)) for n in offer.new if n.dots}
+        forms = {loop: product_nests(product, self.hints) for loop, product in products.items()}
         if not all(forms.values()):
             return None
         untiled = {forms[loop][0] if loop.dots else loop: rank for loop, rank in offer.new.items()}

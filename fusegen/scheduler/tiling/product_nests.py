@@ -4,18 +4,19 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from fusegen.ir.expr import Expr, node, walk
-from fusegen.ir.index import Axis
+from fusegen.ir.index import Axis, volume
 from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Hints
-from fusegen.scheduler.cost.counts import access_bytes
+from fusegen.scheduler.cost.counts import access_bytes, is_plain_product
 from fusegen.scheduler.loops.normal_form import normalize
 from fusegen.scheduler.plans import Layout, Nest
-from fusegen.scheduler.target import Gpu
+from fusegen.scheduler.target import Gpu, Target
 from fusegen.scheduler.tiling.nests import nest_of
 from fusegen.scheduler.tiling.ranking import ranked
 from fusegen.scheduler.weights.packing import unpacked
 
 Axes = frozenset[Axis]
+LEAST_SPLIT_TERMS = 32  # with fewer, a plain sum has far less error than the tensor cores' truncation
 
 
 def _axes_of(operand: Expr, loop: Loop) -> Axes:
@@ -71,6 +72,18 @@ def product_nests(loop: Loop, hints: Hints) -> list[Nest]:
     loop = unpacked(normalize(loop, hints))
     is_by_rows = not loop.has("scan") and all(n.combined_axes == {*loop.inner} for n in loop.nodes if n.op == "reduce")
     return [nest for nest in _orientations(loop, hints) if nest] if loop.dots and is_by_rows else []
+
+
+def on_tensor_cores(loop: Loop, hints: Hints, target: Target) -> Loop:
+    """With its float32 dots in split precision, where the card is known to gain by that."""
+
+    def split(old: Expr) -> Expr | None:
+        if old.op != "dot" or not is_plain_product(old.args[0].dtype, old.data):
+            return None
+        is_long = hints(volume(old.combined_axes)) >= LEAST_SPLIT_TERMS
+        return node("dot", old.dtype, old.args, old.indices, "split") if is_long else None
+
+    return loop.rewritten(split) if isinstance(target, Gpu) and target.has_product_rates else loop
 
 
 def fastest(nests: Iterable[Nest], hints: Hints, gpu: Gpu) -> Nest | None:

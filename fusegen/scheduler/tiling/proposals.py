@@ -142,7 +142,7 @@ def _product_tiles(shape: RowShape, gpu: Gpu) -> Iterator[tuple[int, ...]]:
     least, most = min(BUSY_TILE, math.prod(map(max, lengths))), max(gpu.max_thread_registers, BUSY_TILE // GROUP_WARPS)
     for rows, cols, warps in itertools.product(*lengths, (GROUP_WARPS, 2 * GROUP_WARPS)):
         stalls = cols == LARGEST_PRODUCT and rows <= GROUP_ROWS and rows < shape.rows  # one warp group alone does
-        has_rows = warps == GROUP_WARPS or rows >= 2 * GROUP_ROWS
+        has_rows = warps == GROUP_WARPS or (rows >= 2 * GROUP_ROWS and warps <= gpu.max_product_warps)
         if least <= rows * cols <= warps * gpu.warp_size * most and has_rows and not stalls:
             yield rows, cols, warps
 
@@ -158,7 +158,7 @@ def _products(nest: Nest, shape: RowShape, hints: Hints, gpu: Gpu) -> Iterator[T
     sides = zip(first.args, [(nest.rows, inner_axis), (inner_axis, nest.cols)])
     blocks = [side.op == "load" and block_of(nest, side, axes) for side, axes in sides]
     is_turned = itemsize != 2 and not all(block and block.atoms[-1] == inner_axis for block in blocks)
-    may_flatten = all(blocks) and not (beside or is_turned or first.data == "tf32" or is_bounded(first))
+    may_flatten = all(blocks) and not (beside or is_turned or first.data in ("tf32", "split") or is_bounded(first))
     can_store = any(block_of(nest, store, (nest.rows, nest.cols)) for store in nest.stores)
     can_load = gpu.has_descriptors and not is_plain
     copying = [(False, False)] + [(True, False)] * can_load + [(True, True)] * (can_load and can_store)
