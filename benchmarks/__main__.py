@@ -40,13 +40,13 @@ from benchmarks.results import Results, describe_machine
 from benchmarks.survey import run_survey
 from benchmarks.timing import DEVICE, ON_GPU
 from benchmarks.workers import start_fork_server, usable_context
-from benchmarks.workload import Setup
+from benchmarks.workload import SEEDED_GROUPS, Setup
 from benchmarks.workloads import WORKLOADS
 
 
 def draws(name, seeds):
-    """The label and the seed of each run of a workload. Only the groups `drawn` and `cliff` depend on the seed."""
-    if len(seeds) > 1 and WORKLOADS[name].group in ("drawn", "cliff"):
+    """The label and the seed of each run of a workload. Only some groups depend on the seed."""
+    if len(seeds) > 1 and WORKLOADS[name].group in SEEDED_GROUPS:
         return [(f"{name}@{seed}", seed) for seed in seeds]
     return [(name, seeds[0])]
 
@@ -100,7 +100,7 @@ def main(argv=None):
     )
     cli.add_kernel_flags(parser)
     add = parser.add_argument
-    add("--seed", dest="seeds", type=cli.seeds, default="0", help="for `drawn` and `cliff`, as in 7,41-50 (default: 0)")
+    add("--seed", dest="seeds", type=cli.seeds, default="0", help="for the drawn groups, as in 7,41-50 (default: 0)")
     add("--survey", action="store_true", help="reuse the workers: far quicker, but no wall times or first calls")
     add("--list", action="store_true", help="name the workloads and run nothing")
     args = parser.parse_args(argv)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+SEEDED_GROUPS = ("drawn", "cliff", "convolution")
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -13,7 +15,7 @@ class Setup:
     device: str
     small: bool = False  # what Triton's interpreter can run
     shrink: int = 1  # otherwise, this divides the real leading size
-    seed: int = 0  # from which the groups `drawn` and `cliff` take their shapes
+    seed: int = 0  # from which the seeded groups take their shapes
 
     def choose(self, full, *, small):
         return small if self.small else full

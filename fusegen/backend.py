@@ -6,11 +6,12 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 
 from fusegen import capture, lowering, scheduler, tuning
 from fusegen.capture.attention.matching import AttentionSupport
-from fusegen.capture.boundary.global_state import allows_tf32
+from fusegen.capture.boundary.global_state import allows_tf32, convolves_in_tf32
 from fusegen.capture.decompositions.table import decompositions
 from fusegen.capture.tracing import trace_whole
 from fusegen.codegen import entry_of, generate
@@ -50,6 +51,7 @@ class Compiler:
     earlier: list[PassRun] = dataclasses.field(default_factory=list)  # the passes on Dynamo's and the joint graph
     # Read now, while Dynamo's guard for it holds. A backward graph is compiled later.
     allows_tf32: bool = dataclasses.field(default_factory=allows_tf32)
+    convolves_in_tf32: bool = dataclasses.field(default_factory=convolves_in_tf32)
     builds_ahead: bool = False  # every graph gives an Artifact with its binaries, for a process with no compiler
     saved_names: dict[str, str] = dataclasses.field(default_factory=dict)  # the forward graph's, by node
 
@@ -98,13 +100,17 @@ class Compiler:
                 return compiled
             return Body(compiled) if self.builds_ahead else compiled.load()
 
+        def has_tf32(device: torch.device) -> bool:
+            return device.type == "cuda" and context.target_of(device).has_tf32
+
         support = lowering.Support(
             functools.partial(generates_for, options=options),
             lambda device: context.target_of(device).language == "triton",
-            lambda device: self.allows_tf32 and device.type == "cuda" and context.target_of(device).has_tf32,
+            lambda device: self.allows_tf32 and has_tf32(device),
             options.products != "library",
             has_dots,
             functools.partial(plan_step, context=context, passes=scheduler.TO_NESTS),
+            lambda device: self.convolves_in_tf32 and has_tf32(device),
         )
         with stages.running("the lowering"):
             stages.program = lowering.lower(stages.graph, support, compile_body, is_saved=self.builds_ahead)

@@ -70,7 +70,8 @@ def _library_call(call, tensor):
 
 def _times(case, kernels, calls_library, gpu):
     tensor = scratch_tensors([case.nest], HINTS)
-    torch.backends.cuda.matmul.allow_tf32 = any(dot.data == "tf32" for dot in case.nest.dots)
+    is_tf32 = any(dot.data == "tf32" for dot in case.nest.dots)
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = is_tf32
     runs = {tiling: lambda own=own: [each.launch(tensor, HINTS) for each in own] for tiling, own in kernels.items()}
     runs |= {None: _library_call(case.call, tensor)} if calls_library else {}
     nothing, *times = time_runs([lambda: None, *runs.values()], gpu)  # the events take some time themselves

@@ -10,15 +10,18 @@ from benchmarks.fit.records import CARDS, Case
 from fusegen.backend import compile_graph
 from fusegen.ir.expr import TRUE, WALKS, apply, const, node, value_of, walk
 from fusegen.ir.index import index_of, volume
+from fusegen.ir.kernel.values import as_load
 from fusegen.ir.program import Call
 from fusegen.ir.sizes import Hints
 from fusegen.scheduler.kernels.attention import ranges_of
+from fusegen.scheduler.placement import offers
 from fusegen.scheduler.target import TARGETS
 from fusegen.scheduler.tiling import ranking
 from fusegen.scheduler.tiling.product_nests import product_nests
 from fusegen.scheduler.tiling.proposals import proposals
 
 MOST_NESTS, MOST_CALLS = 10, 4  # of one program
+ONLY_PRODUCTS = ("any_convolution", "network_layer", "tf32_convolution", "float32_product")  # are kept of these
 
 
 class _Planned(BaseException):
@@ -43,6 +46,7 @@ def _plan(workload, options):
     with (
         mock.patch.dict(TARGETS, sm_90=CARDS["H200"]),
         mock.patch.object(ranking, "_ranked", noted),
+        mock.patch.object(offers, "ROUNDS", (offers._Placer.generate_alone,) * bool(options) + offers.ROUNDS),
         torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
         contextlib.suppress(_Planned),
     ):
@@ -77,6 +81,10 @@ def _without_loaded_ranges(nest):
     return nest.rewritten(ranged)
 
 
+def _is_direct(nest):
+    return all(as_load(operand) for dot in nest.dots for operand in dot.args[:2])
+
+
 def _in_tf32(old):
     return node("dot", old.dtype, old.args, old.indices, "tf32") if old.op == "dot" else None
 
@@ -91,7 +99,10 @@ def cases_of(name, workload, is_generated, seen):
         if job not in seen and is_static and _can_be_timed(nest)
     ]
     seen.update(jobs)
-    draw, calls = random.Random(name), _calls(graphs, Hints({})) if is_static else []
+    draw = random.Random(name)
+    if name.startswith(ONLY_PRODUCTS):
+        nests = [(nest, call) for nest, call in nests if nest.dots and (_is_direct(nest) or draw.random() < 0.25)]
+    calls = _calls(graphs, Hints({})) if is_static else []
     chosen = draw.sample(nests, min(len(nests), MOST_NESTS)) + draw.sample(calls, min(len(calls), MOST_CALLS))
     if name.startswith("tf32"):  # on CPU tensors, products are never lowered so
         chosen = [(nest.rewritten(_in_tf32), call) for nest, call in chosen]

@@ -10,13 +10,18 @@ from torch._higher_order_ops import scan
 
 from benchmarks.workload import Setup, Workload
 from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads.convolutions import convolution
 from benchmarks.workloads.decode import skinny
 from benchmarks.workloads.drawn import Draw
 
 GROUPS = ("pointwise", "reduction", "reported", "matmul", "product", "attention", "decode", "token")
 OTHERS = ("bert_infer_batch1", "vit_train", "advantages", "scan_train", "associative_scan_train")
 # Seeds, each with what it divides the sizes by.
-DRAWN = *((seed, 1) for seed in (601, 602, 603, 7001, 7002, 7003, 7006, 7007, 7008, 7009)), (7004, 8), (7005, 128)
+DRAWN = (
+    *((seed, 1) for seed in (601, 602, 603, 801, 802, 803, 7001, 7002, 7003, 7006, 7007, 7008, 7009)),
+    (7004, 8),
+    (7005, 128),
+)
 
 
 @dataclass(frozen=True)
@@ -229,6 +234,56 @@ def triangular_solve(draw):
     return Workload(lambda a, b: torch.linalg.solve_triangular(a, b, upper=upper, unitriangular=True), args)
 
 
+def any_convolution(draw):
+    rank, groups = draw.choice([1, 2, 2, 2, 3]), draw.choice([1, 1, 1, 1, 2, 4, 4, 16])
+    draw.elements //= draw.choice([1, 1, 2, 4])
+    return convolution(draw, rank, groups, draw.random() < 0.25, train=draw.random() < 0.3)
+
+
+def network_layer(draw):
+    """A wide convolution of an image model, whose neighbours are channels-last too."""
+    given, side, taps = (
+        draw.choice([64, 128, 256, 512, 1024]),
+        draw.choice([7, 14, 28, 56, 64, 128]),
+        draw.choice([1, 3]),
+    )
+    made, groups = int(given * draw.choice([0.25, 1, 1, 2, 4])), draw.choice([1] * 5 + [given // 16]) if taps > 1 else 1
+    batch, train = max(draw.size(2**17, 2**26) // (max(given, made) * side * side), 1), draw.random() < 0.4
+    made, stride = made if groups == 1 else given, draw.choice([1, 1, 1, 2])
+    x, w = (
+        torch.empty(size, *sides, width, dtype=torch.bfloat16).movedim(-1, 1).requires_grad_(train)
+        for size, sides, width in ((batch, (side, side), given), (made, (taps, taps), given // groups))
+    )
+    scale = torch.empty(made, 1, 1, dtype=torch.bfloat16)
+    other = torch.empty(batch, *[(side - 1) // stride + 1] * 2, made, dtype=torch.bfloat16).movedim(-1, 1)
+    after = draw.choice([lambda y: (y * scale + 1).relu(), lambda y: (y * scale + other).relu(), F.silu])
+    return Workload(lambda x, w: after(F.conv2d(x, w, None, stride, taps // 2, 1, groups)), (x, w), train=train)
+
+
+def large_depthwise(draw):
+    side, taps = draw.choice([7, 14, 28, 56, 64, 96]), draw.choice([7, 7, 7, 9, 13])
+    channels = draw.size(64, 1024) // 32 * 32
+    x = draw.randn(2**25 // (side * side * channels), side, side, channels).movedim(-1, 1).requires_grad_()
+    args = x, draw.randn(channels, 1, taps, taps, grad=True), draw.randn(channels, grad=True)
+    return Workload(lambda *args: F.conv2d(*args, padding=taps // 2, groups=channels), args, train=True)
+
+
+def tf32_convolution(draw):
+    draw.elements //= 4
+    return convolution(draw, 2, train=draw.random() < 0.4, widths=(3, 16, 64, 128, 256), dtype=torch.float32)
+
+
+def float32_product(draw):
+    """From a batch of small ones, as in chunked recurrences, to one that is large."""
+    sides = [draw.choice([32, 64, 64, 128, 128, 256]) for _ in range(3)]
+    batch = draw.choice([1, 1, 16, 64, 64, 512, 2048])
+    m, n, k = (side * draw.choice([1, 4, 32]) for side in sides) if batch == 1 else sides
+    x, w = (torch.empty(batch, a, k) if draw.random() < 0.6 else torch.empty(batch, k, a).mT for a in (m, n))
+    other, scale = torch.empty(batch, m, n), torch.empty(batch, m, 1)
+    fn = draw.choice([lambda x, w: x @ w.mT, lambda x, w: other - x @ w.mT, lambda x, w: (x * scale) @ w.mT * other])
+    return Workload(fn, (x, w))
+
+
 def programs():
     """Each with its name, a function that builds it, and whether its products and its attention are all generated."""
     for name, entry in WORKLOADS.items():
@@ -239,6 +294,7 @@ def programs():
     counts = {product: 80, grouped: 8, tf32_product: 10, odd_product: 6, feed_forward: 4, attention: 28}
     counts |= {vector_product: 8, quantised: 12, depthwise: 4, long_rows: 10, sorted_rows: 4, pooled_depthwise: 12}
     counts |= {broadcast_product: 6, log_probabilities: 6, dropped_attention: 3, recurrence: 24, triangular_solve: 6}
+    counts |= {any_convolution: 70, network_layer: 40, tf32_convolution: 8, float32_product: 36, large_depthwise: 8}
     for family, count in counts.items():
         for name in (f"{family.__name__}_{number}" for number in range(count)):
             yield name, functools.partial(family, Draw(name, Unfilled("cpu"))), True

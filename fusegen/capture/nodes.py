@@ -8,7 +8,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fusegen.torch_internals.operators import detect_fake_mode
+from fusegen.torch_internals.operators import base_name, detect_fake_mode
 
 IsGpu = Callable[[torch.device], bool]  # true also for a CPU whose tensors stand in for a named GPU's
 
@@ -53,7 +53,7 @@ def extents(tensor: torch.Tensor) -> list[int | torch.SymInt]:
 def insert(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
     """A call, placed ahead of the node that it helps to replace, with its example result worked out."""
     with before.graph.inserting_before(before):
-        node = before.graph.call_function(target, args, kwargs)
+        node = before.graph.create_node("call_function", target, args, kwargs, base_name(target) or None)
     node.meta.update({key: before.meta[key] for key in _INHERITED if key in before.meta})
     examples, keywords = fx.map_arg((args, kwargs), example)
     with detect_fake_mode([before.meta.get("val"), *map(example, (*node.all_input_nodes, *before.all_input_nodes))]):

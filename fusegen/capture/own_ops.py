@@ -102,6 +102,19 @@ def with_order(positions: Tensor, order: Tensor) -> Tensor:
     return positions.clone(memory_format=torch.contiguous_format)
 
 
+def _fake_regrouped(x: Tensor, dim: int, groups: int, width: int) -> Tensor:
+    return x.new_empty([groups * width if n == dim else size for n, size in enumerate(x.shape)])
+
+
+@define("(Tensor x, int dim, int groups, int width) -> Tensor", _fake_regrouped)
+def regrouped(x: Tensor, dim: int, groups: int, width: int) -> Tensor:
+    """With each group of that dimension cut, or padded with zeros, to the width."""
+    parts = x.unflatten(dim, (groups, -1))
+    margins = [0, 0] * (x.dim() - dim - 1) + [0, width - parts.shape[dim + 1]]
+    padded = torch.ops.aten.constant_pad_nd(parts, margins)
+    return padded.flatten(dim, dim + 1).clone(memory_format=torch.contiguous_format)
+
+
 @functools.lru_cache(maxsize=256)
 def step_of(source: str) -> Callable[..., Sequence[Tensor]]:
     """The function `step` that the source defines, in ATen's ops."""

@@ -15,6 +15,7 @@ from fusegen.ir.sizes import Size, absolute, canon, contiguous_strides, divides,
 
 # Each reshape of a transposed tensor can multiply an index's size. Past this many divisions, the value is stored.
 MAX_DIVISIONS = 16
+LONG_RUN = 16  # elements
 
 
 class Axis(NamedTuple):
@@ -129,6 +130,10 @@ class Index:
     def is_within(self, extent: Size) -> bool:
         return self.is_at_least(0) and self.is_below(extent)
 
+    def follows(self, axis: Axis) -> bool:
+        """True if it moves with each step of the axis, and not only with a quotient of it."""
+        return any(atom.index.follows(axis) if isinstance(atom, Mod) else atom == axis for atom, _ in self.terms)
+
     def is_contiguous_along(self, axis: Axis) -> bool:
         """Whether it has unit stride on the axis, in runs whose length may be even."""
         moving = [(atom, c) for atom, c in self.terms if axis in index_of(atom).axes]
@@ -137,9 +142,16 @@ class Index:
             any(c == 1 and (a.index.is_contiguous_along(axis) if isinstance(a, Mod) else a == axis) for a, c in moving)
             and not any(axis in value.axes for value in self.values)
             and not any(
-                type(n) is int and n % 2 for a in divisions if axis in a.index.axes for n in (a.by, a.index.const)
+                type(n) is int and n % 2 for a in divisions if a.index.follows(axis) for n in (a.by, a.index.const)
             )
         )
+
+    def runs_along(self, axis: Axis) -> bool:
+        """Whether it has unit stride on the axis, in runs that fill much of a warp. They may be of any length."""
+        divisions = (atom for part in self.parts() for atom, _ in part.terms if isinstance(atom, Div | Mod))
+        is_long = all(type(a.by) is not int or a.by >= LONG_RUN for a in divisions if a.index.follows(axis))
+        has_step = any(c == 1 and index_of(atom).follows(axis) for atom, c in self.terms)
+        return has_step and is_long and not any(axis in value.axes for value in self.values)
 
     def parts(self) -> Iterator[Index]:
         """This index and every index inside its divisions and remainders."""

@@ -29,6 +29,7 @@ class Support(NamedTuple):
     generates_products: bool
     generates_attention: bool = True  # or else its ops run in ATen, with the scores in memory
     plan_step: Callable[[Program], Program | None] = lambda _: None  # as nests, if one launch should take all steps
+    convolves_in_tf32: Callable[[torch.device], bool] = lambda _: False
 
 
 @dataclass(frozen=True, eq=False)

@@ -152,6 +152,7 @@ class Part:
     tiling: Tiling
     peel: Peel | None = None
     has_collisions: bool = False  # on a CPU: several programs may scatter to one address
+    resident: int = 0  # on a GPU: the programs of each processor, if they loop and leave room for more
     candidates: tuple[Candidate, ...] = field(default=(), compare=False)  # the cost model's best, this one first
 
     def resized(self, **sizes: Size) -> Part:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,13 +16,14 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 __all__ = ["SkipFrame", "get_debug_dir"]
 
-# Settings that Dynamo does not guard. Each is the dotted path, from `torch`, of a function that returns one.
+# Settings that Dynamo does not guard. Each is the dotted path, from `torch`, of one or of a function that returns it.
 ATTENTION_SETTINGS = (
     *(f"_C._get_{kernel}_sdp_enabled" for kernel in ("flash", "mem_efficient", "cudnn", "math")),
     "_C._get_math_sdp_allow_fp16_bf16_reduction",
 )
 FILL_SETTING = "_C._get_deterministic_fill_uninitialized_memory"
 LIBRARY_SETTINGS = ("_C._get_cudnn_enabled", "_C._get_mkldnn_enabled")
+CONVOLUTION_SETTINGS = ("_C._get_cudnn_enabled", "backends.cudnn.conv.fp32_precision")
 ATTENTION_ORDER = "_C._get_sdp_priority_order"  # torch changes it at the first attention on some cards
 
 # Named under "torch", so that PyTorch's handlers print it.
@@ -58,10 +60,15 @@ def guard_every_tensor(graph: fx.GraphModule) -> None:
             install_guard(source.make_guard(_match_tensor))
 
 
-def guard_settings(getters: Sequence[str]) -> None:
-    for path in getters if torch._guards.CompileContext.try_get() else ():
-        getter = functools.reduce(sources.AttrSource, path.split("."), sources.ImportSource("torch"))
-        install_guard(sources.CallFunctionNoArgsSource(getter).make_guard(GuardBuilder.EQUALS_MATCH))
+def setting_at(path: str) -> Any:
+    return found() if callable(found := operator.attrgetter(path)(torch)) else found
+
+
+def guard_settings(paths: Sequence[str]) -> None:
+    for path in paths if torch._guards.CompileContext.try_get() else ():
+        source = functools.reduce(sources.AttrSource, path.split("."), sources.ImportSource("torch"))
+        source = sources.CallFunctionNoArgsSource(source) if callable(operator.attrgetter(path)(torch)) else source
+        install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
 
 
 @contextlib.contextmanager

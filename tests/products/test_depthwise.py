@@ -14,6 +14,9 @@ CONVOLUTIONS = {
     "wide": ((2, 4, 8, 8), (5, 5), {"padding": 2}),
     "dilated": ((2, 4, 9, 8), (2, 3), {"dilation": 2, "stride": (3, 1), "padding": (1, 2)}),
     "causal": ((2, 8, 21), (4,), {"padding": 3}),
+    "large": ((2, 8, 9, 14), (7, 7), {"padding": 3}),
+    "large and strided": ((1, 4, 13, 12), (9, 7), {"stride": 2, "padding": 4, "dilation": (1, 2)}),
+    "long": ((2, 8, 50), (35,), {"padding": 17}),
     "volume": ((1, 4, 4, 5, 6), (3, 1, 3), {"padding": 1}),
 }
 
@@ -48,10 +51,6 @@ def test_dynamic_sizes(device):
     for dim in (0, 2, 3):
         torch._dynamo.maybe_mark_dynamic(x, dim)
     assert not assert_accurate(lambda *args: layer(*args, padding=1), x, weight, bias).library_calls
-
-
-def test_a_large_window_stays_with_the_library(device):
-    assert len(assert_accurate(layer, *inputs(device, (2, 4, 9, 9), (7, 7))).library_calls) == 2
 
 
 def test_neighbouring_results_share_their_loads():

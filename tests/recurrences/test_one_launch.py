@@ -5,6 +5,7 @@ import torch
 
 import fusegen
 from tests.gpu_code import plan
+from tests.lowering.checks import assert_generated
 from tests.products.checks import assert_accurate
 from tests.recurrences import programs
 from tests.recurrences.test_rolling import operands, using_all
@@ -21,7 +22,7 @@ def stepping(report):
 @pytest.mark.parametrize("fn", [fn for fn in programs.MIXING if fn is not programs.in_chunks])
 def test_each_pass_takes_one_launch(fn, steps, target, device):
     args = operands(device, True, steps, torch.float32)
-    report = assert_accurate(using_all(fn), *args, times=4, target=target, **GENERATED)
+    report = assert_generated(using_all(fn), *args, options={"target": target, **GENERATED})
     assert {kernel.graph for kernel in stepping(report)} == {"forward", "backward"}, str(report)
 
 

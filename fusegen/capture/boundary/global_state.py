@@ -1,13 +1,19 @@
 """The global state that decides what a graph compiles to, beyond what Dynamo guards for every graph."""
 
-import operator
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import fx
 
-from fusegen.torch_internals.dynamo import ATTENTION_ORDER, ATTENTION_SETTINGS, FILL_SETTING, LIBRARY_SETTINGS
+from fusegen.torch_internals.dynamo import (
+    ATTENTION_ORDER,
+    ATTENTION_SETTINGS,
+    CONVOLUTION_SETTINGS,
+    FILL_SETTING,
+    LIBRARY_SETTINGS,
+    setting_at,
+)
 from fusegen.torch_internals.operators import tree_leaves
 
 
@@ -28,12 +34,13 @@ def _means_current_gpu(node: fx.Node) -> bool:
 
 
 def settings_read_by(graph: fx.GraphModule) -> list[str]:
-    """The settings to guard, each as the dotted path from `torch` of a function that returns it."""
+    """The settings to guard, each as a dotted path from `torch`."""
     calls = [node for node in nodes_in(graph) if node.op.startswith("call_")]
     has_attention = any("attention" in getattr(node.target, "__name__", "") for node in calls)
     has_many_gpus = torch.cuda.is_initialized() and torch.cuda.device_count() > 1
     return [
         *ATTENTION_SETTINGS * has_attention,
+        *CONVOLUTION_SETTINGS * any("conv" in getattr(node.target, "__name__", "") for node in calls),
         *[FILL_SETTING] * torch.are_deterministic_algorithms_enabled(),
         *["cuda.current_device"] * (has_many_gpus and any(map(_means_current_gpu, calls))),
     ]
@@ -49,12 +56,16 @@ def allows_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
+def convolves_in_tf32() -> bool:
+    return torch.backends.cudnn.enabled and torch.backends.cudnn.conv.fp32_precision == "tf32"
+
+
 def ambient_facts(graph: fx.GraphModule) -> list[Any]:
     """The global state that goes into the cache key."""
     paths = (*settings_read_by(graph), *LIBRARY_SETTINGS, "is_inference_mode_enabled", "get_default_dtype")
     paths += (ATTENTION_ORDER,) * (ATTENTION_SETTINGS[0] in paths)
     autocast = [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
-    return [autocast, allows_tf32(), *((path, operator.attrgetter(path)(torch)()) for path in paths)]
+    return [autocast, allows_tf32(), *((path, setting_at(path)) for path in paths)]
 
 
 def stream_use(graph: fx.GraphModule) -> fx.Node | None:

@@ -19,9 +19,9 @@ from fusegen.capture.collectives import drop_second_waits, reduce_in_memory_orde
 from fusegen.capture.passes.buckets import bucket_collectives
 from fusegen.capture.passes.chunked_loss import chunk_losses
 from fusegen.capture.passes.complex_pairs import split_complex
-from fusegen.capture.passes.convolutions.bias import split_convolution_bias
-from fusegen.capture.passes.convolutions.channels_last import convolve_channels_last
+from fusegen.capture.passes.convolutions.calls import split_convolutions
 from fusegen.capture.passes.convolutions.depthwise import replace_depthwise
+from fusegen.capture.passes.convolutions.layouts import lay_out_convolutions
 from fusegen.capture.passes.cumprod import replace_cumprod
 from fusegen.capture.passes.host_constants import make_constants_on_the_gpu
 from fusegen.capture.passes.matmul_padding import pad_matmuls
@@ -84,10 +84,10 @@ GRAPH_PASSES = (
     # After autograd, whose gradients of such a sum are such sums too.
     GraphPass(find_summed_products, _WHOLE),
     # Before the layouts of convolutions are chosen, so that the sum of the bias's gradient joins the conversion.
-    GraphPass(split_convolution_bias, _WHOLE, takes="is_gpu"),
+    GraphPass(split_convolutions, _WHOLE, takes="is_gpu"),
     # These two need both halves, so that the forward and the backward pass can share one padded or converted copy.
     GraphPass(pad_matmuls, _WHOLE, takes="is_gpu"),
-    GraphPass(convolve_channels_last, _WHOLE, takes="is_gpu"),
+    GraphPass(lay_out_convolutions, _WHOLE, takes="is_gpu"),
     # Once convolutions have their layouts, and have lost their biases.
     GraphPass(replace_depthwise, _WHOLE, takes="is_gpu"),
     # After the padding, so that all chunks share one padded weight, and one padded gradient of it.

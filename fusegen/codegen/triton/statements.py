@@ -14,7 +14,7 @@ from fusegen.ir.dtypes import FP8, NARROW_FLOATS
 from fusegen.ir.expr import Expr, rebuild
 from fusegen.ir.index import Axis, Index, index_of
 from fusegen.ir.kernel import statements as ir
-from fusegen.ir.kernel.values import position
+from fusegen.ir.kernel.values import as_load, position
 from fusegen.ir.sizes import product
 
 _EVICTIONS = {True: "evict_last", False: "evict_first"}
@@ -31,7 +31,9 @@ class KernelPrinter(ValuePrinter):
         self.uses += Counter(value for each in ir.statements_in(kernel.body) for value in ir.values_of(each))
         zeroed = (n.args[0] for n in kernel.nodes if n.op == "fill" and str(n.args[1].data) in ("0", "0.0"))
         # These loads fill their own blocks, by giving 0 where they are masked.
-        self.zeroed = {n for n in zeroed if n.op == "load" and not n.mask}.difference(kernel.looked_up, kernel.zipped)
+        padded = (load for n in kernel.nodes if n.op == "where" and (load := as_load(n)) in n.args)
+        loads = {n for n in (*zeroed, *padded) if n and n.op == "load" and n.buffer.device == device}
+        self.zeroed = loads.difference(kernel.looked_up, kernel.zipped)
         self.checks: dict[tuple[Dims, str], list[Code]] = {}  # not yet asserted, by their dims and their fault
         self.known |= {ir.PROGRAM.id: program, ir.PROGRAMS.id: Code("tl.num_programs(0)")}
         self._body(kernel.body)
@@ -162,7 +164,9 @@ class KernelPrinter(ValuePrinter):
         has_gap = any(self.tiles[dim].gap for dim in code.dims)
         if code.dims and (has_gap or not any(offset.is_contiguous_along(axis) for axis in offset.axes)):
             # The constant comes last, so that a window's loads share one address and differ in their immediates.
-            terms, fast_dim = self.index(Index(offset.terms)), str(int(not self.kernel.is_column_major))
+            runs = [n for n, dim in enumerate(sorted(code.dims)) if offset.runs_along(self.tiles[dim].axis)]
+            fast_dim = str(runs[0] if len(runs) == 1 and not has_gap else int(not self.kernel.is_column_major))
+            terms = self.index(Index(offset.terms))
             pointer = (
                 call("fg.strided", pointer, terms, fast_dim) if len(code.dims) == 2 else self.op("add", pointer, terms)
             )
@@ -205,6 +209,10 @@ class KernelPrinter(ValuePrinter):
             blocks = evens + odds
         self.known |= (found := dict(zip(loads, blocks, strict=True)))
         return found
+
+    def print_where(self, node: Expr) -> Code:
+        is_done = (load := as_load(node)) in self.zeroed and load in node.args
+        return self.known[load] if is_done else self.print_scalar_op(node)
 
     def print_fill(self, node: Expr) -> Code:
         (value, otherwise), code, dims = node.args, self.known[node.args[0]], self.dims(node.combined_axes)

@@ -17,6 +17,7 @@
 | ceil_div     | two positions          |                            |                       |
 
 Beyond an axis's stop, lanes hold anything. A fold, a scan or a matmul takes them all, so its operands are filled first.
+To fill a load with zero also fills the lanes that its own mask rules out.
 A *position* is an int64 that says where a tile lies. It is computed in the kernel's index type, which may be narrower.
 """
 
@@ -71,6 +72,16 @@ def fill(value: Expr, otherwise: Expr | Number, axes: Iterable[Axis]) -> Expr:
     otherwise = otherwise if isinstance(otherwise, Expr) else const(otherwise, value.dtype)
     indices = tuple(map(index_of, axes))
     return node("fill", value.dtype, (value, otherwise), indices) if indices else value
+
+
+def as_load(value: Expr) -> Expr | None:
+    """The load that it is, if its only arithmetic is to give zero where that is masked."""
+    for load in (arg for arg in value.args[1:] if value.op == "where" and arg.op == "load"):
+        for mask in value.args[0], ~value.args[0]:
+            if where(mask, load, 0) is value:
+                both = mask if load.mask in (None, mask) else mask & load.mask
+                return node("load", load.dtype, (both,), load.indices, load.buffer)
+    return value if value.op == "load" else None
 
 
 def inside(axis: Axis) -> Expr:

@@ -1,4 +1,4 @@
-"""Spells each matrix product that goes to a library as a loop too. The scheduler then takes the one or the other."""
+"""Spells each product or convolution that goes to a library as a loop too. The scheduler takes one or the other."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,6 +13,7 @@ from fusegen.ir.index import ZERO, Axis, Index, Loaded, dot, index_of
 from fusegen.ir.program import Call, Loop, views_in
 from fusegen.ir.sizes import is_nonnegative
 from fusegen.lowering.builder import Builder
+from fusegen.lowering.calls.convolutions import convolved, gradient
 from fusegen.lowering.ops.reducing.matvec import with_bias
 from fusegen.lowering.registry import Unsupported, aten
 
@@ -92,12 +93,14 @@ def _grouped(
     return _dot(left, right, at[:1], [index_of(group), at[1]])
 
 
+_CONVOLUTIONS = {aten.convolution.default: convolved, aten.convolution_backward.default: gradient}
 # Each gives the result's element at some coordinates, before it is rounded.
 _ELEMENTS: dict[Any, Callable[..., Expr]] = {
     **dict.fromkeys((aten.mm.default, aten.bmm.default, aten._int_mm.default), _plain),
     **dict.fromkeys((aten.addmm.default, aten.baddbmm.default), _added),
     aten._scaled_mm.default: _scaled,
     aten._grouped_mm.default: _grouped,
+    **_CONVOLUTIONS,
 }
 
 
@@ -111,7 +114,7 @@ def _in_tf32(old: Expr) -> Expr | None:
 
 
 def with_loop(call: Call, op: Any, builder: Builder) -> Call:
-    if op not in _ELEMENTS or call.awaits:
+    if op not in _ELEMENTS or call.awaits or len(call.writes) != 1:
         return call
     (result,), views = call.writes, list(views_in((call.args, call.kwargs)))
     buffers = [result, *call.reads]
@@ -121,9 +124,10 @@ def with_loop(call: Call, op: Any, builder: Builder) -> Call:
         return call
     is_empty = not all(is_nonnegative(extent - 1) for extent in result.shape)
     is_integer = result.dtype is not torch.int32 and not result.dtype.is_floating_point
-    if is_empty or is_integer or 1 in result.shape[-2:] or any(view.dtype for view in views):
+    is_thin = op not in _CONVOLUTIONS and 1 in result.shape[-2:]
+    if is_empty or is_integer or is_thin or any(view.dtype for view in views):
         return call
-    if result.dtype in dtypes.FP8:  # the library saturates it, and our casts do as eager's
+    if result.dtype in (torch.float64, *dtypes.FP8):  # the library saturates fp8, and our casts do as eager's
         return call
     at = coords_of(result.shape)
     try:
@@ -132,4 +136,5 @@ def with_loop(call: Call, op: Any, builder: Builder) -> Call:
         return call
     axes = tuple(axis for axis in axes_of(result.shape) if axis.extent != 1)
     loop = Loop(axes, (), (store(result, result.offset(at), element),), call.origins, call.position, call.fences)
-    return replace(call, as_loop=loop.rewritten(_in_tf32) if builder.uses_tf32(result.device) else loop)
+    uses_tf32 = builder.support.convolves_in_tf32 if op in _CONVOLUTIONS else builder.uses_tf32
+    return replace(call, as_loop=loop.rewritten(_in_tf32) if uses_tf32(result.device) else loop)

@@ -47,6 +47,7 @@ class Settings(NamedTuple):
     starts_early: bool = False  # while the kernel before it runs, so it must call fg.wait_for_earlier_kernels
     # It is persistent, and its programs wait for each other. Its first parameter is their counter, which starts at 0.
     is_cooperative: bool = False
+    resident: int = 0  # programs for each processor, if those are few and loop
 
 
 class Kernel:
@@ -85,6 +86,7 @@ class Kernel:
             self.checks_bounds,
             self.settings.stages,
             self.multiples(args),
+            self.settings.resident,
         )
 
     def build(self, variant: Variant, card: Card) -> Future[Any]:

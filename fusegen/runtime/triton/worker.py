@@ -45,6 +45,7 @@ class Variant(NamedTuple):
     checks_bounds: bool
     stages: int = 1  # of the pipelines that feed dots
     multiples: tuple[tuple[int, int], ...] = ()  # (position, factor) for sizes that are multiples of only 2, 4 or 8
+    resident: int = 0  # programs that a processor needs to hold, if the whole launch is so small
 
 
 class Compiled(NamedTuple):
@@ -119,6 +120,18 @@ def _squeezed(compiled: Compiled, threads: int, assemble: Callable[[str, dict[st
     return tighter if usage_of(tighter)[1] <= spilled + HARMLESS_SPILL_BYTES else cubin
 
 
+def _relaxed(compiled: Compiled, variant: Variant, assemble: Callable[[str, dict[str, Any]], bytes]) -> bytes:
+    """The cubin, or one that uses the registers that a small launch leaves over.
+
+    To allow for more programs than there are, ptxas would make each of a loop's loads wait for the one before it.
+    """
+    room = HOPPER_REGISTERS // (variant.resident * variant.warps * 32) // 8 * 8
+    if usage_of(cubin := compiled.asm["cubin"])[0] + 8 > room:
+        return cubin
+    told = compiled.asm["ptx"].replace(".reqntid", f".minnctapersm {variant.resident}\n.reqntid", 1)
+    return assemble(told, compiled.metadata)
+
+
 def run_stages(function: Any, variant: Variant, card: Card) -> Compiled:
     """Needs no GPU. It runs Triton's stages itself, because Triton's cache first hashes all of Triton."""
     from triton._C.libtriton import ir
@@ -145,6 +158,8 @@ def run_stages(function: Any, variant: Variant, card: Card) -> Compiled:
             compiled.asm[name] = module
     if "wgmma" in compiled.asm.get("ptx", ""):
         compiled.asm["cubin"] = _squeezed(compiled, variant.warps * card.warp_size, stages["cubin"])
+    elif variant.resident and card.backend == "cuda":
+        compiled.asm["cubin"] = _relaxed(compiled, variant, stages["cubin"])
     return compiled
 
 

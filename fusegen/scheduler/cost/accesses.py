@@ -68,6 +68,7 @@ def alignment_of(offset: Index, mask: Expr | None, axis: Axis, length: int, hint
     bounds = [n.indices[0] for n in walk([mask] if mask else []) if n.op == "negative" and axis in n.axes]
     numbers = [length]
     for part in (part for index in (offset, *bounds) for part in index.parts() if axis in part.axes):
-        numbers += [part.const, *(step for atom, step in part.terms if step != 1 or axis not in index_of(atom).axes)]
-        numbers += [atom.by for atom, _ in part.terms if isinstance(atom, Div | Mod) and axis in atom.index.axes]
+        steps = (step for atom, step in part.terms if step != 1 or axis not in index_of(atom).axes)
+        numbers += [part.const, *steps] * (part is offset or part.follows(axis))
+        numbers += [atom.by for atom, _ in part.terms if isinstance(atom, Div | Mod) and atom.index.follows(axis)]
     return math.gcd(*map(hints, numbers), 2**30)

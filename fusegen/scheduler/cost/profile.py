@@ -53,6 +53,7 @@ class Access(NamedTuple):
     strides: tuple[Stride, ...]
     alignment: int  # in elements, along the first
     is_contiguous: bool  # along the first, so that it takes vectors as far as they are aligned
+    leads: bool  # neighbouring threads take its first dim, whatever the other accesses do
     table_bytes: int  # of its buffer, if a tensor says where in that it goes
     is_looked_up: bool
     is_operand: bool  # of a matmul
@@ -140,6 +141,10 @@ class _Reader:
         self.loads_of = {side: [n for n in walk([side], matmuls) if n.op in _ACCESSES] for side in sides}
         self.first_users: dict[Expr, Expr] = {}  # the matmuls, by their right operands
         self.operands = {load for loads in self.loads_of.values() for load in loads}
+        # Each is worked out once for a vector.
+        self.masks = {
+            n for load in self.operands if load.op == "load" for n in walk(load.args) if n.dtype is torch.bool
+        }
         self.direct = {n for side in sides if (load := _beneath_fills(side)).op in _ACCESSES for n in (side, load)}
         self.atomics = sum(node.op == "store" and bool(node.data[1]) for node in kernel.nodes)
 
@@ -251,7 +256,8 @@ class _Reader:
                 stretch.work["floats", dims] += 2 * instructions(walk(COMBINERS[node.data].merge(*states)))
         elif (dims or stretch.loops) and not is_unmasked and node not in self.direct:
             op = "broadcast_div" if node.op == "div" and node.args[1].axes < node.axes else node.op
-            stretch.work[kind_of(node), dims] += cost_of(op) * (1 + (node.dtype.itemsize == 8))
+            kind = "window_masks" if node in self.masks else kind_of(node)
+            stretch.work[kind, dims] += cost_of(op) * (1 + (node.dtype.itemsize == 8))
         for atom in (atom for atom in atoms_of([node]) if isinstance(atom, Div | Mod) and atom not in scope.divisions):
             if varying := self._dims(atom.index.axes, scope):
                 scope.divisions.add(atom)
@@ -300,6 +306,7 @@ class _Reader:
             tuple(strides[axis]._replace(step=abs(strides[axis].step)) for axis in axes),
             alignment_of(index_of(first) if zipped else offset, mask, first, length, hints),
             offset.is_contiguous_along(first),
+            offset.is_contiguous_along(first) or offset.runs_along(first),
             buffer_bytes(buffer, hints) * any(stride.step > FAR // 2 for stride in strides.values()),
             node in self.kernel.looked_up,
             node in self.operands,

@@ -24,6 +24,7 @@ WARP_ROWS, ROW_LANES = GROUP_ROWS // GROUP_WARPS, 4  # of a matmul's result: a w
 CONVERTED_BYTES = 512  # of shared memory, times the square of the warps: the most that a matmul's result passes through
 LOADS_IN_FLIGHT = 16  # of one access in one thread. ptxas makes further ones wait for these
 HOISTED_LOADS = 32  # that ptxas moves ahead of the arithmetic, whatever registers they take
+DRIFTING_TURNS = 16
 MOST_TEMPORARIES = 50  # instructions for an element, beyond which more take no more registers
 
 
@@ -104,7 +105,7 @@ class _Tally:
                 if dims <= {rows, cols if is_result else inner}:
                     return self._multiplied(rows, cols if is_result else inner, is_result), True
         tile = next((access.dims for access in self.accesses if dims <= set(access.dims)), tuple(dims))
-        is_led = any(access.is_contiguous for access in self.accesses if access.dims == tile)
+        is_led = any(access.leads for access in self.accesses if access.dims == tile)
         return self.blocked(tile if is_led else tuple(sorted(tile, reverse=not self.profile.is_column_major))), False
 
     def per_thread(self, dims: Dims) -> Numbers:
@@ -133,6 +134,9 @@ class _Tally:
             events["unwritten_bytes"] += maximum(
                 moved - math.prod(self.filled[d] for d in access.dims) * access.itemsize, 0
             )
+        # Programs that loop drift apart, so one does not find in the cache what its neighbour left of a sector.
+        useful = math.prod(self.filled[dim] for dim in access.dims) * access.itemsize
+        events["unshared_bytes"] += is_streamed * maximum(moved - useful, 0) * (times > DRIFTING_TURNS)
         misses = max(1 - self.gpu.cache_bytes / max(2 * access.table_bytes, 1), 0)
         events["gathered_bytes"] += maximum(moved - own, 0) * misses * (1 + bool(access.atomic_share))
         return is_streamed
@@ -157,7 +161,7 @@ class _Tally:
     def _count_pointers(self, access: Access, is_staged: Numbers, in_flight: Numbers) -> None:
         events, first, (step, run, _) = self.events, access.dims[0], access.strides[0]
         home, is_multiplied = self.home(frozenset(access.dims))
-        is_turned = access.dims[1:] and access.is_contiguous and (is_multiplied or first != next(iter(home)))
+        is_turned = access.dims[1:] and access.leads and (is_multiplied or first != next(iter(home)))
         self._count_conversion(access, sides := self.blocked(access.dims) if is_turned else home, is_staged)
         elements, side = math.prod(sides[dim].count for dim in access.dims), sides[first]
         if step == 0:  # one value serves a whole block, or if it is looked up, a whole vector
@@ -259,7 +263,7 @@ class _Tally:
         is_pipelined = self._count_accesses(stretch, times, math.prod(turns[:-1]), unroll)
         for (kind, dims), count in stretch.work.items():
             events[kind] += self.per_thread(dims) * count
-            totals[dims] += count
+            totals[dims] += count * (kind != "window_masks")
         for dims, count in totals.items():
             elements = self.per_thread(dims)
             events["temporaries"] += elements * min(count, MOST_TEMPORARIES)

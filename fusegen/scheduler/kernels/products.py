@@ -9,13 +9,16 @@ from fusegen.ir.combiners import State
 from fusegen.ir.expr import SEGMENT, Expr, apply, as_index, const, rewrite, walk
 from fusegen.ir.index import Axis, volume
 from fusegen.ir.kernel.statements import PROGRAM, PROGRAMS, Carry, Descriptor, For, If, Tile, Unpack
-from fusegen.ir.kernel.values import copy, count_of, fill, matmul, position, quotient, rounded, spread, tile
+from fusegen.ir.kernel.values import as_load, copy, count_of, fill, matmul, position, quotient, rounded, spread, tile
 from fusegen.ir.row_passes import picked_column
 from fusegen.ir.sizes import Size, divides, is_nonnegative, next_power_of_2
 from fusegen.scheduler.kernels.descriptors import SMALLEST_BLOCK, block_of
 from fusegen.scheduler.kernels.rows import RowBuilder
 from fusegen.scheduler.kernels.tiles import Columns
 from fusegen.scheduler.plans import Launch, Nest, Part
+from fusegen.scheduler.weights.packing import unpacks
+
+CACHED_WEIGHTS = 2**21  # elements
 
 
 def inner_loops(nest: Nest) -> list[list[Expr]]:
@@ -47,7 +50,7 @@ def _chunk(dot: Expr) -> Size | None:
 class ProductBuilder(RowBuilder):
     def __init__(self, part: Part, launch: Launch) -> None:
         super().__init__(part, launch)
-        self.loops = inner_loops(self.nest)
+        self.loops, self.unpacks = inner_loops(self.nest), unpacks(self.nest)
         self.steps = {dot: _step_of(dot, part.tiling.inner_block) for dot in self.nest.dots}
         self.copies: dict[Expr, Expr] = {}  # by access: the copy engine's form of it
         self.kept: set[Expr] = set()  # the dots whose left operand stays in place for all the tiles of its rows
@@ -79,9 +82,19 @@ class ProductBuilder(RowBuilder):
         ends, sizes = spread(segment.args[0], [axis]), (count, self.nest.rows.extent, self.tiling.row_block)
         return self._unpack("segment_tables", "row_tiles numbers starts stops tiles", ends, *map(position, sizes))
 
+    def _interleaves(self) -> bool:
+        """True if the batch runs fastest. Groups and phases then share cache lines, and their weights all stay."""
+        dot, count = self.nest.dots[0], self.nest.batch.extent
+        sides = ([n.buffer.span for n in walk([side]) if n.op == "load"] for side in dot.args[:2])
+        has_weights = any(all(type(n) is int and n <= CACHED_WEIGHTS for n in spans) for spans in sides)
+        return count != 1 and type(count) is int and has_weights and not dot.args[2:]
+
     def _take_tile(self, number: Expr, rows: Expr, cols: Expr, tables: Sequence[Expr]) -> None:
         nest, block = self.nest, position(self.tiling.row_block)
-        if nest.batch.extent != 1:
+        if self._interleaves():
+            self.body.append(Tile("batch", nest.batch, apply("int_rem", number, position(nest.batch.extent))))
+            number = quotient(number, position(nest.batch.extent))
+        elif nest.batch.extent != 1:
             each = self.named("batch_tiles", rows * cols)
             self.body.append(Tile("batch", nest.batch, quotient(number, each)))
             number = apply("int_rem", number, each)
@@ -118,7 +131,7 @@ class ProductBuilder(RowBuilder):
             (inner,), step = dot.combined_axes, self.steps[dot]
             shapes = ((nest.rows, inner), (rows, step)), ((inner, nest.cols), (step, cols))
             for operand, (axes, sides) in zip(dot.args, shapes):
-                for load in (node for node in walk([operand]) if node.op == "load"):
+                for load in (each for each in walk([operand]) if each.op == "load"):
                     self._describe(load, axes, sides)
         for store in nest.stores if self.tiling.copies_stores else ():
             self._describe(store, (nest.rows, nest.cols), (rows, cols))
@@ -161,6 +174,7 @@ class ProductBuilder(RowBuilder):
     def _operand(self, dot: Expr, side: int) -> Expr:
         (inner,), value = dot.combined_axes, dot.args[side]
         (made,) = self.at(rewrite([value], known={} if is_bounded(dot) else self.copies))
+        made = made if self.unpacks else as_load(made) or made
         filled = made if made.op == "copy" else fill(made, 0, [inner])
         return spread(filled, [self.nest.cols] if side else self.rows)
 

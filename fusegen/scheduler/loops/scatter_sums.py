@@ -18,7 +18,7 @@ from fusegen.ir.expr import TRUE, Expr, combine, const, is_negative, read, store
 from fusegen.ir.index import Axis, Index, Loaded, flatten, index_of, unflatten, volume
 from fusegen.ir.program import Loop, Operation
 from fusegen.ir.sizes import Hints, Size, larger
-from fusegen.scheduler.cost.counts import traffic
+from fusegen.scheduler.cost.counts import buffer_bytes, traffic
 from fusegen.scheduler.cost.model import microseconds
 from fusegen.scheduler.cost.untiled import spread_out
 from fusegen.scheduler.loops.sorted_scatters import RUN, SortedScatter, Sorts, clamped
@@ -73,7 +73,8 @@ class _Scatter:
         gpu, hints = self.gpu, self.hints
         moved = hints(volume(self.loop.axes)) * self.update.dtype.itemsize
         hottest = hints(volume(self.summed)) / (1 + math.log(hints(self.row.extent)))  # by Zipf's law
-        events = {"bytes": traffic(self.loop, hints), "atomic_bytes": atomics * moved}
+        misses = max(1 - gpu.cache_bytes / max(2 * buffer_bytes(self.update.buffer, hints), 1), 0)  # each moves twice
+        events = {"bytes": traffic(self.loop, hints) + 2 * misses * atomics * moved, "atomic_bytes": atomics * moved}
         usage = spread_out(events, {"launches": launches, "scanned_bytes": extra_bytes}, gpu)
         queueing = collisions * hottest * gpu.atomic_cycles / gpu.cycles_per_microsecond
         return float(microseconds(usage, gpu)[0]) + queueing

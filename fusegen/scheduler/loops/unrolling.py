@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from fusegen.ir.combiners import PRIMITIVE, add_term
 from fusegen.ir.expr import Expr, combine, rewrite
-from fusegen.ir.index import Axis, index_of
+from fusegen.ir.index import Axis, index_of, volume
 from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Hints
 from fusegen.scheduler.loops.normal_form import normalize, unit_stride_votes
@@ -16,6 +16,8 @@ from fusegen.scheduler.target import Gpu
 
 LEAST_TAPS = 3
 FACTORS = (4, 3, 2, 7, 5)  # the first that divides an axis is taken. More would spill registers
+FACTORS_AROUND_A_LOOP = (7, 8, 6, 5, 4, 3, 2)  # which holds only one row of its window at a time
+SHORT_LOOP = 32  # turns
 MAX_NODES = 1000
 LOADS_LEFT = 0.7  # the share of its loads that an unrolled loop may keep at most
 
@@ -52,8 +54,10 @@ def unrolled(loop: Loop, axis: Axis, factor: int) -> Loop:
 def _unrollings(loop: Loop, hints: Hints) -> Iterator[tuple[float, Loop]]:
     """Each with the loads that it makes for one point of the original. Vectors keep the contiguous axis."""
     votes = unit_stride_votes(loop, hints)
-    for axis in loop.inner or loop.outer:
-        factor = next((n for n in FACTORS if type(axis.extent) is int and axis.extent % n == 0), 0)
+    has_tap_loop = bool(loop.inner) and hints(volume(loop.inner)) <= SHORT_LOOP
+    for axis in loop.axes if has_tap_loop else loop.inner or loop.outer:
+        factors = FACTORS_AROUND_A_LOOP if loop.inner and axis in loop.outer else FACTORS
+        factor = next((n for n in factors if type(axis.extent) is int and axis.extent % n == 0), 0)
         vanishes = axis.extent == factor and (loop.inner == (axis,) or len(loop.axes) == 2)
         if factor and not vanishes and votes[axis] < max(votes.values()) and factor * len(loop.nodes) <= MAX_NODES:
             yield len((jammed := unrolled(loop, axis, factor)).loads) / factor, jammed

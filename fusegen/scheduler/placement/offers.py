@@ -75,6 +75,14 @@ class _Placer:
         assert isinstance(loop, Loop)
         return _as_plain_loop(loop)
 
+    def _as_stored(self, product: Operation) -> Loop:
+        """A call's loop has the axes of its result, which a nest's rows may mix."""
+        return (
+            replace(product.as_loop, position=product.position)
+            if isinstance(product, Call) and product.as_loop
+            else self._loop(product)
+        )
+
     def _is_product(self, operation: Operation) -> bool:
         is_generated = isinstance(operation, Nest) and bool(operation.dots) and not operation.walks
         return operation in self.calls or (is_generated and self.is_final)
@@ -170,7 +178,7 @@ class _Placer:
             others = [other for other in self.order.readers[buffer] if other is not reader]
             plain = [other for other in others if type(other) is Loop and other not in served and buffer in other.reads]
             may_drop = self._is_private(buffer) and plain == others
-            if not (merged := with_epilogue(self._loop(call), loop, plain if may_drop else None, self.hints)):
+            if not (merged := with_epilogue(self._as_stored(call), loop, plain if may_drop else None, self.hints)):
                 return None
             loop = merged[0]
             served |= zip(plain, merged[1], strict=False)
@@ -254,6 +262,8 @@ class _Placer:
         """A product that would leave the card idle, or would need a launch to add up its chunks."""
         nest = self.calls.get(product, product)
         if not isinstance(nest, Nest) or not self._is_product(product) or nest.combines or nest.is_unrolled:
+            return
+        if nest.batch.extent != 1:  # its chunks would be taken for items
             return
         length, alone = volume([axis]) if (axis := split_axis(nest)) else None, Offer([product], {nest: Fraction()})
         may_gain = (

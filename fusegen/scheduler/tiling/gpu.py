@@ -1,6 +1,7 @@
 """Tiling for GPUs: takes the cost model's first candidate, and makes it hold for every size that a call may have."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fusegen.ir.sizes import (
     Hints,
@@ -21,10 +22,16 @@ from fusegen.scheduler.tiling.ranking import ranked, span_step
 from fusegen.scheduler.tiling.rows import held_limit, narrowest_row_block, row_shape
 
 USUAL_ELEMENTS = 16  # of a thread
+ROOMY = 0.75  # of a processor's threads: with no more, each may have over 32 registers
 
 
 def part_of(nest: Nest, tiling: Tiling, hints: Hints, gpu: Gpu, candidates: Sequence[Candidate] = ()) -> Part:
-    return Part(nest, tiling, peel_of(nest, hints, gpu) if tiling.is_peeled else None, candidates=tuple(candidates))
+    part = Part(nest, tiling, peel_of(nest, hints, gpu) if tiling.is_peeled else None, candidates=tuple(candidates))
+    if type(part.programs) is not int or not tiling.is_looped or nest.multiplies:
+        return part
+    each = -(-part.programs // gpu.processors)
+    is_roomy = each * tiling.warps * gpu.warp_size <= ROOMY * gpu.max_threads and each <= gpu.max_programs
+    return replace(part, resident=each * is_roomy)
 
 
 def _filling_its_warps(nest: Nest, tiling: Tiling, gpu: Gpu) -> Tiling:

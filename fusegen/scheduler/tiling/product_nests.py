@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from fusegen.ir.expr import Expr, node, walk
-from fusegen.ir.index import Axis, volume
+from fusegen.ir.expr import TRUE, Expr, atoms_of, is_negative, node, rebuild, walk
+from fusegen.ir.index import Axis, Div, Mod, index_of, volume
+from fusegen.ir.kernel.values import as_load
 from fusegen.ir.program import Loop
-from fusegen.ir.sizes import Hints
+from fusegen.ir.sizes import Hints, ceil_quotient
 from fusegen.scheduler.cost.counts import access_bytes, is_plain_product
 from fusegen.scheduler.loops.normal_form import normalize
 from fusegen.scheduler.plans import Layout, Nest
@@ -37,14 +38,46 @@ def _in_memory_order(axes: Axes, operand: Expr, hints: Hints) -> list[Axis]:
     return sorted(axes, key=lambda axis: ([-abs(hints(offset.coefficient(axis))) for offset in offsets], -axis.id))
 
 
+def _divided(loop: Loop, axis: Axis, by: int) -> tuple[Loop, Axis]:
+    """With two axes for one, of which the second result is the quotient. Points beyond the old end are masked."""
+    high, low = Axis(loop.fresh_id, ceil_quotient(axis.extent, by)), Axis(loop.fresh_id + 1, by)
+    place = index_of(high) * by + index_of(low)
+    is_inside = is_negative(place - axis.extent)
+
+    def masked(new: Expr) -> Expr | None:
+        if new.op not in ("load", "checked", "store") or high not in new.axes:
+            return None
+        return rebuild(new, (*new.args[: new.op != "load"], (new.mask or TRUE) & is_inside), new.indices)
+
+    return loop.rewritten(masked, {axis: place}, outer=(*(a for a in loop.outer if a != axis), high, low)), high
+
+
+def _in_phases(loop: Loop, hints: Hints) -> Loop:
+    """Where a right operand needs only an axis's remainder, as a strided transpose's does, the quotient is a row."""
+    shared = frozenset(loop.outer).intersection(*(_axes_of(operand, loop) for operand in loop.dots[0].args[:2]))
+    for atom in atoms_of(walk(loop.dots[0].args[:2])):
+        for axis in atom.index.axes & shared if isinstance(atom, Div | Mod) and type(atom.by) is int else ():
+            if hints(axis.extent) > atom.by:  # type: ignore[union-attr]
+                divided, high = _divided(loop, axis, atom.by)  # type: ignore[union-attr]
+                if high not in _axes_of(divided.dots[0].args[1], divided):
+                    return _in_phases(normalize(divided, hints), hints)
+    return loop
+
+
 def _oriented(loop: Loop, rows: Axes, cols: Axes, hints: Hints) -> Nest | None:
+    """The other axes become the batch."""
+    batch = frozenset(loop.axes) - rows - cols
+
+    def sides(dot: Expr) -> tuple[Axes, ...]:
+        return tuple(side - batch for side in _sides(dot, loop))
+
     def turn(old: Expr) -> Expr | None:
-        if old.op != "dot" or _sides(old, loop) != (cols, rows):
+        if old.op != "dot" or sides(old) != (cols, rows):
             return None
         return node("dot", old.dtype, (old.args[1], old.args[0], *old.args[2:]), old.indices, old.data)
 
-    loop, batch = loop.rewritten(turn), frozenset(loop.axes) - rows - cols
-    if any(_sides(dot, loop) != (rows, cols) or not all(b.axes <= batch for b in dot.args[2:]) for dot in loop.dots):
+    loop = loop.rewritten(turn)
+    if any(sides(dot) != (rows, cols) or not all(b.axes <= batch for b in dot.args[2:]) for dot in loop.dots):
         return None
     left, right = loop.dots[0].args[:2]
     row_axes, col_axes = _in_memory_order(rows, left, hints), _in_memory_order(cols, right, hints)
@@ -57,19 +90,23 @@ def _oriented(loop: Loop, rows: Axes, cols: Axes, hints: Hints) -> Nest | None:
 
 
 def _orientations(loop: Loop, hints: Hints) -> Iterator[Nest | None]:
-    """Only a left operand goes from registers to the tensor cores, so a right one that is computed may change sides."""
-    rows, cols = _sides(first := loop.dots[0], loop)
+    """Only a left operand goes from registers to the tensor cores, so a right one that is computed may change sides.
+
+    The axes of a reduction become the columns.
+    """
+    (rows, cols), inner = _sides(first := loop.dots[0], loop), frozenset(loop.inner)
     if not rows or not cols:
         return
-    if not loop.inner or set(loop.inner) == cols:
-        yield _oriented(loop, rows, cols, hints)
-    if set(loop.inner) == rows or (not loop.inner and first.args[1].op != "load"):
-        yield _oriented(loop, cols, rows, hints)
+    if inner <= cols:
+        yield _oriented(loop, rows, inner or cols, hints)
+    if inner <= rows and (inner or not as_load(first.args[1])):
+        yield _oriented(loop, cols, inner or rows, hints)
 
 
 def product_nests(loop: Loop, hints: Hints) -> list[Nest]:
     """The ways to arrange the loop. There are none if no kernel has its form."""
     loop = unpacked(normalize(loop, hints))
+    loop = _in_phases(loop, hints) if loop.dots else loop
     is_by_rows = not loop.has("scan") and all(n.combined_axes == {*loop.inner} for n in loop.nodes if n.op == "reduce")
     return [nest for nest in _orientations(loop, hints) if nest] if loop.dots and is_by_rows else []
 

@@ -101,9 +101,11 @@ def _looped(nest: Nest, shape: RowShape, gpu: Gpu) -> Iterator[Tiling]:
     is_streaming = not shape.along and (nest.has("scan") or not any(nest.cols in store.axes for store in nest.stores))
     offsets = (load.indices[0] for load in nest.loads if load.axes >= {nest.rows, nest.cols})
     is_streaming &= all(offset.is_contiguous_along(nest.rows) for offset in offsets)
-    # Several long rows in one program gain nothing, unless they share a load.
+    # Several long rows in one program gain nothing, unless they share a load, or the lines of a transposed access.
+    accesses = (*nest.loads, *nest.stores)
     shares_loads = any(load.axes == {nest.cols} for load in nest.loads) and not shape.column_sums
-    most_rows = (4 if shares_loads else 1) if shape.along or shape.column_sums else math.inf
+    is_turned = any(a.indices[0].runs_along(nest.rows) for a in accesses if a.axes >= {nest.rows, nest.cols})
+    most_rows = (4 if shares_loads else 1) if (shape.along and not is_turned) or shape.column_sums else math.inf
     most = 16 if any(node.data == "moments" for node in nest.nodes if node.op == "reduce") else 32  # two sums a lane
     for col_block in powers(gpu.warp_size if shape.along else 2, max(next_power_of_2(shape.cols) // 2, 2)):
         for tile in _tiles(shape, col_block, 4, most, gpu):
@@ -123,6 +125,14 @@ def _stepped(shape: RowShape, gpu: Gpu) -> Iterator[Tiling]:
         if (rows := warps * gpu.warp_size * per_thread) <= max(next_power_of_2(shape.rows), gpu.warp_size):
             for unroll in powers(4, min(MOST_AHEAD // (per_thread * len(shape.itemsizes)), 32, shape.cols)):
                 yield Tiling(rows if shape.rows > 1 else 1, 1, warps, is_looped=True, unroll=unroll)
+
+
+def _window_rows(shape: RowShape, gpu: Gpu) -> Iterator[Tiling]:
+    """One column at a time, where each is a whole row of a window, with loads enough of its own."""
+    for warps, per_thread in itertools.product(
+        powers(2, gpu.schedulers), powers(2, gpu.vector_bytes // min(shape.itemsizes))
+    ):
+        yield Tiling(warps * gpu.warp_size * per_thread, 1, warps, is_looped=True)
 
 
 def _sides(extent: int, largest: int) -> list[int]:
@@ -153,6 +163,9 @@ def _products(nest: Nest, shape: RowShape, hints: Hints, gpu: Gpu) -> Iterator[T
     length //= max(hints(nest.batch.extent), 1) if first.args[2:] else 1
     # In one step, a row's left operand stays for all of its tiles.
     step = STEP_BYTES // itemsize * (2 if nest.combines and length * itemsize <= 2 * STEP_BYTES else 1)
+    # A shorter step may pad less, or stay within one tap of a window.
+    runs = [hints(run) for run in divisors_of(nest.nodes, *first.combined_axes)]
+    shorter = [step // 2] * bool(runs and (min(runs) % step or length % step))
     # Triton pipelines a flattened loop well only if it has one dot, whose operands descriptors load as they are.
     (inner_axis,), is_plain = first.combined_axes, is_plain_product(first.args[0].dtype, first.data)
     sides = zip(first.args, [(nest.rows, inner_axis), (inner_axis, nest.cols)])
@@ -166,7 +179,9 @@ def _products(nest: Nest, shape: RowShape, hints: Hints, gpu: Gpu) -> Iterator[T
         is_looped = nest.combines and not (type(nest.cols.extent) is int and shape.cols <= cols)
         # A thin tile needs longer steps to have enough bytes on their way.
         longest = min(THIN_SIDES // (rows + cols), length // (LEAST_STEPS * step))
-        for inner in (step * n for n in powers(1, longest)) if not (is_looped and shape.passes > 1) else ():
+        for inner in (
+            (*shorter, *(step * n for n in powers(1, longest))) if not (is_looped and shape.passes > 1) else ()
+        ):
             is_one_loop = all(hints(volume(dots[0].combined_axes)) <= inner for dots in later)
             depths = (3, 4, 5) if length > inner else (STAGES,)
             for stages, is_flat, copies in itertools.product(depths, (False, True), copying):
@@ -189,6 +204,7 @@ def proposals(nest: Nest, hints: Hints, gpu: Gpu) -> list[Tiling]:
         held = _held(nest, shape, shape.cols // width * width, hints, gpu)
         own = (*held, *_looped(nest, shape, gpu)) if nest.combines else _pointwise(nest, shape, gpu)
         found += (tiling._replace(is_peeled=width > 1) for tiling in own)
+    found += _window_rows(shape, gpu) if not shape.along and len(nest.loads) > FEW_LOADS and nest.is_unrolled else ()
     # It pays where a program waits for several rounds of loads, or is so large that few are resident.
     waits_long = len(nest.loads) > FEW_LOADS or (nest.combines and shape.cols * sum(shape.itemsizes) >= LARGE_ROW_BYTES)
     if waits_long and gpu.has_descriptors and not nest.column_sums and (swept := swept_bytes(nest)):

@@ -80,7 +80,7 @@ def _usage(nest: Nest, form: Tiling, table: np.ndarray, hints: Hints, gpu: Gpu, 
     is_split = tilings.span > 0
     chunks = is_split * np.ceil(hints(axis.extent) / np.maximum(tilings.span, 1)) if axis else 0
     partial_bytes, is_scan = chunks * state_bytes(nest, hints), nest.has("scan")
-    results = hints(volume(each for each in (nest.rows, nest.cols) if each != axis))
+    results = hints(volume(each for each in (nest.rows, nest.cols, nest.batch) if each != axis))
     merging = np.clip(results / MERGED_RESULTS, 1, gpu.processors)  # the processors that the merge keeps busy
     usage.add({"bytes": traffic(nest, hints) / usage.programs, "launches": 1})
     usage.add({"merges": is_split * (1 + is_scan), "merged_chunks": partial_bytes / merging})

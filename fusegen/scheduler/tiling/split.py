@@ -61,7 +61,7 @@ def split_axis(nest: Nest) -> Axis | None:
     """The one that may be divided: no element along it needs the result, unless that is the nest's only scan."""
     if nest.walks:
         return next(iter(nest.walks[0].combined_axes)) if all(w.op in SOFTMAX_WALKS for w in nest.walks) else None
-    if nest.dots and (nest.batch.extent != 1 or nest.segment):
+    if nest.segment or any(dot.args[2:] for dot in nest.dots if nest.batch.extent != 1):
         return None
     if nest.dots and not nest.combines:
         is_one_loop = len(inner_loops(nest)) == 1 and not nest.dots[0].args[2:]
@@ -163,8 +163,8 @@ def split(nest: Nest, span: Size, workspace: Workspace, count: int | None = None
             replace(nest, row_span=span) if axis == nest.rows else replace(nest, col_span=span, exact_chunks=is_scan)
         )
         own = first.row_groups if axis == nest.rows else first.col_chunks
-        chunks, item = Axis(CHUNK, own.extent), Axis(ITEM, 1)
-        moved = {chunks: index_of(own)}
+        chunks, item = Axis(CHUNK, own.extent), Axis(ITEM, nest.batch.extent)
+        moved = {chunks: index_of(own), item: index_of(nest.batch)}
     else:  # the chunks join the batch
         chunks, item = Axis(CHUNK, count or ceil_quotient(axis.extent, span)), Axis(ITEM, nest.batch.extent)
         first = replace(nest, batch=Axis(BATCH, canon(item.extent * chunks.extent)))

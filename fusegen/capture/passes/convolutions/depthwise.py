@@ -1,6 +1,5 @@
 """Turns a GPU's depthwise convolutions into ops of our own, which become loops and fuse. They are bound by memory."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +8,10 @@ from torch import Tensor, fx
 
 from fusegen.capture.nodes import IsGpu, example, insert
 from fusegen.capture.own_ops import define, own
-from fusegen.capture.passes.convolutions.channels_last import convolutions_in
+from fusegen.capture.passes.convolutions.calls import BACKWARD, FORWARD, convolutions_in
 
 aten = torch.ops.aten
 
-MAX_SPAN = 27  # elements under a window, each of which is a load in the kernel
 _GEOMETRY = "int[] stride, int[] padding, int[] dilation"
 
 
@@ -47,25 +45,23 @@ def _geometry(images: Sequence[fx.Node], settings: Sequence[Any]) -> list[list[i
     numbers = (groups, *weight.shape, *(n for some in given for n in some))
     if any(type(n) is not int for n in numbers) or weight.shape[:2] != (groups, 1) or groups == 1:
         return None
-    geometry = [list(some) * ((x.dim() - 2) // len(some)) for some in given]
-    span = math.prod((taps - 1) * dilation + 1 for taps, dilation in zip(weight.shape[2:], geometry[2], strict=True))
-    return geometry if span <= MAX_SPAN else None
+    return [list(some) * ((x.dim() - 2) // len(some)) for some in given]
+
+
+def _replace(old: fx.Node, op: Any, *args: Any) -> None:
+    new = insert(old, op, *args)
+    new.meta["val"] = example(old)  # with its layout
+    old.replace_all_uses_with(new)
+    old.graph.erase_node(old)
 
 
 def replace_depthwise(graph: fx.Graph, is_gpu: IsGpu) -> None:
-    for call in convolutions_in(graph, aten.convolution.default, is_gpu):
-        images = call.args[:2]
-        if call.args[2] is None and (geometry := _geometry(images, call.args[3:])):
-            call.replace_all_uses_with(insert(call, own.depthwise.default, *images, *geometry))
-            graph.erase_node(call)
-    for call in convolutions_in(graph, aten.convolution_backward.default, is_gpu):
-        images, wanted = call.args[:3], call.args[-1]
-        if not wanted[2] and (geometry := _geometry(images[1:], call.args[4:-1])):
-            for item in list(call.users):
-                if wanted[item.args[1]]:
-                    op = (own.depthwise_input_grad, own.depthwise_weight_grad)[item.args[1]].default
-                    item.replace_all_uses_with(insert(call, op, *images, *geometry))
-                else:
-                    item.replace_all_uses_with(None)
-                graph.erase_node(item)
+    for call in convolutions_in(graph, is_gpu, FORWARD):
+        if geometry := _geometry(call.args[:2], call.args[3:]):
+            _replace(call, own.depthwise.default, *call.args[:2], *geometry)
+    for call in convolutions_in(graph, is_gpu, BACKWARD):
+        if geometry := _geometry(call.args[1:3], call.args[4:-1]):
+            for item in [*call.users]:
+                op = (own.depthwise_input_grad, own.depthwise_weight_grad)[item.args[1]].default
+                _replace(item, op, *call.args[:3], *geometry)
             graph.erase_node(call)

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from fusegen.capture.own_ops import own
+from fusegen.ir.buffers import coords_of
 from fusegen.ir.expr import Expr, apply, in_range, is_negative, value_of, where
 from fusegen.ir.index import Index, Loaded, index_of
 from fusegen.ir.sizes import Size, canon, larger
 from fusegen.lowering.builder import Builder
 from fusegen.lowering.ops.reducing.windows import Tap, locate, sum_taps
 from fusegen.lowering.registry import aten, lowers
-from fusegen.lowering.values import Value
+from fusegen.lowering.values import Value, replaced
 
 
 class _Padded(NamedTuple):
@@ -90,3 +92,11 @@ lowers(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d)(
 lowers(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d)(
     _padding(lambda coord, last: apply("minimum", apply("maximum", coord, 0), last))
 )
+
+
+@lowers(own.regrouped)
+def regrouped(builder: Builder, x: Value, dim: int, groups: int, width: int) -> Value:
+    coords, old = coords_of(builder.out.shape), builder.hints(x.shape[dim]) // groups
+    is_real = is_negative(coords[dim] % width - old)
+    place = coords[dim] // width * old + coords[dim] % width
+    return Value(builder.out.shape, where(is_real, x.at(replaced(coords, dim, place), is_real), 0))
