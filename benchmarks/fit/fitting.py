@@ -40,6 +40,8 @@ class Sample(NamedTuple):
 
 def kind_of(case):
     nest = case.nest
+    if nest.dots and ("convolution" in case.program or "layer" in case.program):
+        return "library convolutions" if case.call else "convolutions"
     if case.call or nest.multiplies:
         return "library products" if case.call else "attention" if nest.walks else "products"
     return "reductions and scans" if nest.combines else "pointwise"
@@ -60,7 +62,7 @@ def sample_of(cases, known, gpu):
     for number, case in enumerate(cases):
         timed = {timing.tiling: timing for timing in known.get(case.name, ()) if 0 < timing.microseconds < np.inf}
         found = (
-            [([None], library_usage(case.nest, HINTS, gpu))]
+            [([None], library_usage(case.nest, *case.call[:2], HINTS, gpu))]
             if None in timed
             else usages(case.nest, [*timed], HINTS, gpu)
         )
@@ -168,7 +170,7 @@ def report(samples, rates, is_held_out=True):
                 figures = [
                     f"{n:.0%}" for n in (np.median(off), off.max(), np.median(behind), behind.mean(), behind.max())
                 ]
-                figures[2:] = [""] * 3 if kind == "library products" else figures[2:]
+                figures[2:] = [""] * 3 if kind.startswith("library") else figures[2:]
                 yield f"| {card} | {kind} | {len(off)} | {' | '.join(figures)} |"
 
 

@@ -53,7 +53,7 @@ def _of_call(call: Call, hints: Hints, target: Target) -> float:
     if is_start(call) or is_wait(call):
         return collectives.on_the_link(call, hints, target) if is_start(call) else 0
     if isinstance(target, Gpu) and call.as_loop and (bare := product_nests(call.as_loop, hints)):
-        return float(microseconds(library_usage(bare[0], hints, target), target)[0])
+        return float(microseconds(library_usage(bare[0], call.function, call.args, hints, target), target)[0])
     return least_microseconds_of(call, hints, target)
 
 

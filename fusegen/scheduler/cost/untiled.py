@@ -2,10 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from fusegen.ir.buffers import View
 from fusegen.ir.expr import Expr
 from fusegen.ir.index import volume
 from fusegen.ir.ops import cost_of
@@ -16,9 +18,10 @@ from fusegen.scheduler.cost.counts import access_bytes, buffer_bytes, is_plain_p
 from fusegen.scheduler.cost.model import Usage, microseconds
 from fusegen.scheduler.kernels.products import is_bounded
 from fusegen.scheduler.plans import Nest
-from fusegen.scheduler.target import GROUP_ROWS, Cpu, Gpu, Target
+from fusegen.scheduler.target import GROUP_ROWS, VECTOR_BYTES, Cpu, Gpu, Target
 
 SPLIT_PRODUCTS = 6  # of bfloat16, for one of float32
+LIBRARY_TILE = 128  # channels
 LIBRARY_WHOLE_LENGTH = 4096  # if the card would idle, it splits an inner axis that is longer
 
 
@@ -85,11 +88,35 @@ def _is_aligned(access: Expr, hints: Hints) -> bool:
     return any(alignment_of(access.indices[0], None, axis, hints(axis.extent), hints) > 1 for axis in along)
 
 
-def library_usage(bare: Nest, hints: Hints, gpu: Gpu) -> Usage:
+def _convolution_events(bare: Nest, args: Sequence[Any], hints: Hints) -> dict[str, float]:
+    """cuDNN pads channels to its tiles, and has slow paths on which it first copies its tensors."""
+    is_gradient = isinstance(args[2], View) and len(args[2].shape) > 1
+    x, weights, _, stride, _, _, is_transposed, _, groups = args[is_gradient:][:9]
+    items, _, *sides = map(hints, x.shape if is_transposed else args[0].shape if is_gradient else bare.writes[0].shape)
+    (made, given, *window), groups, itemsize = map(hints, weights.shape), hints(groups), x.buffer.dtype.itemsize
+    made, taps = made // groups, items * math.prod([*sides, *window]) * groups * itemsize / 2
+    moved = sum(buffer_bytes(buffer, hints) for buffer in (*bare.reads, *bare.writes))
+    spreads = is_transposed != is_gradient and not (is_gradient and args[-1][1]) and max(map(hints, stride)) > 1
+    return {
+        "bytes": moved,
+        "library_plain_products" if _is_plain(bare) else "convolution_products": taps * made * given,
+        "convolution_taps": taps * -(-made // LIBRARY_TILE) * -(-given * 4 // LIBRARY_TILE),
+        "regrouped_bytes": moved * (groups > 1 and made != given),
+        "padded_bytes": moved * bool(made * itemsize % VECTOR_BYTES or given * itemsize % VECTOR_BYTES),
+        "thin_bytes": moved * (min(made, given) < LIBRARY_TILE // 2),
+        "spread_products": taps * made * given * spreads,
+    }
+
+
+def _is_plain(bare: Nest) -> bool:
+    return is_plain_product(bare.dots[0].args[0].dtype, bare.dots[0].data)
+
+
+def library_usage(bare: Nest, function: object, args: Sequence[Any], hints: Hints, gpu: Gpu) -> Usage:
     """It has more tile sizes than we do, and shares the last wave's work out. So it runs near its limits."""
     (dot,), results = bare.dots, max(hints(volume(bare.axes)), 1)
     dtype, products = dot.args[0].dtype, _products(dot, bare, hints)
-    is_plain, segments = is_plain_product(dtype, dot.data), volume(bare.segment.combined_axes) if bare.segment else 1
+    is_plain, segments = _is_plain(bare), volume(bare.segment.combined_axes) if bare.segment else 1
     name = {1: "fp8" if dtype.is_floating_point else "int8", 2: "half", 4: "tf32"}[dtype.itemsize]
     matrices = [*bare.stores, *(side for side in dot.args[:2] if side.op == "load")]
     is_unaligned = not is_plain and not all(_is_aligned(access, hints) for access in matrices)
@@ -107,4 +134,6 @@ def library_usage(bare: Nest, hints: Hints, gpu: Gpu) -> Usage:
         "library_calls": 1,
         f"library_{'plain' if is_plain else name}_steps": min(products / results, LIBRARY_WHOLE_LENGTH) * is_idle,
     }
-    return spread_out(events, launches, gpu)
+    return spread_out(
+        _convolution_events(bare, args, hints) if "convolution" in str(function) else events, launches, gpu
+    )

@@ -50,7 +50,8 @@ class Prices:
         loop = self.bare[operation] if isinstance(operation, Call) else operation
         target = self.target_of(loop.device)
         if isinstance(target, Gpu) and isinstance(operation, Call):
-            return float(microseconds(library_usage(self.bare[operation], hints, target), target)[0])
+            usage = library_usage(self.bare[operation], operation.function, operation.args, hints, target)
+            return float(microseconds(usage, target)[0])
         if isinstance(target, Gpu) and isinstance(loop, Nest) and loop.candidates:
             taken, tiling = loop.candidates[0]
             tiling = tiling._replace(span=tiling.span and hints(span_of(loop, self.hints)[0]))
