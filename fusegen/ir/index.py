@@ -197,11 +197,18 @@ def dot(coords: Sequence[Index], strides: Sequence[Size], offset: Size = 0) -> I
     terms = [(atom, c * stride) for coord, stride in zip(coords, strides, strict=True) for atom, c in coord.terms]
     total = _collect(terms, offset + sum(coord.const * stride for coord, stride in zip(coords, strides, strict=True)))
     while total.divisions > 1:
-        simpler = next((other for other in _regroupings(total) if other.divisions < total.divisions), None)
+        fewer = (other for other in _regroupings(total) if other.divisions < total.divisions)
+        simpler = next((other for other in fewer if _repeats(other) <= _repeats(total)), None)
         if simpler is None:
             break
         total = simpler
     return total
+
+
+def _repeats(index: Index) -> int:
+    """How often a second term moves with the same axis. That would hide a unit stride, as 3 * i - 2 * (i % 8) does."""
+    counts = (sum(index_of(atom).follows(axis) for atom, _ in index.terms) for axis in index.axes)
+    return sum(max(count - 1, 0) for count in counts)
 
 
 def flatten(axes: Sequence[Axis]) -> Index:

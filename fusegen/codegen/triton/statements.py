@@ -188,6 +188,7 @@ class KernelPrinter(ValuePrinter):
             return call("fg.look_up", self.parameter(node.buffer.storage), place)
         dims, args = self._access(node, place.dims)
         args += ["other=0.0"] * (node in self.zeroed and len(args) > 1)
+        args += ['cache_modifier=".ca"'] * (node in self.kernel.overlapping)
         uses = [self.tiles[dim].is_reread for dim in dims if len(dims) >= self.kernel.rank]
         args += [f'eviction_policy="{_EVICTIONS[is_reread]}"' for is_reread in uses if is_reread is not None]
         return Code(f"tl.load({', '.join(args)})", dims)

@@ -129,6 +129,7 @@ class Kernel:
     rank: int = 2  # the most axes that a tile has
     is_column_major: bool = False  # neighbouring threads take neighbouring rows
     looked_up: frozenset[Expr] = frozenset()  # loads that each thread makes for itself, once for each address
+    overlapping: frozenset[Expr] = frozenset()  # loads whose lanes share sectors, and so want the first-level cache
     zipped: Mapping[Expr, Sequence[Expr]] = field(default_factory=dict)  # interleaved loads, which are made as one
 
     @cached_property

@@ -148,12 +148,14 @@ def run_stages(function: Any, variant: Variant, card: Card) -> Compiled:
         module = source.make_ir(
             target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
         )
-    stages: dict[str, Any] = {}
+    stages, is_cached = dict[str, Any](), "cacheModifier = ca" in str(module)
     backend.add_stages(stages, options, source.language)
     compiled = Compiled({}, {"target": target, "hash": "", **options.__dict__})
     for name, stage in stages.items():
         module = stage(module, compiled.metadata)
-        module = _without_packed_halves(module) if name == "ptx" else module
+        if name == "ptx":  # Triton drops the cache modifier of a load that it pipelines
+            module = module.replace("cp.async.cg", "cp.async.ca") if is_cached else module
+            module = _without_packed_halves(module)
         if isinstance(module, str | bytes):
             compiled.asm[name] = module
     if "wgmma" in compiled.asm.get("ptx", ""):

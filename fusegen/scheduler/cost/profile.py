@@ -262,6 +262,8 @@ class _Reader:
             if varying := self._dims(atom.index.axes, scope):
                 scope.divisions.add(atom)
                 cost = VARIABLE_DIVISION if type(atom.by) is not int else CONSTANT_DIVISION ** (atom.by.bit_count() > 1)
+                if node in self.operands and varying[1:]:  # no part of it can move out of the product's loop
+                    stretch.work["operand_divisions", varying] += cost
                 stretch.work["other_arithmetic", varying] += cost / (vector if along in varying else 1)
 
     def _matmul(self, node: Expr, scope: _Scope) -> Matmul:

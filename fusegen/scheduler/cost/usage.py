@@ -120,7 +120,10 @@ class _Tally:
         """Gives whether it streams through memory, and does not mostly hit a cache."""
         events, own = self.events, access.bytes / (self.programs * times)
         pieces, size = _footprint(access, [self.filled[dim] for dim in access.dims])
-        is_streamed = (2 * own > pieces * size) | (access.op in ("store", "copy_out") and access.bytes > 0)
+        useful = math.prod(self.filled[dim] for dim in access.dims) * access.itemsize
+        is_streamed = (2 * own > minimum(pieces * size, useful)) | (
+            access.op in ("store", "copy_out") and access.bytes > 0
+        )
         moved = _touched(access, pieces, size, SECTOR_BYTES) * SECTOR_BYTES * (access.atomic_share or 1)
         if access.is_reread:
             events["reread_bytes"] += is_streamed * moved
@@ -131,11 +134,8 @@ class _Tally:
         elif access.op == "load":  # a window's later loads find their sectors in the first-level cache
             events["loaded_bytes"] += moved * bool((access.bytes or access.table_bytes) and not access.is_reread)
         else:
-            events["unwritten_bytes"] += maximum(
-                moved - math.prod(self.filled[d] for d in access.dims) * access.itemsize, 0
-            )
+            events["unwritten_bytes"] += maximum(moved - useful, 0)
         # Programs that loop drift apart, so one does not find in the cache what its neighbour left of a sector.
-        useful = math.prod(self.filled[dim] for dim in access.dims) * access.itemsize
         events["unshared_bytes"] += is_streamed * maximum(moved - useful, 0) * (times > DRIFTING_TURNS)
         misses = max(1 - self.gpu.cache_bytes / max(2 * access.table_bytes, 1), 0)
         events["gathered_bytes"] += maximum(moved - own, 0) * misses * (1 + bool(access.atomic_share))
@@ -170,6 +170,7 @@ class _Tally:
         count = elements / (vector := minimum(self._vector(access), side.vector))
         events["vector_accesses"] += count * (vector > 1)
         events["scalar_accesses"] += count * (vector == 1)
+        events["operand_scalars"] += count * (vector == 1) * access.is_operand * ~is_staged
         events["queued_loads"] += maximum(count - LOADS_IN_FLIGHT, 0) * (access.op == "load") * ~is_staged
         by_warp = [minimum(sides[dim].lanes * sides[dim].vector, self.filled[dim]) for dim in access.dims]
         lines = minimum(_touched(access, *_footprint(access, by_warp), LINE_BYTES), self.gpu.warp_size)
@@ -219,6 +220,7 @@ class _Tally:
         is_turned = [itemsize != 2 and not along for along in matmul.is_along_inner]  # tensor cores turn the others
         events["transposed_elements"] += (is_turned[0] * left + is_turned[1] * right) / (itemsize * self.threads)
         is_stored = (matmul.is_computed[1] or is_turned[1]) and not matmul.shares_right
+        events["rewritten_words"] += right * is_stored / (WORD_BYTES * self.threads)
         self.kept = self.kept + right * is_stored  # only a left operand stays in registers
 
     def _count_accesses(self, stretch: Stretch, times: Numbers, entries: Numbers, unroll: Numbers) -> Numbers:

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 import torch
 
 from fusegen.ir.combiners import State
-from fusegen.ir.expr import SEGMENT, Expr, apply, as_index, const, rewrite, walk
+from fusegen.ir.expr import SEGMENT, Expr, apply, as_index, const, divisors_of, rewrite, walk
 from fusegen.ir.index import Axis, volume
 from fusegen.ir.kernel.statements import PROGRAM, PROGRAMS, Carry, Descriptor, For, If, Tile, Unpack
 from fusegen.ir.kernel.values import as_load, copy, count_of, fill, matmul, position, quotient, rounded, spread, tile
 from fusegen.ir.row_passes import picked_column
 from fusegen.ir.sizes import Size, divides, is_nonnegative, next_power_of_2
+from fusegen.scheduler.cost.counts import SECTOR_BYTES
 from fusegen.scheduler.kernels.descriptors import SMALLEST_BLOCK, block_of
 from fusegen.scheduler.kernels.rows import RowBuilder
 from fusegen.scheduler.kernels.tiles import Columns
@@ -33,6 +34,14 @@ def inner_loops(nest: Nest) -> list[list[Expr]]:
 def is_bounded(dot: Expr) -> bool:
     """True if its range is loaded, so that each step needs masks."""
     return any(node.op == "load" for node in walk(dot.args[2:]))
+
+
+def _overlaps_itself(operand: Expr, axes: Sequence[Axis]) -> bool:
+    """True for a window over few channels: neighbouring rows of its tile lie in the same sector."""
+    if operand.op != "load" or not any(divisors_of([operand], axis) for axis in axes):
+        return False
+    steps = (operand.indices[0].coefficient(axis) for axis in axes)
+    return all(type(step) is int and 0 < step * operand.dtype.itemsize <= SECTOR_BYTES for step in steps)
 
 
 def _step_of(dot: Expr, most: int) -> int:
@@ -175,6 +184,7 @@ class ProductBuilder(RowBuilder):
         (inner,), value = dot.combined_axes, dot.args[side]
         (made,) = self.at(rewrite([value], known={} if is_bounded(dot) else self.copies))
         made = made if self.unpacks else as_load(made) or made
+        self.overlapping.update([made] * _overlaps_itself(made, (inner, self.nest.cols if side else self.nest.rows)))
         filled = made if made.op == "copy" else fill(made, 0, [inner])
         return spread(filled, [self.nest.cols] if side else self.rows)
 

@@ -32,6 +32,7 @@ class RowBuilder(TileBuilder):
         self.passes = passes_before(self.nest.nodes, self.nest.cols)
         self.held: list[Columns] = []
         self.sums: dict[tuple[Expr, tuple[Axis, ...]], Carry] = {}  # over rows, by store and block of columns
+        self.overlapping: set[Expr] = set()
         self.is_later_row: Expr | None = None
 
     def kernel(self) -> Kernel:
@@ -46,7 +47,9 @@ class RowBuilder(TileBuilder):
         rank = 2 if self.rows and self.nest.cols.extent != 1 and not self.tiling.is_stepped else 1
         order = sorted(self.order, key=lambda axis: (axis not in self.rows, axis == self.nest.cols))
         is_across = self.nest.layout is Layout.ACROSS
-        return Kernel(tuple(order), tuple(self.body), rank, is_across, frozenset(looked_up), zipped)
+        return Kernel(
+            tuple(order), tuple(self.body), rank, is_across, frozenset(looked_up), frozenset(self.overlapping), zipped
+        )
 
     def build(self) -> None:
         self.body += prefetches(self.part) if self.tiling.prefetches and not self.launch.table else ()

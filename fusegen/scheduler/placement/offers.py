@@ -276,10 +276,10 @@ class _Placer:
 
 ROUNDS: tuple[Callable[[_Placer, Operation], None], ...] = (
     _Placer.take_in_products,
+    _Placer.generate_alone,  # so that a prologue must beat the better of the library and the plain kernel
     _Placer.recompute,
     _Placer.take_in_products,  # again, for the products that only their prologues have made worth generating
     _Placer.pair_with_sibling,
-    _Placer.generate_alone,
     _Placer.split_for_readers,
 )
 

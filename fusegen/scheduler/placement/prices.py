@@ -64,7 +64,8 @@ class Prices:
         gpu = self.target_of(offer.old[0].writes[0].device)
         hidden = gpu.overlapped_cycles / gpu.cycles_per_microsecond if isinstance(gpu, Gpu) else 0
         if not any(isinstance(each, Call) for each in offer.old):  # too short a kernel hides no launch behind it
-            return Verdict(offer, before, after, before - after + hidden * (len(offer.old) - len(offer.new)))
+            doubt = MODEL_ERROR if any(new.dots for new in offer.new) else 1
+            return Verdict(offer, before, after, before - after * doubt + hidden * (len(offer.old) - len(offer.new)))
         results = {buffer for call in offer.old if isinstance(call, Call) for buffer in call.writes}
         freed = sum(buffer_bytes(buffer, hints) for buffer in results.difference(*(loop.writes for loop in offer.new)))
         doubt = MODEL_ERROR ** (-1 if freed > LARGE_BYTES else 1)
