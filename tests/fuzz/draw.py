@@ -3,16 +3,17 @@
 import random
 
 from tests.fuzz import whole_numbers
-from tests.fuzz.motifs import attention, loops, products, rewrites
+from tests.fuzz.motifs import attention, convolutions, loops, products, rewrites
 from tests.fuzz.motifs.draft import Draft
 
 # With the share of programs that each family gets.
-FAMILIES = {"whole_numbers": 4, "products": 5, "attention": 3, "rewrites": 5, "loops": 3}
+FAMILIES = {"whole_numbers": 4, "products": 5, "attention": 3, "rewrites": 5, "loops": 3, "convolution": 3}
 MOTIFS = {
     "products": products.MOTIFS,
     "attention": attention.MOTIFS,
     "rewrites": rewrites.MOTIFS,
     "loops": loops.MOTIFS,
+    "convolution": convolutions.MOTIFS,
 }
 LARGE_SHARE = 0.75
 

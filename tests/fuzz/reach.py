@@ -32,11 +32,16 @@ IN_SOURCE = {
     "sorting network": "fg.sort",
     "prefetch": "fg.prefetch",
     "triangular solve": "linalg_solve_triangular",
+    "convolution": r"(?s)aten.convolution.default.*tl\.dot",
+    "convolution's gradient": r"(?s)aten.convolution_backward.*tl\.dot",
+    "overlapping window": "cache_modifier",
+    "split precision": "truncate_to_bfloat16",
     "atomics": "atomic_",
     "copies of hot rows": "hot_rows",
     "random bits": "fg.random_bits",
 }
 OF_LAUNCHES = {
+    "steps in one launch": lambda launch: launch.steps,
     "table": lambda launch: launch.table,
     "side by side": lambda launch: launch.parts[1:],
     "two steps": lambda launch: any(b.label == "partial" and "repeated" in b.name for b in launch.writes),
@@ -48,7 +53,7 @@ OF_LAUNCHES = {
 }
 # These only check or order, or they serve collectives and CUDA graphs, which have tests of their own.
 _NOT_REWRITES = """
-    verify_program order_and_pack plan_memory arrange_nests decompose_steps
+    verify_program order_and_pack plan_memory arrange_nests decompose_steps launch_steps
     overlap_collectives bucket_collectives reduce_in_memory_order drop_second_waits
 """.split()
 

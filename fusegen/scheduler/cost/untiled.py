@@ -17,7 +17,7 @@ from fusegen.scheduler.cost.accesses import alignment_of
 from fusegen.scheduler.cost.counts import access_bytes, buffer_bytes, is_plain_product, kind_of, traffic
 from fusegen.scheduler.cost.model import Usage, microseconds
 from fusegen.scheduler.kernels.products import is_bounded
-from fusegen.scheduler.plans import Nest
+from fusegen.scheduler.plans import COL_CHUNK, Nest
 from fusegen.scheduler.target import GROUP_ROWS, VECTOR_BYTES, Cpu, Gpu, Target
 
 SPLIT_PRODUCTS = 6  # of bfloat16, for one of float32
@@ -35,7 +35,7 @@ def _products(dot: Expr, loop: Loop, hints: Hints) -> float:
     """Multiply-adds. The batch of a dot with bounds shares its inner axis out."""
     batch = volume(frozenset().union(*(bound.axes for bound in dot.args[2:])))
     # Attention does as much work again after its scores, and is taken to skip half of them.
-    axes = dot.axes if loop.walks else loop.axes
+    axes = dot.axes if loop.walks else [axis for axis in loop.axes if axis.id != COL_CHUNK]
     return hints(volume(axes)) * hints(volume(dot.combined_axes)) / max(hints(batch), 1)
 
 

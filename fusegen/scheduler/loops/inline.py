@@ -30,6 +30,7 @@ class _Uses:
     roots: set[Operation] = field(default_factory=set)
     must_be_stored: bool = False
     last_position: int = 0
+    turns: int = 1  # of a loop over a window, in each of which a site is evaluated again
     is_single: bool = False  # one loop uses it, and would evaluate each element about once
 
 
@@ -61,6 +62,11 @@ def _find_uses(program: Program) -> dict[Buffer, _Uses]:
             # A masked read is a part of a join or of a padded tensor, so it is needed only over its own range.
             reach = size if is_join else max(program.hints(volume(load.axes)), 1)
             share = min(1, program.hints(load.buffer.numel) / reach) if load.mask or is_join else 1
+            if any(
+                index.axes.intersection(operation.inner) and index.axes - {*operation.inner} for index in load.indices
+            ):
+                used.turns = max(used.turns, program.hints(volume(operation.inner)))
+            used.turns = max(used.turns, own.turns if own.is_single else 1)
             is_direct = load.indices == coords_of(load.buffer.shape)
             for site, count in evaluations.items():
                 used.evaluations[site if is_direct else sites[site, load.indices]] = count * share
@@ -90,7 +96,8 @@ def _is_worth_inlining(loop: Loop, uses: _Uses, program: Program, max_reads: int
     varying = [node for node in loop.nodes[:-1] if len(node.axes) == len(loop.axes)]
     if instructions(varying) + (instructions(loop.nodes[:-1]) - instructions(varying)) / 8 > CHEAP:
         return False
-    if instructions(varying) * len(uses.evaluations) > CHEAP_IN_ALL * len(uses.roots):
+    turns = min(uses.turns, max(sum(uses.evaluations.values()) / max(program.hints(buffer.numel), 1), 1))
+    if instructions(varying) * len(uses.evaluations) * turns > CHEAP_IN_ALL * len(uses.roots):
         return False
     read, own = loaded_bytes(loop.loads, program.hints), buffer_bytes(buffer, program.hints)
     if uses.must_be_stored:

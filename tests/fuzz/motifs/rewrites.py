@@ -120,6 +120,7 @@ def lookups(d):
     forms = (
         f"F.embedding({at}, {table})",
         f"{table}[{at}].sin()",
+        f"{table}.index_add(0, {at}, {table}[{d.pick(at, at, f'{at}.flip(0)')}] / 4)",
         f"{table}.index_add(0, {at}, {d.tensor(count, width)})",
         f"{d.tensor(count, width)}.log_softmax(1).gather(1, {d.indices(width, count, d.pick(1, 1, 2))})",
     )

@@ -24,10 +24,12 @@ SMALL_WINDOW = 27  # taps
 _LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-def _padded_width(width: Any, itemsize: int) -> Any:
+def _padded_width(width: int | None, itemsize: int) -> int | None:
     """One or two channels would grow too much, and four still make a vector."""
-    unit = 4 if hint(width) <= 4 else VECTOR_BYTES // itemsize
-    return -(-width // unit) * unit if type(width) is int and width > 2 else width
+    if width is None or width <= 2:
+        return width
+    unit = 4 if width <= 4 else VECTOR_BYTES // itemsize
+    return -(-width // unit) * unit
 
 
 def _lies_as(x: Tensor, layout: torch.memory_format) -> bool:
@@ -49,12 +51,14 @@ def _groups_of(call: fx.Node) -> Any:
     return call.args[-1 if call.target is FORWARD else -2]
 
 
-Widths = tuple[tuple[int, int, Any], ...]  # for each dimension of channels: its number, its groups, and their width
+Widths = tuple[
+    tuple[int, int, int | None], ...
+]  # for each dimension of channels: its number, its groups, and their width
 
 
 def _regroup(before: fx.Node, x: fx.Node, widths: Widths) -> fx.Node:
     for dim, groups, width in widths:
-        if type(width) is int and hint(example(x).shape[dim]) != groups * width:
+        if width and hint(example(x).shape[dim]) != groups * width:
             x = insert(before, own.regrouped.default, x, dim, groups, width)
     return x
 
@@ -86,10 +90,10 @@ def _lay_out(call: fx.Node, staged: Callable[[fx.Node, Widths], fx.Node]) -> Non
     tensors, is_forward = tensors_of(call), call.target is FORWARD
     stride, padding, dilation, is_transposed, extra, groups = call.args[len(tensors) + 1 :][:6]
     weights = example(tensors[-1])
-    sides = weights.shape[0] // groups, weights.shape[1]
+    sides = [n if type(n) is int else None for n in (weights.shape[0] // groups, weights.shape[1])]  # None if dynamic
     first, second = (_padded_width(width, weights.element_size()) for width in sides)
 
-    def widths_of(first: Any, second: Any) -> list[Widths]:
+    def widths_of(first: int | None, second: int | None) -> list[Widths]:
         """Of the output, the input and the weights."""
         images = [((1, groups, width),) for width in ((second, first) if is_transposed else (first, second))]
         return [*images, ((0, groups, first), (1, 1, second))]
