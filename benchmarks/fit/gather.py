@@ -21,7 +21,8 @@ from fusegen.scheduler.tiling.product_nests import product_nests
 from fusegen.scheduler.tiling.proposals import proposals
 
 MOST_NESTS, MOST_CALLS = 10, 4  # of one program
-ONLY_PRODUCTS = ("any_convolution", "network_layer", "tf32_convolution", "float32_product")  # are kept of these
+# Of these programs only the products are kept.
+ONLY_PRODUCTS = ("any_convolution", "network_layer", "tf32_convolution", "float32_product", "summed_epilogue")
 
 
 class _Planned(BaseException):

@@ -260,6 +260,25 @@ def network_layer(draw):
     return Workload(lambda x, w: after(F.conv2d(x, w, None, stride, taps // 2, 1, groups)), (x, w), train=train)
 
 
+def summed_epilogue(draw):
+    """A short product in a backward pass, with the sums over its rows that a bias or a batch norm needs."""
+    inner, width = draw.choice([64, 96, 128, 192, 256, 512]), draw.choice([64, 128, 256, 384, 768, 1024])
+    rows = draw.size(2**24, 2**27) // width // 64 * 64
+    args = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((rows, inner), (inner, width), *[(rows, width)] * 2))
+
+    def before_gelu(grad, weight, x, _):
+        return (y := torch.ops.aten.gelu_backward(grad @ weight, x)), y.sum(0)
+
+    def before_norm(grad, weight, x, other):
+        y = (grad @ weight + other) * (x > 0)
+        return y, y.float().sum(0), (y.float() * x).sum(0)
+
+    def after_norm(x, weight, *_):
+        return (y := x @ weight), torch.var_mean(y.float(), 0)
+
+    return Workload(draw.choice([before_gelu, before_norm, after_norm]), tuple(args))
+
+
 def large_depthwise(draw):
     side, taps = draw.choice([7, 14, 28, 56, 64, 96]), draw.choice([7, 7, 7, 9, 13])
     channels = draw.size(64, 1024) // 32 * 32
@@ -295,6 +314,7 @@ def programs():
     counts |= {vector_product: 8, quantised: 12, depthwise: 4, long_rows: 10, sorted_rows: 4, pooled_depthwise: 12}
     counts |= {broadcast_product: 6, log_probabilities: 6, dropped_attention: 3, recurrence: 24, triangular_solve: 6}
     counts |= {any_convolution: 70, network_layer: 40, tf32_convolution: 8, float32_product: 36, large_depthwise: 8}
+    counts |= {summed_epilogue: 20}
     for family, count in counts.items():
         for name in (f"{family.__name__}_{number}" for number in range(count)):
             yield name, functools.partial(family, Draw(name, Unfilled("cpu"))), True
