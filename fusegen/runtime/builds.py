@@ -77,7 +77,8 @@ class BuiltKernel(Kernel):
         fitting = [
             known
             for known, its_card in self._built.binaries
-            if (_unaligned(known), its_card) == (_unaligned(variant), card) and {*known.aligned} <= {*variant.aligned}
+            if (_unaligned(known)._replace(resident=variant.resident), its_card) == (_unaligned(variant), card)
+            and {*known.aligned} <= {*variant.aligned}
         ]
         if not fitting:
             return super().build(variant, card)

@@ -33,6 +33,8 @@ FORMAT, VERSION = "fusegen", 2
 MANIFEST, BUILDS, LIBRARY = "manifest.json", "built/index.json", "built/library.so"
 REPLAY = "built/replay.json"
 CHUNK_BYTES = 2**24
+_VARIANT_FIELDS = 6  # the later ones tell no two of a saved kernel's binaries apart
+_OF_FORMAT_2 = ("is_cooperative", "resident")  # among a kernel's settings
 # What a damaged zip raises. A changed bit can ask for a later version of the zip format.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, LookupError, OSError, OverflowError, ValueError)
 _DAMAGE += (TypeError, NotImplementedError)  # type: ignore[assignment]
@@ -101,8 +103,9 @@ def _write_builds(file: zipfile.ZipFile, folder: str, builds: Builds, replay: Re
         binaries = []
         for number, ((variant, card), binary) in enumerate(sorted(built.binaries.items())):
             file.writestr(_member(path := f"{folder}built/{name}.{number}.cubin"), binary.image)
-            binaries.append([variant[:-1], card, binary._asdict() | {"image": path}])
-        kernels[name] = [built.parameters, built.settings._asdict(), binaries]
+            binaries.append([variant[:_VARIANT_FIELDS], card, binary._asdict() | {"image": path}])
+        settings = {key: value for key, value in built.settings._asdict().items() if value or key not in _OF_FORMAT_2}
+        kernels[name] = [built.parameters, settings, binaries]
     file.writestr(_member(folder + LIBRARY), builds.library)
     index = {"kernels": kernels, "instruction_sets": builds.instruction_sets}
     file.writestr(_member(folder + BUILDS), json.dumps(to_json(index)))
@@ -175,6 +178,11 @@ def _write_program(file: zipfile.ZipFile, folder: str, saved: Saved, written: di
     return _write_artifact(file, folder, saved.artifact, written) | {"weights": weights, "signature": saved.signature}
 
 
+def _has_later_settings(saved: Saved) -> bool:
+    kernels = saved.artifact.builds.kernels.values() if saved.artifact.builds else ()
+    return any(getattr(kernel.settings, name) for kernel in kernels for name in _OF_FORMAT_2)
+
+
 def _folder(number: int) -> str:
     return f"variants/{number}/" if number else ""
 
@@ -185,7 +193,8 @@ def write(path: Path, programs: Sequence[Saved]) -> None:
         with zipfile.ZipFile(stream, "w") as file:
             first, *others = (_write_program(file, _folder(n), saved, written) for n, saved in enumerate(programs))
             # The earliest format that holds it, so that earlier releases load what they can.
-            version = 2 if any(program.keys() & {"bodies", "user_kernels"} for program in (first, *others)) else 1
+            has_bodies = any(program.keys() & {"bodies", "user_kernels"} for program in (first, *others))
+            version = 2 if has_bodies or any(map(_has_later_settings, programs)) else 1
             manifest = {"format": FORMAT, "version": version, "platform": programs[0].platform, **first}
             file.writestr(_member(MANIFEST), json.dumps(manifest | ({"variants": others} if others else {})))
             file.comment = checksum.BLANK
