@@ -93,7 +93,10 @@ def _grouped(
     return _dot(left, right, at[:1], [index_of(group), at[1]])
 
 
-_CONVOLUTIONS = {aten.convolution.default: convolved, aten.convolution_backward.default: gradient}
+_CONVOLUTIONS: dict[Any, Callable[..., Expr]] = {
+    aten.convolution.default: convolved,
+    aten.convolution_backward.default: gradient,
+}
 # Each gives the result's element at some coordinates, before it is rounded.
 _ELEMENTS: dict[Any, Callable[..., Expr]] = {
     **dict.fromkeys((aten.mm.default, aten.bmm.default, aten._int_mm.default), _plain),

@@ -104,6 +104,8 @@ def _convolution_events(bare: Nest, args: Sequence[Any], hints: Hints) -> dict[s
         "regrouped_bytes": moved * (groups > 1 and made != given),
         "padded_bytes": moved * bool(made * itemsize % VECTOR_BYTES or given * itemsize % VECTOR_BYTES),
         "thin_bytes": moved * (min(made, given) < LIBRARY_TILE // 2),
+        "volume_taps": taps * (len(window) > 2),
+        "strided_bytes": moved * (max(map(hints, stride)) > max(window)),
         "spread_products": taps * made * given * spreads,
     }
 

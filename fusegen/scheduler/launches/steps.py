@@ -13,14 +13,12 @@ from fusegen.scheduler.target import GROUP_WARPS, Gpu, Target
 from fusegen.scheduler.weights.packing import unpacks
 
 
-def _inside_a_kernel(target: Target) -> Target:
+def _inside_a_kernel(target: Target) -> Gpu:
     """All nests have the same warps. The copy engine would not see what the step before has stored."""
     assert isinstance(target, Gpu)
-    warps = min(GROUP_WARPS, target.max_warps)
-    limits = {"max_warps": warps, "max_product_warps": GROUP_WARPS, "has_descriptors": False}
-    return replace(
-        target, **limits, launch_cycles=min(target.meeting_cycles, target.launch_cycles), overlapped_cycles=0
-    )  # type: ignore[arg-type]
+    narrow = replace(target, max_warps=min(GROUP_WARPS, target.max_warps), max_product_warps=GROUP_WARPS)
+    start = min(target.meeting_cycles, target.launch_cycles)
+    return replace(narrow, has_descriptors=False, launch_cycles=start, overlapped_cycles=0)
 
 
 def _can_meet(target: Target) -> bool:
@@ -44,7 +42,6 @@ def plan_step(
     nests = [each for each in schedule.program.operations if isinstance(each, Nest)]
     if len(nests) < len(schedule.program.operations) or any(nest.sorts or unpacks(nest) for nest in nests):
         return None
-    assert isinstance(gpu, Gpu)
     taken = sum(_microseconds(nest, step, gpu) for nest in nests) * gpu.cycles_per_microsecond
     return schedule.program if taken <= gpu.host_cycles * len(nests) else None
 
