@@ -28,7 +28,7 @@ class Net(nn.Module):
 
         flat = hidden.view(-1, WIDTH)
         counts = torch.histc(flat.detach(), WIDTH)
-        smooth = F.conv1d(x.cos()[None], window)[0]
+        smooth = F.conv1d(x.cos().double()[None], window)[0]  # no kernel multiplies float64
         return ((hidden * counts + smooth).exp()).sum().sqrt()
 
 
@@ -43,7 +43,7 @@ def dump(request, tmp_path_factory):
     net = Net()
     optimizer = torch.optim.SGD(net.parameters(), lr=0.1, foreach=True)
     torch.compile(net, backend="fusegen", options=options)(
-        torch.rand(ROWS, WIDTH), torch.zeros(ROWS, ROWS, 1)
+        torch.rand(ROWS, WIDTH), torch.zeros(ROWS, ROWS, 1, dtype=torch.float64)
     ).backward()
     torch.compile(optimizer.step, backend="fusegen", options=options)()
     return root
@@ -225,7 +225,7 @@ def test_an_optimizers_kernel_names_the_parameters(visit):
 
 def test_products_have_their_verdicts(visit, dump):
     page = visit("forward", "Products")
-    choice, reason = (column(page, number).inner_text() for number in (2, 3))
+    choice, reason = (column(page, number).first.inner_text() for number in (2, 3))
     schedule = only(dump.glob("*_forward/schedule.txt")).read_text()
     assert choice == "called" if dump.name == "cpp" else f"product addmm is {choice}: {reason}" in schedule
     column(page, 1).locator(".chip").first.click()

@@ -55,6 +55,13 @@ def test_it_trains_with_no_library_call(shape, weights, settings, is_last, is_tr
     )
 
 
+@pytest.mark.parametrize("convolve", [F.conv1d, F.conv_transpose1d])
+@pytest.mark.parametrize("channels", [1, 4])
+def test_a_sequence_and_its_weights_may_have_their_channels_last(convolve, channels, device):
+    shapes = (2, 7, channels), (8, 3, channels) if convolve is F.conv1d else (channels, 3, 8)
+    assert_accurate(convolve, *(randn(device, *shape).mT.requires_grad_() for shape in shapes), **GENERATED)
+
+
 @pytest.mark.parametrize("convolve", [F.conv2d, F.conv_transpose2d])
 def test_the_batch_and_the_image_may_change(convolve, device):
     def fn(x, weight):

@@ -53,6 +53,21 @@ def test_the_steps_and_the_batch_may_change(device):
         torch.testing.assert_close(compiled(xs, weight), elman(xs, weight)[::-1])
 
 
+@pytest.mark.parametrize("options", [GENERATED, {}])
+def test_the_batch_may_be_a_product_of_dynamic_sizes(options, device):
+    def fn(xs, weight):
+        xs = xs.flatten(1, 2)
+        return torch._higher_order_ops.scan(lambda h, x: (h := (h @ weight + x).tanh(), h.clone()), xs[0] * 1, xs)
+
+    compiled = torch.compile(fn, backend="fusegen", dynamic=True, options=options)
+    weight = (torch.randn(5, 5, device=device) / 3).requires_grad_()
+    for shape in (4, 2, 3, 5), (7, 3, 6, 5):
+        xs = torch.randn(shape, device=device)
+        got, wanted = compiled(xs, weight)[1], elman(xs.flatten(1, 2), weight)[0]
+        torch.testing.assert_close(got, wanted)
+        torch.testing.assert_close(*(torch.autograd.grad(x.mean(), weight) for x in (got, wanted)))
+
+
 def test_a_step_that_the_host_keeps_up_with_stays_a_loop_of_launches():
     def is_one_launch(batch, width):
         torch._dynamo.reset()

@@ -139,7 +139,9 @@ class OverSteps:
         inputs = dict.fromkeys(each for node in cycle for each in node.all_input_nodes if each not in cycle)
         slices = [node for node in inputs if node in self.varying]
         others = [node for node in inputs if node not in self.varying and isinstance(self.values[node], Tensor)]
-        sizes = [node for node in inputs if node not in (*slices, *others)]
+        # A shape may show only the product of two sizes, so the step gets every size.
+        symbols = (n for n in self.nodes if n.op == "placeholder" and isinstance(self.values.get(n), torch.SymInt))
+        sizes = [node for node in inputs | dict.fromkeys(symbols) if node not in (*slices, *others)]
         source = _source(cycle, (*carries, *slices, *others, *sizes), (*nexts, *read))
         starts = [self.starts[carry] for carry in carries]
         operands = ([self.values[node] for node in some] for some in (slices, others, sizes))

@@ -75,7 +75,11 @@ def _staged(x: fx.Node, widths: Widths) -> fx.Node:
 def _restore(new: fx.Node, old: fx.Node, widths: Widths) -> None:
     like = example(old)
     new = _regroup(old, insert(old, aten.squeeze.dim, new, 2) if like.dim() == 3 else new, widths)
-    if str(example(new).stride()) != str(like.stride()) or like.dim() == 3:
+    if like.dim() == 3 and not _lies_as(like, torch.contiguous_format):  # no memory format names this layout
+        new = insert(old, aten.transpose.int, new, 1, 2)
+        new = insert(old, aten.clone.default, new, memory_format=torch.contiguous_format)
+        new = insert(old, aten.transpose.int, new, 1, 2)
+    elif str(example(new).stride()) != str(like.stride()) or like.dim() == 3:
         layout = torch.contiguous_format if _lies_as(like, torch.contiguous_format) else _LAST[like.dim()]
         new = insert(old, aten.clone.default, new, memory_format=layout)
     old.replace_all_uses_with(new)
