@@ -1,5 +1,7 @@
 """Convolutions of every geometry, with what may fuse before and after them."""
 
+WEIGHTS = (None, None, "channels_last", "channels_last", "reversed", "gapped")
+
 
 def _image(d, batch, channels, sides):
     """Channels-first or channels-last, and now and then a slice."""
@@ -34,7 +36,7 @@ def any_convolution(d):
     sides = [d.size((n, n + 4), (n, n + {1: 3000, 2: 90, 3: 20}[rank]), least=n) for n in least]
     x = _before(d, _image(d, d.size((1, 3), (1, 12), least=1), groups * given, sides), groups * given, rank)
     channels = (groups * given, made) if is_transposed else (groups * made, given)
-    weights = d.weight(*channels, *taps, inner=" * ".join(map(str, [given, *taps])), layouts=[None])
+    weights = d.weight(*channels, *taps, inner=" * ".join(map(str, [given, *taps])), layouts=WEIGHTS)
     settings = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     settings |= (
         {"output_padding": [d.rng.randrange(max(pair)) for pair in zip(stride, dilation)]} if is_transposed else {}
