@@ -1,6 +1,8 @@
 """GPU binaries on their way through a saved file. Triton really builds them for sm_90, and the driver is a mock."""
 
 import contextlib
+import json
+import zipfile
 from unittest import mock
 
 import pytest
@@ -58,6 +60,21 @@ def path(tmp_path_factory):
     with mock_gpu(CARDS["sm_90"]), mock.patch.object(torch.cuda, "device", contextlib.nullcontext):
         fusegen.save(model, path, (torch.ones(4, 40),), dynamic_shapes=({1: Dim("n", min=17, max=70)},), **settings)
     return path
+
+
+def format_of(path):
+    with zipfile.ZipFile(path) as file:
+        return json.loads(file.read("manifest.json"))["version"], file.read("built/index.json").decode()
+
+
+def test_only_a_kernel_with_a_later_setting_takes_the_second_format(path, tmp_path):
+    version, index = format_of(path)
+    assert version == 2 and "resident" in index
+    options = {"target": "sm_90", "cpu_target": "interpreter"}
+    with mock_gpu(CARDS["sm_90"]), mock.patch.object(torch.cuda, "device", contextlib.nullcontext):
+        fusegen.save(Function(lambda x: x + 1), tmp_path / "model", (torch.ones(4, 40),), options=options)
+    version, index = format_of(tmp_path / "model")
+    assert version == 1 and "cubin" in index and "resident" not in index and "is_cooperative" not in index
 
 
 def test_every_size_in_the_range_finds_a_binary(path):
