@@ -54,6 +54,7 @@ class Compiler:
     convolves_in_tf32: bool = dataclasses.field(default_factory=convolves_in_tf32)
     builds_ahead: bool = False  # every graph gives an Artifact with its binaries, for a process with no compiler
     saved_names: dict[str, str] = dataclasses.field(default_factory=dict)  # the forward graph's, by node
+    runs: int = 1  # of a body, in one call of the user's function
 
     def improve(self, graph: fx.GraphModule, role: str, name: str) -> None:
         with observe.leaving_evidence(stages := Stages(name, role, graph, self.earlier), self.options):
@@ -63,7 +64,7 @@ class Compiler:
         """An Artifact, or a function of the list of inputs. The body of a branch or loop skips the graph passes."""
         for node in graph.graph.find_nodes(op="placeholder") if role == "backward" else ():
             node.meta.setdefault("user_name", self.saved_names.get(node.name))
-        stages = Stages(name, role, graph, list(self.earlier))
+        stages = Stages(name, role, graph, list(self.earlier), runs=self.runs)
         run_stages = functools.cache(lambda: self._run_stages(stages, is_body))
         compiled = observe.compile_watched(stages, self.options, run_stages)
         if role == "forward":
@@ -92,9 +93,9 @@ class Compiler:
     def _generate(self, stages: Stages, context: Context, has_dots: bool) -> Artifact:
         options = self.options
 
-        def compile_body(body: fx.GraphModule, name: str, is_region: bool) -> Callable[[list[Any]], Any]:
+        def compile_body(body: fx.GraphModule, name: str, is_region: bool, runs: int) -> Callable[[list[Any]], Any]:
             inner = dataclasses.replace(self, options=dataclasses.replace(options, cuda_graphs=False))
-            inner.earlier, inner.saved_names = [], {}
+            inner.earlier, inner.saved_names, inner.runs = [], {}, self.runs * runs
             compiled = inner.compile(body, stages.role, f"{stages.name}_{name}", is_body=not is_region)
             if not isinstance(compiled, Artifact):
                 return compiled

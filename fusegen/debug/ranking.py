@@ -114,18 +114,19 @@ def times_of(stages: Stages) -> dict[str, TimeInfo]:
         call = works[0] if isinstance(works[0], Call) else None
         measured = [stages.microseconds.get(work) for work in works if isinstance(work, Call)]
         measured = measured or [stages.microseconds.get(key)]
-        moved, by_bytes, by_arithmetic = map(sum, zip(*(_floors(work, stages) for work in works), strict=True))
+        floors = zip(*(_floors(work, stages) for work in works), strict=True)
+        moved, by_bytes, by_arithmetic = (sum(each) * stages.runs for each in floors)
         found[key] = TimeInfo(
             call.name.removesuffix(".default") if call else key,
             call.kind if call else "kernel",
             stages.name,
             stages.role,
-            len(works),
+            len(works) * stages.runs,
             tuple(sorted({(o.file, o.line) for work in works for o in work.origins if o.file})),
             _shapes(call) if call else "",
             moved,
-            sum(predicted(work, stages) for work in works),
-            None if None in measured else sum(filter(None, measured)),
+            sum(predicted(work, stages) for work in works) * stages.runs,
+            None if None in measured else sum(filter(None, measured)) * stages.runs,
             max(by_bytes, by_arithmetic),
             "arithmetic" if by_arithmetic > by_bytes else "bytes",
         )

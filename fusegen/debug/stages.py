@@ -59,6 +59,7 @@ class Stages:
     graph: fx.GraphModule
     passes: list[PassRun] = field(default_factory=list)  # those of Dynamo's and the joint graph included
     printer: Callable[["Stages"], str] | None = None  # gives each pass's result
+    runs: int = 1  # in one call of the user's function
     program: Program | None = None
     schedule: Schedule | None = None
     target_of: Callable[[torch.device], Target] | None = None

@@ -51,13 +51,14 @@ _UNINITIALISED = {aten.empty.memory_format, aten.empty_like.default, aten.new_em
 _LITERALS = (bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format, sympy.Basic)
 
 
-BodyCompiler = Callable[[fx.GraphModule, str, bool], Body]
+BodyCompiler = Callable[[fx.GraphModule, str, bool, int], Body]
 
 
 def lower(
     module: fx.GraphModule, support: Support, compile_body: BodyCompiler | None = None, is_saved: bool = False
 ) -> Program:
-    """`compile_body` is given each body, its name, and whether it is a region. Without it they stay with ATen.
+    """`compile_body` is given each body, its name, whether it is a region, and how often it runs if that is known.
+    Without it they stay with ATen.
 
     A program that `is_saved` carries the user's Triton kernels as source.
     """
@@ -203,7 +204,8 @@ class _GraphLowering:
             return self.builder.latest(total)
         target, args = node.target, node.args
         if self.compile_body and "step" in node.meta:
-            body = self._keep(self.compile_body(node.meta["body"], node.name, False))
+            count = self.builder.hints(self._for_call(args[1]))
+            body = self._keep(self.compile_body(node.meta["body"], node.name, False, count))
             stacks = [(spec.shape, spec.dtype) for spec in map(spec_of, example[len(args[3]) :])]
             callee = Callee(recur, (body, stacks, *self._for_call(args[1:])), {}, example, effects=effects_of(node))
             return emit_call(self.builder, node, callee, self._keep)
@@ -229,7 +231,9 @@ class _GraphLowering:
     def _compile(self, body: fx.Node, is_region: bool) -> None:
         assert self.compile_body
         if (module := module_of(body)) not in self.bodies:
-            self.bodies[module] = self._keep(self.compile_body(module, body.name, is_region))
+            names = body.graph.find_nodes(op="get_attr")
+            runs = sum(len(name.users) for name in names if operator.attrgetter(name.target)(self.module) is module)
+            self.bodies[module] = self._keep(self.compile_body(module, body.name, is_region, runs))
         self.results[body] = self.bodies[module]
 
     def _running_sum(self, node: fx.Node) -> Buffer | None:

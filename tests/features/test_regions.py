@@ -144,3 +144,8 @@ def test_map(device):
         return ((x[:, None] * a).softmax(-1) * b).square().sum() + c.sum()
 
     assert len(compare(fn, arguments(device, grad=True), broadcast)) == 4
+
+
+def test_the_report_counts_a_region_for_each_time_that_it_runs(device):
+    graphs = compare(layers, arguments(device, grad=False))
+    assert {each.calls for each in summarize(graphs).ranking} == {1, 3}

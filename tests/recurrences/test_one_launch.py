@@ -109,3 +109,14 @@ def test_states_that_dwarf_their_inputs_are_not_saved(device, monkeypatch):
     args = [torch.randn(shape, dtype=torch.float64, device=device, requires_grad=True) for shape in shapes]
     monkeypatch.setattr("fusegen.capture.saving.LEAST_STATES", 0)
     assert largest_saved() < 24 * 40 * 16 / 4
+
+
+def test_the_report_counts_every_step_of_a_loop_on_the_host(device):
+    def in_loop(steps):
+        torch._dynamo.reset()
+        xs, weight = torch.randn(steps, 3, 8, device=device), torch.randn(8, 8, device=device)
+        ranking = fusegen.explain(elman, options={"products": "library"})(xs, weight).ranking
+        return max((each for each in ranking if each.kind == "library"), key=lambda each: each.calls)
+
+    few, many = in_loop(30), in_loop(60)
+    assert (few.calls, many.calls) == (30, 60) and many.predicted == pytest.approx(2 * few.predicted)
