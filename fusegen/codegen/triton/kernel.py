@@ -200,9 +200,8 @@ def print_kernel(launch: Launch) -> Printed:
     settings += ["checks_bounds=True"] * any(part.nest.has("checked") for part in launch.parts)
     settings += [f"stages={min(stages)}"] if stages else []
     settings += ["is_persistent=True"] * bool(stages and launch.is_alone) + ["is_cooperative=True"] * bool(launch.steps)
-    settings += ["starts_early=True"] * launch.starts_early + [f"resident={first.resident}"] * (
-        launch.is_alone and first.resident > 0
-    )
+    settings += ["starts_early=True"] * launch.starts_early
+    settings += [f"resident={first.resident}"] * (launch.is_alone and first.resident > 0)
     if described := [position for position, thing in enumerate(things) if thing in main.described]:
         settings.append(f"described={described}")
     out.add_call("@kernel(", settings, ")")

@@ -120,6 +120,15 @@ def library_usage(bare: Nest, function: object, args: Sequence[Any], hints: Hint
     dtype, products = dot.args[0].dtype, _products(dot, bare, hints)
     is_plain, segments = _is_plain(bare), volume(bare.segment.combined_axes) if bare.segment else 1
     name = {1: "fp8" if dtype.is_floating_point else "int8", 2: "half", 4: "tf32"}[dtype.itemsize]
+    rows, cols = (-(-hints(axis.extent) // GROUP_ROWS) for axis in (bare.rows, bare.cols))
+    is_idle = hints(bare.batch.extent * segments) * rows * cols < gpu.processors
+    launches = {
+        "launches": 1 + gpu.overlapped_cycles / gpu.launch_cycles,  # a library's kernels do not start early
+        "library_calls": 1,
+        f"library_{'plain' if is_plain else name}_steps": min(products / results, LIBRARY_WHOLE_LENGTH) * is_idle,
+    }
+    if "convolution" in str(function):
+        return spread_out(_convolution_events(bare, args, hints), launches, gpu)
     matrices = [*bare.stores, *(side for side in dot.args[:2] if side.op == "load")]
     is_unaligned = not is_plain and not all(_is_aligned(access, hints) for access in matrices)
     events = {
@@ -129,13 +138,4 @@ def library_usage(bare: Nest, function: object, args: Sequence[Any], hints: Hint
         "library_grouped_products": products * (segments != 1 or is_bounded(dot)),
         "library_unaligned_products": products * is_unaligned,
     }
-    rows, cols = (-(-hints(axis.extent) // GROUP_ROWS) for axis in (bare.rows, bare.cols))
-    is_idle = hints(bare.batch.extent * segments) * rows * cols < gpu.processors
-    launches = {
-        "launches": 1 + gpu.overlapped_cycles / gpu.launch_cycles,  # a library's kernels do not start early
-        "library_calls": 1,
-        f"library_{'plain' if is_plain else name}_steps": min(products / results, LIBRARY_WHOLE_LENGTH) * is_idle,
-    }
-    return spread_out(
-        _convolution_events(bare, args, hints) if "convolution" in str(function) else events, launches, gpu
-    )
+    return spread_out(events, launches, gpu)

@@ -73,8 +73,9 @@ def _in_its_place(part: Part, call: Call, steps: Steps) -> Part:
     return replace(part, nest=part.nest.rewritten(moved, origins=origins))
 
 
-def _launch(call: Call, steps: Steps, target: Target) -> Launch:
-    gpu, nests = _inside_a_kernel(target), [nest for nest in steps.program.operations if isinstance(nest, Nest)]
+def _launch(call: Call, steps: Steps, context: Context) -> Launch:
+    gpu = _inside_a_kernel(context.target_of(steps.arrivals.device))
+    nests = [nest for nest in steps.program.operations if isinstance(nest, Nest)]
     parts = [_in_its_place(tile(nest, steps.program.hints, gpu), call, steps) for nest in nests]
     parts = [part.resized(warps=max(each.tiling.warps for each in parts)) for part in parts]
     note = f"its {len(parts)} parts run in turn, in each of {steps.axis.extent} steps"
@@ -82,8 +83,5 @@ def _launch(call: Call, steps: Steps, target: Target) -> Launch:
 
 
 def launch_steps(schedule: Schedule, context: Context) -> Schedule:
-    def launched(call: Call, steps: Steps) -> Launch:
-        return _launch(call, steps, context.target_of(steps.arrivals.device))
-
-    works = (launched(s, s.steps) if isinstance(s, Call) and s.steps else s for s in schedule.steps)
+    works = (_launch(s, s.steps, context) if isinstance(s, Call) and s.steps else s for s in schedule.steps)
     return replace(schedule, steps=tuple(works))

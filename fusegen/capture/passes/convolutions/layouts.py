@@ -51,9 +51,8 @@ def _groups_of(call: fx.Node) -> Any:
     return call.args[-1 if call.target is FORWARD else -2]
 
 
-Widths = tuple[
-    tuple[int, int, int | None], ...
-]  # for each dimension of channels: its number, its groups, and their width
+# For each dimension of channels: its number, its groups, and their width.
+Widths = tuple[tuple[int, int, int | None], ...]
 
 
 def _regroup(before: fx.Node, x: fx.Node, widths: Widths) -> fx.Node:
@@ -64,8 +63,8 @@ def _regroup(before: fx.Node, x: fx.Node, widths: Widths) -> fx.Node:
 
 
 def _staged(x: fx.Node, widths: Widths) -> fx.Node:
-    """Right after the node, so that every later call can share it. A sequence becomes an image of one row."""
-    before = next(node for node in sorted(x.users) if node.op != "placeholder")
+    """Ahead of its first user, so that every later call can share it. A sequence becomes an image of one row."""
+    before = min(x.users)
     x = _regroup(before, x, widths)
     x = insert(before, aten.unsqueeze.default, x, 2) if example(x).dim() == 3 else x
     layout = _LAST[example(x).dim()]

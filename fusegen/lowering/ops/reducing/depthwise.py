@@ -1,7 +1,6 @@
 """Depthwise convolutions and their gradients. They arrive as ops of our own, from capture/passes/convolutions."""
 
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ from fusegen.ir.sizes import Size
 from fusegen.lowering.builder import Builder
 from fusegen.lowering.ops.movement.views import reshaped
 from fusegen.lowering.ops.reducing.reductions import fold
-from fusegen.lowering.ops.reducing.windows import MAX_UNROLLED_TAPS, Sliding, locate
+from fusegen.lowering.ops.reducing.windows import MAX_UNROLLED_TAPS, Sliding, locate, points_of
 from fusegen.lowering.registry import Unsupported, lowers
 from fusegen.lowering.values import Value
 
@@ -55,7 +54,7 @@ def _weighted_sum(
 
     def total(coords: Coords) -> Expr:
         found = const(0, widened(builder.out.dtype))
-        for point in itertools.product(*(map(index_of, range(count)) for count in counts[looped:])):
+        for point in points_of(counts[looped:]):
             if pair := factors(coords[: len(shape)], [*coords[len(shape) :], *point]):
                 found = apply("fma", pair[0], pair[1].widen(), found)
         return found
@@ -93,7 +92,7 @@ def depthwise_weight_grad(builder: Builder, grad: Value, x: Value, weight: Value
     if all(axis.extent == 1 for axis in inner):
         raise Unsupported
     looped, stores = [Axis(len(axes) + n, count) for n, count in enumerate(counts[: _count_looped(counts)])], []
-    for point in itertools.product(*(map(index_of, range(count)) for count in counts[len(looped) :])):
+    for point in points_of(counts[len(looped) :]):
         taps = [*map(index_of, looped), *point]
         (total,) = combine("reduce", "sum", [grad.expr.widen() * _source(x, windows, coords, taps)], inner)
         stores.append(store(result, result.offset([coords[1], ZERO, *taps]), total.to(result.dtype)))

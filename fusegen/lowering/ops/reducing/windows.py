@@ -113,12 +113,15 @@ def locate(coords: Sequence[Index], taps: Iterable[Tap]) -> tuple[list[Index], E
     return [*coords[: -len(moved)], *moved], functools.reduce(operator.and_, valid, TRUE)
 
 
-def unrolled(counts: Sequence[Size]) -> list[tuple[Index, ...]] | None:
-    """Every combination of tap numbers, if there are few."""
-    total = product(counts)
-    if type(total) is not int or not 0 < total <= MAX_UNROLLED_TAPS:
-        return None
+def points_of(counts: Sequence[Size]) -> list[tuple[Index, ...]]:
+    """Every combination of tap numbers."""
     return list(itertools.product(*(map(index_of, range(count)) for count in counts)))
+
+
+def unrolled(counts: Sequence[Size]) -> list[tuple[Index, ...]] | None:
+    """Its points, if there are few."""
+    total = product(counts)
+    return points_of(counts) if type(total) is int and 0 < total <= MAX_UNROLLED_TAPS else None
 
 
 def sum_taps(
