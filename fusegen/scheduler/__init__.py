@@ -13,6 +13,7 @@ from fusegen.scheduler.launches.memory import plan_memory
 from fusegen.scheduler.launches.order import order_and_pack
 from fusegen.scheduler.launches.steps import launch_steps
 from fusegen.scheduler.loops.dependencies import drop_dead_code
+from fusegen.scheduler.loops.factoring import total_by_rows
 from fusegen.scheduler.loops.inline import inline
 from fusegen.scheduler.loops.layouts import choose_layouts
 from fusegen.scheduler.loops.scatter_sums import combine_scatter_sums
@@ -38,6 +39,7 @@ PASSES: tuple[Callable[[Schedule, Context], Schedule], ...] = (
     combine_scatter_sums,  # adds loops, which are then inlined and fused like the lowered ones
     inline,  # needs reads with one index for each dimension, which fusion flattens
     simplify_reductions,  # needs inlined operands to recognise a one-hot sum; it inlines again afterwards
+    total_by_rows,  # needs inlined operands, to see which statistics a total reads
     choose_layouts,  # needs to know which values are stored, and must precede the flattening of reads
     fuse,  # needs final layouts, because it matches loops by their offsets
     place_pointwise_values,  # needs fused loops that are still whole, to see what each reader loads anyway

@@ -193,3 +193,14 @@ def test_an_empty_entry_is_a_hit():
     assert cache.read("tuning", KEY) is None
     cache.write("tuning", KEY, b"")
     assert cache.read("tuning", KEY) == b""
+
+
+def test_a_dynamic_plan_serves_only_sizes_like_its_examples(device):
+    def is_hit(*shape):
+        torch._dynamo.reset()
+        before = counters["aot_autograd"]["autograd_cache_hit"]
+        torch.compile(lambda x: x.sum(1), backend="fusegen", dynamic=True)(torch.ones(shape, device=device))
+        return counters["aot_autograd"]["autograd_cache_hit"] > before
+
+    shapes = [(600, 800), (680, 912), (64000, 8), (5, 7), (300, 11)]
+    assert [is_hit(*shape) for shape in shapes] == [False, True, False, False, True]

@@ -150,3 +150,28 @@ def test_a_table_with_no_gradient_may_change_before_the_backward_pass(device):
     bank.add_(1), rows.zero_()
     loss.backward()
     assert torch.equal(weight.grad, wanted)
+
+
+TOTALS = {
+    "divergence": lambda p, q: F.kl_div(p.log_softmax(-1), q.softmax(-1), reduction="sum"),
+    "for each item": lambda p, q: (F.normalize(p, dim=-1) - q).square().mean((1, 2)),
+    "largest": lambda p, q: (p.softmax(-1) * q).argmax(),
+    "variance": lambda p, q: (p - p.amax(-1, keepdim=True) + q).var(),
+}
+
+
+@pytest.mark.parametrize("fn", TOTALS.values(), ids=TOTALS)
+def test_a_total_shares_the_pass_over_its_rows(fn, device):
+    assert_generated(fn, torch.randn(3, 5, 40, device=device), torch.randn(3, 5, 40, device=device))
+    p, q = torch.empty(8, 512, 2048), torch.empty(8, 512, 2048)
+    assert moved(plan(fn, p, q, runs=False)) < 2.1 * p.nbytes
+
+
+def test_atomics_into_copies_run_along_their_rows():
+    def fn(x, weight, source, target):
+        return torch.zeros_like(x).index_add(0, target, x[source] * weight)
+
+    edges = [torch.empty(2**20, dtype=torch.int64) for _ in range(2)]
+    planned = plan(fn, torch.empty(40000, 16), torch.empty(2**20, 1), *edges, runs=False)
+    (nest,) = (nest for launch in planned.launches for nest in launch.nests if nest.merges[1:])
+    assert all(store.indices[0].coefficient(nest.cols) == 1 for store in nest.merges)

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import math
 from collections import Counter
 from collections.abc import Container, Sequence
 from typing import Any
@@ -12,12 +13,14 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from fusegen.capture.boundary import custom_ops
 from fusegen.capture.boundary.global_state import ambient_facts, modules_in
+from fusegen.capture.nodes import hint
 from fusegen.runtime import cache
 from fusegen.torch_internals.aot_autograd import attributes_of
 from fusegen.torch_internals.aot_cache import Store, checkpoint_context_of
 from fusegen.torch_internals.operators import FakeTensor, HigherOrderOperator, OpOverload
 from fusegen.torch_internals.tensors import base_of, storage_id_of
 
+LARGE_INPUT = 2**18  # elements
 _ANNOTATIONS = ("custom", "memory_budget", "recompute")
 _HIGHER_ORDER_OPS = ("autograd_function_apply", "tag_activation_checkpoint")  # which tracing takes apart
 
@@ -49,6 +52,12 @@ def _layout(tensor: torch.Tensor) -> object:
     return tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.requires_grad
 
 
+def _rough_sizes(tensor: torch.Tensor) -> object:
+    """A plan for dynamic sizes is right for all of them, but is tiled for sizes like the example's."""
+    sizes = [hint(size) for size in tensor.shape]
+    return math.prod(sizes) >= LARGE_INPUT and [(size.bit_length(), size % 8 == 0) for size in sizes]
+
+
 def _input_facts(example: Any, seen: dict[int, int]) -> object:
     if not isinstance(example, torch.Tensor):
         return repr(example) if isinstance(example, int | float | torch.SymInt) else None
@@ -56,7 +65,7 @@ def _input_facts(example: Any, seen: dict[int, int]) -> object:
         return None
     sharing = [seen.setdefault(key, len(seen)) for key in (id(example), storage_id_of(example))]
     flags = example.is_leaf, base_of(example) is not None, example.is_conj(), example.is_neg()
-    return repr((_layout(example), flags, example.is_inference(), sharing))
+    return repr((_layout(example), _rough_sizes(example), flags, example.is_inference(), sharing))
 
 
 def _base_facts(inputs: Sequence[Any]) -> list[object]:

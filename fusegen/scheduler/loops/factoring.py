@@ -1,6 +1,10 @@
-"""Reduces in two steps, so that the first reads long, aligned runs of memory. Halide calls it rfactor."""
+"""Reduces in two steps, which Halide calls rfactor.
+
+The first step then reads long, aligned runs of memory, or shares a kernel with other reductions of the same rows.
+"""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from fusegen.ir.buffers import dense_buffer
@@ -9,7 +13,10 @@ from fusegen.ir.index import Axis, flatten, index_of, volume
 from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Hints
 from fusegen.scheduler.cost.counts import access_bytes
+from fusegen.scheduler.plans import Context, Schedule
 from fusegen.scheduler.target import VECTOR_BYTES
+
+SHORTEST_ROW = 16
 
 
 def _with_late_axis(loop: Loop, hints: Hints) -> tuple[Loop, Axis, int] | None:
@@ -36,16 +43,9 @@ def _with_late_axis(loop: Loop, hints: Hints) -> tuple[Loop, Axis, int] | None:
     )
 
 
-def factored(loop: Loop, name: str, hints: Hints) -> list[Loop] | None:
-    """For a loop whose reductions are needed only once all their elements have been seen."""
-    wholes = [node for node in loop.nodes if node.op in ("reduce", "scan")]
-    needed = {n for node in loop.nodes if node.axes.intersection(loop.inner) for n in node.inputs}
-    is_one_pass = not any(node in wholes for node in walk(needed))
-    is_plain = all(whole.op == "reduce" and whole.combined_axes == set(loop.inner) for whole in wholes)
-    if not (wholes and loop.loads and is_one_pass and is_plain and (found := _with_late_axis(loop, hints))):
-        return None
-    loop, late, place = found
-    kept, early = (*loop.outer[:place], late, *loop.outer[place:]), tuple(axis for axis in loop.inner if axis != late)
+def _in_two_steps(loop: Loop, late: Sequence[Axis], place: int, name: str) -> list[Loop]:
+    """`place` is that of the late axes among the outer ones, in the partial results."""
+    kept, early = (*loop.outer[:place], *late, *loop.outer[place:]), tuple(a for a in loop.inner if a not in late)
     stores, results = [each for each in loop.stores if each.axes.intersection(loop.inner)], dict[Expr, Expr]()
     finishing = [each for each in loop.stores if each not in stores]
     for whole in (node for node in loop.nodes if node.op == "reduce"):
@@ -54,8 +54,38 @@ def factored(loop: Loop, name: str, hints: Hints) -> list[Loop] | None:
             buffer = dense_buffer(f"{name}_{len(stores)}", part.dtype, loop.device, [volume(kept)], "partial")
             stores.append(store(buffer, flatten(kept), part))
             partials.append(load(buffer, flatten(kept)))
-        results |= {pick(whole, n): part for n, part in enumerate(combine("reduce", whole.data, partials, [late]))}
+        results |= {pick(whole, n): part for n, part in enumerate(combine("reduce", whole.data, partials, late))}
     return [
         replace(loop, outer=kept, inner=early, stores=tuple(stores)),
-        replace(loop, inner=(late,), stores=rewrite(finishing, known=results)),
+        replace(loop, inner=tuple(late), stores=rewrite(finishing, known=results)),
     ]
+
+
+def _is_one_pass(loop: Loop) -> bool:
+    """True if its reductions are needed only once all their elements have been seen."""
+    wholes = [node for node in loop.nodes if node.op in ("reduce", "scan")]
+    needed = {n for node in loop.nodes if node.axes.intersection(loop.inner) for n in node.inputs}
+    is_plain = all(whole.op == "reduce" and whole.combined_axes == set(loop.inner) for whole in wholes)
+    return bool(wholes and loop.loads and is_plain) and not any(node in wholes for node in walk(needed))
+
+
+def factored(loop: Loop, name: str, hints: Hints) -> list[Loop] | None:
+    found = _is_one_pass(loop) and _with_late_axis(loop, hints)
+    return _in_two_steps(found[0], [found[1]], found[2], name) if found else None
+
+
+def total_by_rows(schedule: Schedule, _: Context) -> Schedule:
+    """A total of terms that need their row's statistics, as most losses are, first adds up each row."""
+    program = schedule.program
+    lengths = {b: volume(op.inner) for op in program.operations if type(op) is Loop and op.inner for b in op.writes}
+
+    def steps(loop: Loop) -> list[Loop]:
+        for read in loop.loads if loop.inner[1:] else ():
+            late = [axis for axis in loop.inner if axis in read.axes]
+            length = volume(axis for axis in loop.inner if axis not in late)
+            is_statistic = lengths.get(read.buffer) == length and read.axes >= {*loop.outer}
+            if late and is_statistic and program.hints(length) >= SHORTEST_ROW and _is_one_pass(loop):
+                return _in_two_steps(loop, late, len(loop.outer), f"_{loop.writes[0].name}_rows")
+        return [loop]
+
+    return schedule.with_each_loop("totals", steps)

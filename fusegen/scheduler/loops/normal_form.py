@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fusegen.ir.expr import WALKS, Expr, load
-from fusegen.ir.index import ZERO, Axis, Div, Index, Mod, index_of
+from fusegen.ir.index import ZERO, Axis, Div, Index, Mod, index_of, volume
 from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Hints, canon, exact_quotient, is_nonnegative
 from fusegen.scheduler.cost.counts import access_bytes
@@ -67,12 +67,14 @@ def _runs(axes: Sequence[Axis], indices: Sequence[Index]) -> list[list[Axis]]:
 
 
 def unit_stride_votes(loop: Loop, hints: Hints) -> dict[Axis, int]:
-    """For each axis, the bytes of the accesses that have unit stride along it."""
+    """For each axis, the bytes of the accesses that have unit stride along it. Every atomic goes to the cache."""
     votes = dict.fromkeys(loop.axes, 0)
     for access in (*loop.loads, *loop.stores):
+        is_atomic = access.op == "store" and access.data[1]
+        moved = hints(volume(access.axes)) * access.dtype.itemsize if is_atomic else access_bytes(access, hints)
         for axis, step in access.indices[0].terms:
             if step in (1, -1) and axis in votes:
-                votes[axis] += access_bytes(access, hints) + (access.op == "store")  # type: ignore[index]
+                votes[axis] += moved + (access.op == "store")  # type: ignore[index]
     return votes
 
 
