@@ -25,11 +25,12 @@ from fusegen.runtime import cache
 from fusegen.runtime.artifact import Artifact, Body
 from fusegen.runtime.cuda_graphs.replay import forget_recordings
 from fusegen.runtime.triton.building import workers
+from fusegen.scheduler.cost.counts import least_microseconds
 from fusegen.scheduler.launches.cuda_graphs import plan_replay, with_free_numbers
 from fusegen.scheduler.launches.steps import plan_step
 from fusegen.scheduler.loops.scatter_sums import combine_scatter_sums
 from fusegen.scheduler.plans import Context, Schedule
-from fusegen.scheduler.target import with_smaller_tiles
+from fusegen.scheduler.target import Gpu, with_smaller_tiles
 from fusegen.targets import attention_readiness, generates_for, machine_facts, plans_for_gpu, target_of
 from fusegen.torch_internals import warn_of_unchecked_version
 from fusegen.torch_internals.aot_cache import is_precompiling
@@ -157,6 +158,11 @@ def _would_sort(nodes: Sequence[fx.Node], options: Options) -> bool:
     return any(isinstance(op, Call) and op.kind == "library" for op in schedule.program.operations)
 
 
+def _launch_bytes(device: torch.device, options: Options) -> float:
+    gpu = target_of(device, options) if plans_for_gpu(device, options) else None
+    return least_microseconds(0, gpu) * gpu.bytes_per_microsecond if isinstance(gpu, Gpu) else 0
+
+
 def _run_graph_passes(stages: Stages, options: Options) -> None:
     support = AttentionSupport(functools.partial(attention_readiness, options=options), not options.eager_random)
     arguments: dict[str, list[Any]] = {
@@ -165,6 +171,9 @@ def _run_graph_passes(stages: Stages, options: Options) -> None:
         "decompositions": [decompositions(_OPS, options.eager_random)],
         "would_sort": [functools.partial(_would_sort, options=options)],
         "is_gpu": [functools.partial(plans_for_gpu, options=options)],
+        "is_replayed": [options.cuda_graphs],
+        "launch_bytes": [functools.partial(_launch_bytes, options=options)],
+        "products": [functools.partial(plans_for_gpu, options=options), options.products != "library"],
     }
     for run, roles, takes, option in capture.GRAPH_PASSES:
         if stages.role in roles and (not option or getattr(options, option)):

@@ -76,6 +76,12 @@ def softmax_stats(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     return peak.contiguous(), (x - peak).exp().sum(dim, keepdim=True).log().contiguous()
 
 
+@define("(Tensor x) -> Tensor", torch.empty_like, [torch.Tag.pointwise])
+def quick_exp(x: Tensor) -> Tensor:
+    """Only as accurate as a softmax needs it."""
+    return x.exp()
+
+
 @define("(Tensor x, int dim) -> Tensor", lambda x, _: x.new_empty(x.shape))
 def cumprod(x: Tensor, dim: int) -> Tensor:
     """ATen's, under a name for which we can give the gradient."""
@@ -89,6 +95,12 @@ def if_in_range(result: Tensor, value: Tensor, limit: int) -> Tensor:
     """The result, if each value lies from 0 to the limit. Unlike an assertion, the check fuses with its neighbours."""
     torch.ops.aten._assert_async.msg(((value >= 0) & (value <= limit)).all(), VALUE_OUT_OF_RANGE)
     return result.clone()
+
+
+@define("(Tensor total, Tensor term, Tensor flag) -> Tensor", lambda total, *_: torch.empty_like(total))
+def add_if(total: Tensor, term: Tensor, flag: Tensor) -> Tensor:
+    """The flag rarely holds. Kernels that only serve the term test it first."""
+    return torch.empty_like(total).copy_(torch.where(flag, total + term, total))
 
 
 @define("(Tensor keys) -> Tensor", lambda keys: keys.new_empty(keys.shape, dtype=torch.int64))

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from fusegen.capture.attention import ops as attention
 from fusegen.capture.decompositions.table import OpSupport
 from fusegen.capture.effects import effects_of
-from fusegen.capture.nodes import example, hint, is_view, with_sources
+from fusegen.capture.nodes import example, hint, is_view, readers_of, with_sources
 from fusegen.capture.own_ops import DRAWS, own
 from fusegen.ir.sizes import UNKNOWN_SIZE_HINT
 from fusegen.torch_internals.aot_autograd import trained_inputs
@@ -114,22 +114,11 @@ class _Costs:
             node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool
         )
 
-    def users(self, node: fx.Node) -> list[fx.Node]:
-        """The node's users, looking through views."""
-        found, pending = [], list(node.users)
-        while pending:
-            user = pending.pop()
-            if is_view(user):
-                pending += user.users
-            else:
-                found.append(user)
-        return found
-
     def is_stored_anyway(self, node: fx.Node) -> bool:
         is_state = node.target is operator.getitem and node.args[0].target is own.recur.default
         if node.op != "call_function" or is_state or not self.fuses(node):
             return True
-        users = [user for user in self.users(node) if user in self.forward or user.op == "output"]
+        users = [user for user in readers_of(node) if user in self.forward or user.op == "output"]
         spans_kernels = len({self.depth[user] for user in users}) > 1 and self.joins_tensors(node)
         return spans_kernels or any(not self.fuses(user) for user in users)
 
@@ -155,7 +144,7 @@ class _Costs:
         # A value that a library call reads would be stored a second time. A sum that runs through many layers
         # would be replayed from its start.
         is_read_by_call = any(
-            user not in self.forward and not self.fuses(user) for user in self.users(node) if user.op != "output"
+            user not in self.forward and not self.fuses(user) for user in readers_of(node) if user.op != "output"
         )
         return not is_read_by_call and not (self.joins_tensors(node) and self.is_stored_anyway(node))
 

@@ -6,6 +6,7 @@ from fusegen.codegen.numbers import binding_lines
 from fusegen.codegen.text import Lines, python_of
 from fusegen.ir.buffers import Buffer
 from fusegen.ir.program import Call, Program, views_in
+from fusegen.ir.sizes import symbols_in
 from fusegen.runtime.entry import Entry, Expected
 
 
@@ -18,6 +19,20 @@ def _addressed(program: Program) -> set[Buffer]:
     return found | {view.buffer.storage for view in views if not view.is_whole}
 
 
+def _switches(program: Program) -> list[sympy.Symbol]:
+    """The factors of the strides of those gradients for which a repeated row may stand."""
+    rows = {each.name for each in program.inputs if each.if_missing == "row"}
+    return [symbol for symbol, name, path, _ in program.bindings if name in rows and path[0][0] == "stride"]
+
+
+def _needs_no_gradient(program: Program, switches: list[sympy.Symbol]) -> bool:
+    """To know every size, and so the shape of a gradient that is missing."""
+    optional = {each.name: each.value for each in program.inputs if each.if_missing}
+    shapes = (size for buffer in optional.values() if isinstance(buffer, Buffer) for size in buffer.shape)
+    sources = {symbol: name for symbol, name, *_ in program.bindings if symbol not in switches}
+    return optional.keys().isdisjoint(sources.values()) and symbols_in(shapes) <= sources.keys()
+
+
 def entry_of(program: Program, checks_inputs: bool) -> Entry:
     calls = [operation for operation in program.operations if isinstance(operation, Call)]
     if not checks_inputs:
@@ -27,17 +42,20 @@ def entry_of(program: Program, checks_inputs: bool) -> Entry:
     used = {buffer.storage for operation in program.operations for buffer in operation.reads} | written
     used |= program.returned
     used -= {buffer for call in calls for buffer in call.random_state}
-    tensors, layouts = [], []
+    tensors, layouts, switches = [], [], _switches(program)
+    may_lack = _needs_no_gradient(program, switches)
     for position, given in enumerate(program.inputs):
         if isinstance(buffer := given.value, Buffer) and buffer in used and buffer.is_strided:
             facts = buffer.dtype, buffer.device, buffer.is_conj, buffer.is_neg
-            tensors.append(Expected(position, given.description, *facts, buffer in addressed, buffer in written))
+            uses = buffer in addressed, buffer in written, given.if_missing * may_lack
+            tensors.append(Expected(position, given.description, *facts, *uses))
             sizes = sympy.Tuple(*buffer.shape, *buffer.strides)
             texts = (f"({''.join(f'{python_of(n)}, ' for n in some)})" for some in (buffer.shape, buffer.strides))
             own = f"{given.name}.shape, {given.name}.stride()"
             layouts.append(f"({', '.join(texts) if sizes.free_symbols <= bound else own})")
     lines = Lines()
     with lines.block(f"def layouts({', '.join(given.name for given in program.inputs)}):"):
-        lines.add(*binding_lines(program), f"return [{', '.join(layouts)}]")
+        bindings = (line for line in binding_lines(program) if line.split()[0] not in map(str, switches))
+        lines.add(*(f"{switch} = 1" for switch in switches), *bindings, f"return [{', '.join(layouts)}]")
     sizes_at = tuple(n for n, given in enumerate(program.inputs) if isinstance(given.value, sympy.Basic))
     return Entry(bool(calls), tuple(tensors), sizes_at, str(lines))

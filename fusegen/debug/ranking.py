@@ -41,7 +41,7 @@ class TimeInfo:
 
 
 def _operations(work: Launch | Call) -> Sequence[Operation]:
-    return work.nests if isinstance(work, Launch) else [work]
+    return [nest for nest in work.nests if not nest.is_rare] if isinstance(work, Launch) else [work]
 
 
 def _target(work: Launch | Call, stages: Stages) -> Target | None:
@@ -63,6 +63,8 @@ def predicted(work: Launch | Call, stages: Stages) -> float:
     if target is None or isinstance(work, Call):
         return _of_call(work, hints, target) if target and isinstance(work, Call) else 0
     start, first = least_microseconds(0, target) if isinstance(target, Gpu) else 0, work.parts[0]
+    if not _operations(work):
+        return start
     if work.steps:
         return hints(work.steps.axis.extent) * sum(part.candidates[0].microseconds for part in work.parts)
     is_ranked = first.candidates and math.isfinite(first.candidates[0].microseconds)

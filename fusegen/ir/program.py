@@ -32,6 +32,7 @@ class Loop:
     """Stores, done at every point of outer + inner. Reductions and scans combine over `inner`.
 
     After fusion a reduction may also combine over `outer`; then nothing in the loop broadcasts its result.
+    In a chain of dots, reductions and stores may run along a dot's own axis.
     """
 
     outer: tuple[Axis, ...]
@@ -76,6 +77,19 @@ class Loop:
         return [node for node in self.nodes if node.op == "dot"]
 
     @cached_property
+    def dot_axes(self) -> frozenset[Axis]:
+        return frozenset(axis for dot in self.dots for axis in dot.combined_axes)
+
+    @cached_property
+    def outer_dots(self) -> list[Expr]:
+        """The others are chained: they lie in an operand, and their columns are that dot's inner axis."""
+        return [dot for dot in self.dots if self.dot_axes.isdisjoint(dot.axes)]
+
+    @property
+    def is_chain(self) -> bool:
+        return len(self.outer_dots) < len(self.dots)
+
+    @cached_property
     def reads(self) -> tuple[Buffer, ...]:
         return tuple(dict.fromkeys(node.buffer for node in self.loads))
 
@@ -95,6 +109,23 @@ class Loop:
     @property
     def recurs(self) -> bool:
         return self.has("state")
+
+    @cached_property
+    def guard(self) -> Expr | None:
+        """A condition that rarely holds, and that every store needs."""
+
+        def needs(mask: Expr | None, condition: Expr) -> bool:
+            return mask is condition or (
+                mask is not None and mask.op == "and" and any(needs(m, condition) for m in mask.args)
+            )
+
+        rare = (node for node in self.nodes if node.op == "rarely")
+        return next((condition for condition in rare if all(needs(s.mask, condition) for s in self.stores)), None)
+
+    @property
+    def is_rare(self) -> bool:
+        """True if one condition guards all of it."""
+        return bool(self.guard and not self.guard.axes)
 
     def has(self, op: str) -> bool:
         return any(node.op == op for node in self.nodes)
@@ -177,6 +208,8 @@ class Input:
     name: str
     value: Buffer | Size | None
     description: str = ""  # in the user's terms, for errors
+    # Of a gradient that may be None: "zeros" stand for it, or one "row" of them, and its other strides are then 0.
+    if_missing: str = ""
 
 
 @dataclass(frozen=True)

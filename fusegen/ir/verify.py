@@ -30,7 +30,7 @@ def verify(program: Program) -> None:
             for store in operation.stores:
                 if store.args[0].dtype is not store.buffer.dtype:
                     raise InvalidProgram(f"{ops} stores {store.args[0].dtype} in {store.buffer}")
-                if stray := store.axes.difference(operation.axes):
+                if stray := store.axes.difference(operation.axes, operation.dot_axes):
                     raise InvalidProgram(f"{ops} uses axes that it does not loop over: {stray}")
     if missing := program.returned - written:
         raise InvalidProgram(f"nothing writes the outputs {set(missing)}")

@@ -143,13 +143,23 @@ class _GraphLowering:
         if isinstance(example, torch.Tensor):
             label = re.sub(r"\W", "_", label_of(wish.rpartition(".")[2]), flags=re.ASCII)
             bits = {"is_conj": example.is_conj(), "is_neg": example.is_neg()}
-            buffer = self.builder.new_buffer(spec_of(example), wish, label, **bits)
-            self.inputs.append(Input(buffer.name, buffer, node.meta.get("description", buffer.name)))
+            spec, if_missing = spec_of(example), node.meta.get("if_missing", "")
+            buffer = self.builder.new_buffer(
+                self._repeating(spec) if if_missing == "row" else spec, wish, label, **bits
+            )
+            self.inputs.append(Input(buffer.name, buffer, node.meta.get("description", buffer.name), if_missing))
             self.placeholders[buffer] = node
             return buffer
         name = self.builder.unique_name(node.name)
         self.inputs.append(Input(name, to_sympy(example) if is_number(example) else None))
         return to_sympy(example) if is_number(example) else Constant(name)
+
+    def _repeating(self, spec: Spec) -> Spec:
+        """With the strides between its rows multiplied by a symbol that is 0 or 1."""
+        is_given = sympy.Symbol(self.builder.unique_name("is_given"), integer=True, nonnegative=True)
+        self.builder.hints.values[is_given] = 1
+        pairs = zip(spec.shape, spec.strides, strict=True)
+        return spec._replace(strides=tuple(step if 1 in (size, step) else step * is_given for size, step in pairs))
 
     def _keep(self, thing: Any) -> Constant:
         name = self.builder.unique_name("constant")

@@ -31,6 +31,7 @@ class Expected(NamedTuple):
     is_neg: bool
     is_addressed: bool  # a kernel or a view relies on its layout; otherwise it only goes to a call, which checks it
     is_written: bool
+    if_missing: str = ""  # "zeros", or one "row" of them, if it is a gradient that may be None
 
 
 class Entry(NamedTuple):
@@ -41,7 +42,10 @@ class Entry(NamedTuple):
 
     def around(self, call: Wrapper) -> Wrapper:
         call = _InputCheck(self, call) if self.tensors else call
-        return _without_autocast(call) if self.has_calls else call
+        call = _without_autocast(call) if self.has_calls else call
+        if any(tensor.if_missing for tensor in self.tensors):
+            call.takes_none = True  # type: ignore[attr-defined]
+        return call
 
 
 def _without_autocast(call: Wrapper) -> Wrapper:
@@ -87,6 +91,15 @@ def _conformed(tensor: Any, expected: Expected, shape: tuple[int, ...], strides:
     return strided_copy(tensor.to_dense(), strides, *expected[2:6])
 
 
+def _zeros(expected: Expected, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+    if expected.if_missing == "row":
+        row = [size if stride == 1 else 1 for size, stride in zip(shape, strides, strict=True)]
+        return torch.zeros(row, dtype=expected.dtype, device=expected.device).expand(shape)
+    return strided_copy(
+        torch.zeros((), dtype=expected.dtype, device=expected.device).expand(shape), strides, *expected[2:6]
+    )
+
+
 class _InputCheck:
     """Checks in Python until a call's inputs pass. PyTorch's native guards then recognise inputs like those."""
 
@@ -96,26 +109,35 @@ class _InputCheck:
         exec(compile(entry.layouts, "<layouts of a backward graph>", "exec"), scope)
         self.layouts = scope["layouts"]
         self.tensors_in, self.sizes_in = picker([tensor.position for tensor in entry.tensors]), picker(entry.sizes)
-        self.passed: dict[tuple[int, ...], Callable[..., bool]] = {}
+        self.optional = [tensor.position for tensor in entry.tensors if tensor.if_missing]
+        # By the sizes and the missing gradients: a guard, and what makes zeros for each of those.
+        self.passed: dict[tuple[Any, ...], tuple[Callable[..., bool], list[Callable[[], Tensor]]]] = {}
 
     def __call__(self, args: list[Any]) -> Any:
         if has_tangent(args):
             raise RuntimeError("fusegen: a compiled backward pass cannot carry the tangents of forward-mode AD")
-        check = self.passed.get(self.sizes_in(args))
+        missing = tuple(position for position in self.optional if args[position] is None)
+        check, makers = self.passed.get((self.sizes_in(args), missing), (None, ()))
+        for position, make in zip(missing, makers):
+            args[position] = make()
         if check is None or not check(*self.tensors_in(args)):
-            self._conform(args)
+            self._conform(args, missing)
         return self.call(args)
 
-    def _conform(self, args: list[Any]) -> None:
-        is_unchanged = True
+    def _conform(self, args: list[Any], missing: tuple[int, ...]) -> None:
+        is_unchanged, makers = True, list[Callable[[], Tensor]]()
         for expected, layout in zip(self.entry.tensors, self.layouts(*args), strict=True):
+            if expected.position in missing:
+                makers.append(functools.partial(_zeros, expected, *layout))
+                args[expected.position] = makers[-1]()
+                continue
             given = args[expected.position]
             args[expected.position] = _conformed(given, expected, *layout)
             is_unchanged &= args[expected.position] is given and isinstance(given, Tensor)
         if is_unchanged:
             if len(self.passed) >= MAX_REMEMBERED:
                 self.passed.clear()
-            self.passed[self.sizes_in(args)] = guard_on(self.tensors_in(args))
+            self.passed[self.sizes_in(args), missing] = guard_on(self.tensors_in(args)), makers
 
 
 def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:

@@ -14,13 +14,14 @@ from fusegen.scheduler.launches.order import order_and_pack
 from fusegen.scheduler.launches.steps import launch_steps
 from fusegen.scheduler.loops.dependencies import drop_dead_code
 from fusegen.scheduler.loops.factoring import total_by_rows
+from fusegen.scheduler.loops.guards import guard_producers
 from fusegen.scheduler.loops.inline import inline
 from fusegen.scheduler.loops.layouts import choose_layouts
 from fusegen.scheduler.loops.scatter_sums import combine_scatter_sums
 from fusegen.scheduler.loops.small_reductions import simplify_reductions
 from fusegen.scheduler.loops.split_ranges import split_ranges
 from fusegen.scheduler.loops.unrolling import unroll_stencils
-from fusegen.scheduler.placement.offers import place_pointwise_values, place_values
+from fusegen.scheduler.placement.offers import place_pointwise_values, place_rare_values, place_values
 from fusegen.scheduler.plans import Context, Schedule
 from fusegen.scheduler.tiling.nests import arrange_nests
 from fusegen.scheduler.tiling.split_reductions import split_reductions
@@ -42,6 +43,7 @@ PASSES: tuple[Callable[[Schedule, Context], Schedule], ...] = (
     total_by_rows,  # needs inlined operands, to see which statistics a total reads
     choose_layouts,  # needs to know which values are stored, and must precede the flattening of reads
     fuse,  # needs final layouts, because it matches loops by their offsets
+    place_rare_values,  # before any pass divides those loops to make them faster
     place_pointwise_values,  # needs fused loops that are still whole, to see what each reader loads anyway
     unroll_stencils,  # after fusion, which needs one element at each point of a loop
     split_ranges,  # after fusion, which needs whole loops; it leaves every loop in normal form
@@ -49,6 +51,7 @@ PASSES: tuple[Callable[[Schedule, Context], Schedule], ...] = (
     place_values,  # needs the loops as they would run beside library calls, to compare the two
     arrange_nests,  # needs normal form; from here on each loop is a Nest of rows and columns
     split_reductions,  # needs nests, and adds the loops that merge partial results
+    guard_producers,  # needs every loop that there is going to be
     overlap_collectives,  # needs every nest; it renumbers the positions, which the order of launches then follows
     verify_program,  # the program does not change after this
     order_and_pack,  # needs every nest; it tiles them, and turns them into launches

@@ -66,18 +66,6 @@ class Nest(Loop):
         return [store for store in self.stores if store.data[1]]
 
     @property
-    def guard(self) -> Expr | None:
-        """A condition that rarely holds, and that every store needs."""
-
-        def needs(mask: Expr | None, condition: Expr) -> bool:
-            return mask is condition or (
-                mask is not None and mask.op == "and" and any(needs(m, condition) for m in mask.args)
-            )
-
-        rare = (node for node in self.nodes if node.op == "rarely")
-        return next((condition for condition in rare if all(needs(s.mask, condition) for s in self.stores)), None)
-
-    @property
     def col_chunks(self) -> Axis:
         if self.col_span is None:
             return Axis(COL_CHUNK, 1)

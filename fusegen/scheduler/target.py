@@ -10,6 +10,7 @@ from fusegen.runtime.triton.worker import Card
 # NVIDIA's first architecture on which Triton converts to each type, and rounds to nearest as it does.
 _CONVERTS_FROM = {torch.float8_e4m3fn: 89, torch.float8_e5m2: 90}
 GROUP_ROWS, GROUP_WARPS = 64, 4  # of a warp group's asynchronous multiply; smaller tiles take the older instruction
+WIDEST_TILE = 256  # of a product; descriptors take no more
 
 VECTOR_BYTES = 16  # of a GPU's widest access
 

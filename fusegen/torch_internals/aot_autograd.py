@@ -11,10 +11,11 @@ import torch._functorch.config
 from torch import fx
 from torch._dynamo.utils import counters, flatten_graph_inputs
 from torch._functorch import aot_autograd, partitioners
-from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
+from torch._functorch._aot_autograd.schemas import MemoryFormatMeta, PlainTensorMeta
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler, aot_module_simplified
 from torch._higher_order_ops.invoke_subgraph import InvokeSubgraphAutogradOp
 from torch._prims_common import suggest_memory_format
+from torch.autograd.function import BackwardCFunction
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
@@ -64,6 +65,27 @@ def _unwrapped(compiled: Compiled, attributes: Sequence[torch.Tensor]) -> Callab
             return call(inputs)
         finally:
             set_grad_enabled(True)
+
+    return forward
+
+
+def _with_zeros(node: Any) -> Any:
+    """Compiled autograd traces the backward graph itself, and so bypasses what would make them."""
+    node.materialize_grads = True
+    return BackwardCFunction._compiled_autograd_key(node)
+
+
+def _passing_none(call: Callable[..., Any]) -> Callable[..., Any]:
+    """The backward graph is given None for a result that has no gradient."""
+
+    def forward(*args: Any) -> Any:
+        first = torch.autograd._get_sequence_nr()
+        for result in (results := call(*args)):
+            node: Any = getattr(result, "grad_fn", None)
+            if type(node).__name__ == "CompiledFunctionBackward" and node._sequence_nr() >= first:
+                node.materialize_grads, type(node)._compiled_autograd_key = False, _with_zeros
+                break
+        return results
 
     return forward
 
@@ -168,6 +190,8 @@ def run_aot_autograd(
             tracing_every_collective(),
         ):
             wrapped = aot_module_simplified(graph, inputs, keep_inference_input_mutations=True, **settings)
+        if any(result.takes_none for result in results):
+            return _passing_none(wrapped)
         is_bare = len(results) == 1 and results[0].bare_mutations is not None and not is_nested
         return _unwrapped(results[0], attributes) if is_bare else wrapped
 
@@ -202,6 +226,20 @@ def trained_inputs(joint: fx.Graph) -> set[fx.Node]:
     described = zip(output.args[0], output.meta.get("desc", ()))
     sources = [getattr(description, "grad_of", None) for result, description in described if result is not None]
     return {node for node in joint.find_nodes(op="placeholder") if node.meta.get("desc", ()) in sources}
+
+
+def tangents_of(graph: fx.Graph) -> list[fx.Node]:
+    """The inputs that are gradients of the forward pass's results."""
+    return [node for node in graph.find_nodes(op="placeholder") if partitioners._is_tangent(node)]
+
+
+def has_plain_inputs() -> bool:
+    """False if the function that is being traced takes or returns a tensor subclass."""
+    facts = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
+    layouts = (
+        (*facts.subclass_inp_meta, *facts.subclass_fw_graph_out_meta, *facts.subclass_tangent_meta) if facts else ()
+    )
+    return bool(facts) and all(isinstance(layout, PlainTensorMeta) for layout in layouts)
 
 
 def min_cut_partition(

@@ -42,6 +42,7 @@ class Compiled(OutputCode):
         self._bind(call)
 
     def _bind(self, call: Callable[[list[Any]], Any]) -> None:
+        self.takes_none = getattr(call, "takes_none", False)  # for a gradient that is missing
         # Dynamo disables itself around a forward graph, but does not know when a backward graph runs.
         self.call: Any = torch._dynamo.disable(call) if self.role == "backward" else call
 
@@ -121,7 +122,7 @@ def caching_in(store: Store, results: list[Compiled]) -> Iterator[None]:
     def candidates(local: bool, remote: Any, key: str) -> Iterator[tuple[Any, bytes, bool]]:
         for content in store.read(key):
             entry = pickle.loads(content)
-            loaded.append(entry.compiled_fw.result)
+            loaded.extend(each.result for each in (entry.compiled_fw, entry.compiled_bw) if each)
             yield entry, content, True
 
     def save(*args: Any, **kwargs: Any) -> None:

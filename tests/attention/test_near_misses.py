@@ -231,3 +231,24 @@ def test_a_score_function_that_gives_minus_infinity_everywhere(device):
     compiled = torch.compile(flex_attention, backend="fusegen", options=FORCED)
     got = compiled(*heads(device, grad=False), lambda s, b, h, i, j: torch.full_like(s, -math.inf))
     assert not got.any()
+
+
+EINSUMS = {
+    "first": ("bhid,bhjd->bhij", None, True),
+    "both": ("...id,...jd->...ij", "bhij,bhjd->bhid", True),
+    "heads inside the result": ("bhid,bhjd->bhij", "b h i j, b h j d -> b i h d", True),
+    "keys first": ("bhjd,bhid->bhij", "bhij,bhjd->bhid", True),
+    "summed over the heads": ("bhid,bhjd->bij", "bij,bhjd->bhid", False),
+    "over the queries": ("bhid,bhjd->bhij", "bhij,bhid->bhjd", False),
+    "a diagonal": ("bhid,bhjd->bhij", "bhii,bhid->bhid", False),
+}
+
+
+@pytest.mark.parametrize(("first", "second", "is_attention"), EINSUMS.values(), ids=EINSUMS)
+def test_attention_written_with_einsum(first, second, is_attention, device):
+    def fn(q, k, v, bias):
+        weights = (torch.einsum(first, q, k) / 4 + bias).softmax(-1)
+        return torch.einsum(second, weights, v) if second else weights @ v
+
+    report = assert_accurate(fn, *heads(device, dtype=BF16), randn(device, 32, 32, grad=True), **FORCED)
+    assert ("attention" in strategies(report)) == is_attention

@@ -1,5 +1,6 @@
 """Compares a drawn program with eager."""
 
+import contextlib
 import os
 import statistics
 import warnings
@@ -7,6 +8,8 @@ from unittest import mock
 
 import torch
 
+from fusegen.capture.passes import missing_gradients
+from fusegen.capture.passes.chunks import choice, writing
 from tests.compare import assert_same, observe, significant_strides
 from tests.fuzz import reach
 from tests.fuzz.memory import GuardedMemory
@@ -159,6 +162,16 @@ def _is_pytorchs_own(error, program, device):
     return theirs is not None and isinstance(theirs, AssertionError) == isinstance(error, AssertionError)
 
 
+def _with_small_chunks(program):
+    """So that a small loss is planned as a large one would be."""
+    stack = contextlib.ExitStack()
+    if any(".reshape(-1)" in line.code for line in program.lines) and all(size.value < 1000 for size in program.sizes):
+        stack.enter_context(mock.patch.multiple(choice, LEAST_ROWS=4, LEAST_BYTES=1, TIME_WEIGHT=0))
+        stack.enter_context(mock.patch.object(writing, "ROW_TILE", 2))
+        stack.enter_context(mock.patch.object(missing_gradients, "LEAST_BYTES", 64))
+    return stack
+
+
 def judge(program, device):
     """A verdict: "passed", "failed", "invalid", or "untraceable" if it fails under aot_eager too."""
     memory, backwards = GuardedMemory(), "1" * (len(program.lines) % 2)  # races show in one order or the other
@@ -166,6 +179,7 @@ def judge(program, device):
         warnings.catch_warnings(action="ignore"),
         mock.patch.dict(os.environ, FUSEGEN_TEST_REVERSE_PROGRAMS=backwards),
         mock.patch("torch.nn.attention.flex_attention._validate_device", lambda *_: None),  # for gradients on a CPU
+        _with_small_chunks(program),
         torch._functorch.config.patch(enable_autograd_cache=False),
         torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
     ):

@@ -49,11 +49,13 @@ OF_LAUNCHES = {
     "peeled rows": lambda launch: any(part.peel for part in launch.parts),
     "split keys": lambda launch: any(nest.walks and nest.writes[0].label == "partial" for nest in launch.nests),
     "statistics alone": lambda launch: {"total"} <= {w.op for w in launch.nests[0].walks} <= {"peak", "total"},
+    "chain": lambda launch: launch.nests[0].is_chain,
+    "chain with stores": lambda launch: any(s.axes & nest.dot_axes for nest in launch.nests for s in nest.stores),
     "several dots": lambda launch: any(part.tiling.inner_block and part.nest.dots[1:] for part in launch.parts),
 }
 # These only check or order, or they serve collectives and CUDA graphs, which have tests of their own.
 _NOT_REWRITES = """
-    verify_program order_and_pack plan_memory arrange_nests decompose_steps launch_steps
+    verify_program order_and_pack plan_memory arrange_nests decompose_steps launch_steps expect_missing_gradients
     overlap_collectives bucket_collectives reduce_in_memory_order drop_second_waits
 """.split()
 

@@ -1,4 +1,4 @@
-"""A linear layer and its cross entropy, in chunks of rows."""
+"""A wide product and the work on each of its rows, in chunks of rows."""
 
 import functools
 import math
@@ -7,9 +7,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import fusegen
-from tests.gpu_code import with_gpu_passes
+from fusegen.ir.program import Call
+from fusegen.scheduler.plans import Launch
+from tests.gpu_code import plan, with_gpu_passes
 from tests.products.checks import BF16, assert_accurate, randn
 
 ROWS, WIDTH, CLASSES = 50, 16, 41
@@ -18,7 +21,8 @@ ROWS, WIDTH, CLASSES = 50, 16, 41
 @pytest.fixture(autouse=True)
 def small_chunks():
     with (
-        mock.patch.multiple("fusegen.capture.passes.chunked_loss", LEAST_ROWS=4, LEAST_BYTES=1, ROW_TILE=2),
+        mock.patch.multiple("fusegen.capture.passes.chunks.choice", LEAST_ROWS=4, LEAST_BYTES=1, TIME_WEIGHT=0),
+        mock.patch("fusegen.capture.passes.chunks.writing.ROW_TILE", 2),
         with_gpu_passes(),
     ):
         yield
@@ -36,15 +40,53 @@ def plain(x, w, target, **settings):
     return F.cross_entropy(logits.to(torch.promote_types(x.dtype, torch.float32)), target, **settings)
 
 
+def way_of(fn, *args, **options):
+    """How the backward pass gets the logits' gradient, or else whether the logits are made in chunks."""
+    graphs = plan(fn, *args, runs=False, **options).graphs
+    made = [[step for step in stages.schedule.steps if isinstance(step, Launch | Call)] for stages in graphs]
+    is_whole = [any(b.numel >= CLASSES**2 for step in steps for b in step.writes) for steps in made]
+    if not graphs[1:] or is_whole[-1]:
+        return "whole" if is_whole[-1] else "chunks"
+    calls = any(isinstance(step, Call) for step in made[1])
+    is_guarded = all(nest.guard for step in made[1] if not calls for nest in step.nests if nest.dots)
+    return "kept" if is_whole[0] else "early" if is_guarded and not calls else "again"
+
+
 def is_chunked(report):
-    """The backward pass is then left with no product."""
-    graphs = [call.graph for call in report.library_calls] + [k.graph for k in report.kernels if "mm" in k.ops]
-    return set(graphs) == {"forward"}
+    return any("add_if" in kernel.ops for kernel in report.kernels)
 
 
 def capped(x, w, target):
     logits = (F.linear(x.view(2, -1, WIDTH), w, w[:, 0]) / 3).tanh() * 3
     return F.cross_entropy(logits.view(-1, CLASSES), target)
+
+
+def wide(x, w):
+    return F.linear(x, w).to(torch.promote_types(x.dtype, torch.float32))
+
+
+def with_z_loss(logits, target):
+    return F.cross_entropy(logits, target) + 0.01 * logits.logsumexp(-1).square().mean()
+
+
+def log_probs(x, w, target):
+    logits = wide(x.view(2, -1, WIDTH), w) / 0.9
+    return logits.log_softmax(-1).gather(-1, target.clamp(min=0).view(2, -1, 1))[..., 0]
+
+
+def clipped_ratios(x, w, target):
+    ratio, advantage = (log_probs(x, w, target) + 4).exp(), x.detach()[:2, :1]
+    return -torch.minimum(ratio * advantage, ratio.clamp(max=1e3) * advantage).mean()
+
+
+def distilled(x, w, target):
+    teacher = wide(x.detach().flip(1), w.detach()).softmax(-1)
+    return F.kl_div(wide(x, w).log_softmax(-1), teacher, reduction="batchmean")
+
+
+def shifted(x, w, target):
+    logits = wide(x.view(2, -1, WIDTH), w)[:, :-1]
+    return with_z_loss(logits.reshape(-1, CLASSES), target.view(2, -1)[:, 1:].flatten())
 
 
 LOSSES = {
@@ -54,6 +96,21 @@ LOSSES = {
     "weighted": lambda x, w, t: F.cross_entropy(F.linear(x, w), t, w.detach()[:, 0].abs()),
     "frozen": lambda x, w, t: plain(x, w.detach(), t) + w.sum(),
     "biased_and_capped": capped,
+    "smoothed": lambda *args: plain(*args, label_smoothing=0.1),
+    "with_a_z_loss": lambda x, w, t: with_z_loss(wide(x, w), t),
+    "weighted_by_token": lambda x, w, t: (F.cross_entropy(wide(x, w), t, reduction="none") * x.detach()[:, 0]).sum(),
+    "clipped_ratios": clipped_ratios,
+    "distilled": distilled,
+    "shifted_against_labels": shifted,
+    "classes_in_the_middle": lambda x, w, t: F.cross_entropy(wide(x.view(5, -1, WIDTH), w).mT, t.view(5, -1)),
+    "learned_temperature": lambda x, w, t: F.cross_entropy(wide(x, w) * w[0, 0].exp(), t),
+    "scaled_by_row": lambda x, w, t: F.cross_entropy(F.linear(x, w) * x.detach()[:, :1], t),
+    "squared": lambda x, w, t: F.cross_entropy(F.linear(x, w) ** 2, t),
+    "with_a_padded_class": lambda x, w, t: F.cross_entropy(F.pad(F.linear(x, w), (1, 0)), t),
+    "entropy": lambda x, w, t: -(wide(x, w).softmax(-1) * wide(x, w).log_softmax(-1)).sum(-1).mean(),
+    "binary": lambda x, w, t: F.binary_cross_entropy_with_logits(
+        wide(x, w), (x.detach() @ w.detach().T).sigmoid().to(wide(x, w).dtype)
+    ),
 }
 
 
@@ -61,6 +118,11 @@ LOSSES = {
 @pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
 def test_gradients_are_as_accurate_as_eagers(loss, scale, device):
     assert is_chunked(assert_accurate(loss, *inputs(device), scale=scale))
+
+
+@pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
+def test_no_product_runs_twice_and_nothing_wide_is_stored(loss):
+    assert way_of(loss, *inputs("cpu")) == "early"
 
 
 @pytest.mark.quick
@@ -145,7 +207,7 @@ def test_it_is_generated_in_deterministic_mode(device):
 
 
 @pytest.mark.parametrize("dtypes", [[torch.float16], [torch.float16, torch.float32], [torch.float64]], ids=str)
-def test_a_cast_to_another_range_keeps_the_loss_whole(dtypes, device):
+def test_after_a_cast_to_another_range_no_gradient_is_formed_early(dtypes, device):
     def loss(x, w, target):
         return F.cross_entropy(functools.reduce(torch.Tensor.to, dtypes, F.linear(x, w)), target)
 
@@ -157,24 +219,76 @@ def with_logits(x, w, target):
     return F.cross_entropy(logits, target), logits
 
 
-WHOLE = {
-    "logits_returned": (with_logits, BF16),
-    "logits_used_again": (
-        lambda *args: (lambda loss, logits: loss + logits.square().mean())(*with_logits(*args)),
-        BF16,
-    ),
-    "rows_mixed": (lambda x, w, t: F.cross_entropy(F.linear(x, w).cumsum(0), t), BF16),
-    "scaled_by_row": (lambda x, w, t: F.cross_entropy(F.linear(x, w) * x.detach()[:, :1], t), BF16),
-    "squared": (lambda x, w, t: F.cross_entropy(F.linear(x, w) ** 2, t), BF16),
-    "shifted": (lambda x, w, t: F.cross_entropy(F.pad(F.linear(x, w), (1, 0)), t), BF16),
-    "smoothed": (lambda *args: plain(*args, label_smoothing=0.1), BF16),
-    "float16": (plain, torch.float16),
+def contrastive(x, w, target):
+    logits, target = wide(x[-CLASSES:], w), torch.arange(CLASSES, device=x.device)
+    return F.cross_entropy(logits, target) + F.cross_entropy(logits.t(), target)
+
+
+def preferred(x, w, target):
+    sums = log_probs(x, w, target)
+    chosen, rejected = torch.stack([sums[:, :9].sum(-1), sums[:, 9:].sum(-1)], -1)
+    return -F.logsigmoid(0.1 * (chosen - rejected)).mean()
+
+
+class Clipped(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, grad: grad.clamp(-0.01, 0.01))
+
+
+WAYS = {
+    "mean": (plain, BF16, "early"),
+    "float16": (plain, torch.float16, "again"),
+    "checkpointed": (lambda *args: checkpoint(plain, *args, use_reentrant=False), BF16, "again"),
+    "for_each_token": (log_probs, BF16, "again"),
+    "preferred": (preferred, BF16, "again"),
+    "contrastive": (contrastive, BF16, "again"),
+    "gradient_clipped": (lambda x, w, t: F.cross_entropy(Clipped.apply(wide(x, w)), t), BF16, "again"),
+    "logits_returned": (with_logits, BF16, "kept"),
+    "rows_mixed": (lambda x, w, t: F.cross_entropy(F.linear(x, w).cumsum(0), t), BF16, "whole"),
+    "rows_centred": (lambda x, w, t: F.cross_entropy(wide(x, w) - wide(x, w).mean(0), t), BF16, "whole"),
+    "a_layer": (lambda x, w, t: (F.linear(x, w).relu() @ w).sum(), BF16, "whole"),
 }
 
 
-@pytest.mark.parametrize(("loss", "dtype"), WHOLE.values(), ids=WHOLE)
-def test_other_losses_stay_whole(loss, dtype, device):
-    assert not is_chunked(assert_accurate(loss, *inputs(device, dtype), scale=1.0))
+@pytest.mark.parametrize(("loss", "dtype", "way"), WAYS.values(), ids=WAYS)
+def test_each_way_to_the_gradients(loss, dtype, way, device):
+    assert way_of(loss, *inputs(device, dtype)) == way
+    assert_accurate(loss, *inputs(device, dtype), scale=1024.0)
+
+
+def test_returned_logits_pass_their_own_gradient_on(device):
+    args = inputs(device, torch.float32)
+    results = torch.compile(with_logits, backend="fusegen")(*args), with_logits(*args)
+    got, want = (torch.autograd.grad(loss + logits.square().mean(), args[:2]) for loss, logits in results)
+    torch.testing.assert_close(got, want)
+
+
+@pytest.mark.parametrize("loss", [clipped_ratios, shifted, distilled, contrastive, preferred], ids=lambda f: f.__name__)
+def test_any_loss_at_dynamic_sizes(loss, device):
+    compiled = torch.compile(loss, backend="fusegen", dynamic=True)
+    for rows in (50, 62):
+        args = inputs(device, torch.float32, rows)
+        got, want = ((y, *torch.autograd.grad(y, args[:2])) for y in (compiled(*args), loss(*args)))
+        torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("fn", "way"), [(log_probs, "whole"), (distilled, "chunks"), (lambda x, w, t: wide(x, w).topk(3)[0], "chunks")]
+)
+def test_inference_takes_chunks_unless_one_epilogue_will_do(fn, way, device):
+    args = [each.detach() for each in inputs(device)]
+    assert way_of(fn, *args) == way
+    assert_accurate(fn, *args)
+
+
+def test_a_small_share_of_the_memory_is_not_worth_a_second_product(device):
+    def loss(x, w, target, other):
+        return plain(x, w, target) + other.sum()
+
+    with mock.patch("fusegen.capture.passes.chunks.choice.TIME_WEIGHT", 2):
+        x, w, target = inputs(device, torch.float16, rows=400)
+        ways = [way_of(loss, x[:, :4], w[:, :4], target, torch.empty(n, device=device)) for n in (1, 10**5)]
+    assert ways[0] != ways[1] == "whole"
 
 
 def test_a_llamas_own_loss_is_found(device):

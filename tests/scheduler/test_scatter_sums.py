@@ -222,3 +222,12 @@ def test_passes_that_scatter_by_other_positions_sort_their_own(device):
         assert_matches_eager(fn, lambda: (x, edges), exact=True)
         torch._dynamo.reset()
         assert sorts_in(plan(fn, x, edges, backward=True)) == 2
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("settings", [{}, {"padding_idx": 2}, {"scale_grad_by_freq": True}], ids=str)
+def test_few_updates_of_a_large_table_need_no_wide_copy_of_it(settings, dynamic, device):
+    table = torch.randn(200, 12, device=device, dtype=torch.bfloat16, requires_grad=True)
+    ids = torch.tensor([[2, 199, 7, 7], [0, 7, 2, 7]], device=device)
+    report = assert_generated(lambda t, ids: F.embedding(ids, t, **settings), table, ids, dynamic=dynamic)
+    assert sum(kernel.moved_bytes for kernel in report.kernels) < 4 * table.nbytes

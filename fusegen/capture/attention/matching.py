@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from fusegen.capture.attention.calls import arguments_of, example_of, is_plain_tensor, name_of
+from fusegen.capture.attention.einsum import as_matmul
 from fusegen.capture.attention.flex import flex, unit_of_statistics
 from fusegen.capture.attention.formulas import plain
 from fusegen.capture.attention.ops import order_of
@@ -223,6 +224,11 @@ def _replace_written_out(second: fx.Node, support: AttentionSupport) -> None:
             _apart_from_writes(product)
 
 
+def _touches_softmax(einsum: fx.Node) -> bool:
+    before = (_steps_from_softmax(x, example_of(einsum).dtype) for x in einsum.all_input_nodes)
+    return any(before) or [*map(name_of, _reachable(einsum, _data_users, (_shape(einsum) or [])[-2:]))] == ["softmax"]
+
+
 def follow_block_lists(graph: fx.Graph) -> None:
     """Eager's flex_attention reads no lists. This puts the same in plain PyTorch in its place."""
     for node in [node for node in graph.nodes if name_of(node) == "flex_attention"]:
@@ -235,6 +241,9 @@ def generate_attention(graph: fx.Graph, support: AttentionSupport) -> None:
         targets = [node.target for node in module.graph.nodes]
         if has_tangents:
             follow_block_lists(module.graph)
+        for node in [node for node in module.graph.nodes if name_of(node) == "einsum" and is_plain_tensor(node)]:
+            if _touches_softmax(node):
+                as_matmul(node)
         for node in () if has_tangents else list(module.graph.nodes):
             if name_of(node) == "flex_attention":
                 _replace_flex(node, support)

@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 from fusegen.capture.attention.matching import generate_attention
 from fusegen.capture.attention.simplify import simplify_attention
 from fusegen.capture.collectives import drop_second_waits, reduce_in_memory_order
+from fusegen.capture.passes.batching import batch_products
 from fusegen.capture.passes.buckets import bucket_collectives
-from fusegen.capture.passes.chunked_loss import chunk_losses
+from fusegen.capture.passes.chunks.choice import chunk_rows
 from fusegen.capture.passes.complex_pairs import split_complex
 from fusegen.capture.passes.convolutions.calls import split_convolutions
 from fusegen.capture.passes.convolutions.depthwise import replace_depthwise
@@ -25,6 +26,7 @@ from fusegen.capture.passes.convolutions.layouts import lay_out_convolutions
 from fusegen.capture.passes.cumprod import replace_cumprod
 from fusegen.capture.passes.host_constants import make_constants_on_the_gpu
 from fusegen.capture.passes.matmul_padding import pad_matmuls
+from fusegen.capture.passes.missing_gradients import expect_missing_gradients
 from fusegen.capture.passes.redundancy import drop_clones, drop_clones_and_repeats
 from fusegen.capture.passes.regions import expose_regions, inline_inner_regions
 from fusegen.capture.passes.rewrites import (
@@ -43,7 +45,7 @@ from fusegen.capture.recurrences.passes import compile_loops, decompose_steps
 class GraphPass(NamedTuple):
     run: Callable[..., Any]  # it may return notes for the report
     roles: tuple[str, ...]  # of the graphs that it runs on
-    takes: str = ""  # a second argument: "attention", "is_gpu", "would_sort" or "decompositions"
+    takes: str = ""  # its further arguments, by their name in backend.py
     option: str = ""  # that must be on
 
 
@@ -90,8 +92,10 @@ GRAPH_PASSES = (
     GraphPass(lay_out_convolutions, _WHOLE, takes="is_gpu"),
     # Once convolutions have their layouts, and have lost their biases.
     GraphPass(replace_depthwise, _WHOLE, takes="is_gpu"),
+    # Before the chunks, which are products of one shape too.
+    GraphPass(batch_products, _WHOLE, takes="launch_bytes"),
     # After the padding, so that all chunks share one padded weight, and one padded gradient of it.
-    GraphPass(chunk_losses, ("joint",), takes="is_gpu"),
+    GraphPass(chunk_rows, _WHOLE, takes="products"),
     # Last, because the passes above add copies. The partitioner has already merged the repeats in a training graph.
     GraphPass(drop_clones_and_repeats, ("inference",)),
     GraphPass(drop_clones, ("forward", "backward")),
@@ -99,5 +103,7 @@ GRAPH_PASSES = (
     GraphPass(drop_second_waits, ("forward", "backward", "inference")),
     # After the clones are dropped, because its copies keep the members of a bucket from sharing memory.
     GraphPass(bucket_collectives, ("forward", "backward", "inference"), option="bucket_collectives"),
+    # After the clones are dropped, so that it sees each gradient's last readers.
+    GraphPass(expect_missing_gradients, ("backward",), takes="is_replayed"),
     GraphPass(decompose_steps, ("forward", "backward", "inference"), takes="decompositions"),
 )

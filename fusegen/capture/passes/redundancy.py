@@ -8,8 +8,8 @@ import torch
 from torch import fx
 
 from fusegen.capture.effects import effects_of
-from fusegen.capture.nodes import is_view
-from fusegen.torch_internals.operators import HigherOrderOperator, OpOverload
+from fusegen.capture.nodes import is_pure, is_view
+from fusegen.torch_internals.operators import HigherOrderOperator
 
 aten = torch.ops.aten
 
@@ -29,12 +29,6 @@ def _key(arg: Any) -> Hashable:
     if isinstance(arg, list | tuple):
         return tuple(map(_key, arg))
     return arg if isinstance(arg, fx.Node) else repr(arg)  # which tells 1 from True, and 0.0 from -0.0
-
-
-def _is_pure(node: fx.Node) -> bool:
-    is_aten = isinstance(node.target, OpOverload) and node.target.namespace in ("aten", "prims", "fusegen")
-    is_plain = is_aten and torch.Tag.nondeterministic_seeded not in node.target.tags and not node.is_impure()
-    return (is_plain or node.target is operator.getitem) and not node.meta.get("unbacked_bindings")
 
 
 def _copied(node: fx.Node, exposed: set[fx.Node]) -> fx.Node | None:
@@ -65,7 +59,7 @@ def _drop(graph: fx.Graph, merges: bool) -> None:
     exposed = _exposed(graph)
     seen: dict[Hashable, fx.Node] = {}
     for node in list(graph.nodes):
-        if not _is_pure(node):
+        if not is_pure(node):
             if node.op == "call_function" and node.is_impure():
                 seen.clear()
         elif node not in exposed:

@@ -85,6 +85,7 @@ class Stretch:
     loops: Loops
     innermost: For | None = None  # the loop whose whole body it is
     is_first_only: bool = False  # only the first program along a row runs it
+    is_setup: bool = False  # a persistent program runs it once, before all its tiles
     accesses: list[Access] = field(default_factory=list)
     work: dict[tuple[str, Dims], float] = field(default_factory=lambda: defaultdict(float))  # instructions, by kind
     combines: list[Combine] = field(default_factory=list)
@@ -207,6 +208,7 @@ class _Reader:
                 else (None, (self.hints(count.const if (count := as_index(owner.stop)) else 1), 0))
             )
             is_grid = PROGRAM in owner.start.axes  # a persistent program's tiles count as programs
+            self.stretch.is_setup = is_grid
             is_innermost = not any(isinstance(each, For) for each in owner.body)
             self._begin(Stretch(outer + (turns,) * (bool(tiles) or not is_grid), owner if is_innermost else None))
         self.outlasting.append((len(self.values), []))

@@ -9,7 +9,7 @@ import numpy as np
 
 from fusegen.ir.buffers import View
 from fusegen.ir.expr import Expr
-from fusegen.ir.index import volume
+from fusegen.ir.index import Axis, volume
 from fusegen.ir.ops import cost_of
 from fusegen.ir.program import Call, Loop, Operation, views_in
 from fusegen.ir.sizes import Hints, product
@@ -17,8 +17,8 @@ from fusegen.scheduler.cost.accesses import alignment_of
 from fusegen.scheduler.cost.counts import access_bytes, buffer_bytes, is_plain_product, kind_of, traffic
 from fusegen.scheduler.cost.model import Usage, microseconds
 from fusegen.scheduler.kernels.products import is_bounded
-from fusegen.scheduler.plans import COL_CHUNK, Nest
-from fusegen.scheduler.target import GROUP_ROWS, VECTOR_BYTES, Cpu, Gpu, Target
+from fusegen.scheduler.plans import COL, COL_CHUNK, Nest
+from fusegen.scheduler.target import GROUP_ROWS, VECTOR_BYTES, WIDEST_TILE, Cpu, Gpu, Target
 
 SPLIT_PRODUCTS = 6  # of bfloat16, for one of float32
 LIBRARY_TILE = 128  # channels
@@ -36,6 +36,8 @@ def _products(dot: Expr, loop: Loop, hints: Hints) -> float:
     batch = volume(frozenset().union(*(bound.axes for bound in dot.args[2:])))
     # Attention does as much work again after its scores, and is taken to skip half of them.
     axes = dot.axes if loop.walks else [axis for axis in loop.axes if axis.id != COL_CHUNK]
+    if dot not in loop.outer_dots and isinstance(loop, Nest):  # each tile of columns makes it again
+        axes = [*dot.axes, Axis(COL, -(-hints(loop.cols.extent) // WIDEST_TILE))]
     return hints(volume(axes)) * hints(volume(dot.combined_axes)) / max(hints(batch), 1)
 
 

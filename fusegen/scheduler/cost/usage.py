@@ -25,6 +25,7 @@ CONVERTED_BYTES = 512  # of shared memory, times the square of the warps: the mo
 LOADS_IN_FLIGHT = 16  # of one access in one thread. ptxas makes further ones wait for these
 HOISTED_LOADS = 32  # that ptxas moves ahead of the arithmetic, whatever registers they take
 DRIFTING_TURNS = 16
+SETUPS = 2  # persistent programs on a processor, as a rule
 MOST_TEMPORARIES = 50  # instructions for an element, beyond which more take no more registers
 
 
@@ -295,6 +296,7 @@ class _Tally:
         for stretch in profile.stretches:
             if stretch.accesses or stretch.work or stretch.combines or stretch.matmuls:
                 share = [1 / self.counts.get("col_block", 1)] * stretch.is_first_only
+                share += [minimum(SETUPS * self.gpu.processors / self.programs, 1)] * stretch.is_setup
                 self._count_stretch(stretch, share + [self._turns(*loop) for loop in stretch.loops], usage)
         live = (sum(words * self.per_thread(dims) for dims, words in each) for each in profile.live)
         usage.add({"programs": 1, "loops": bool(loops), "multiplying_programs": bool(self.matmuls)})

@@ -5,14 +5,16 @@ from collections import Counter
 from dataclasses import replace
 
 from fusegen.errors import blame
+from fusegen.ir.expr import Expr
 from fusegen.ir.index import volume
 from fusegen.ir.program import Loop, Operation
-from fusegen.ir.sizes import Hints
+from fusegen.ir.sizes import Hints, is_nonnegative
 from fusegen.scheduler.collectives.ties import Ties
 from fusegen.scheduler.cost.counts import access_bytes, arguments, buffer_bytes, traffic
 from fusegen.scheduler.fusion.groups import Group, Refused, joined
 from fusegen.scheduler.fusion.payoff import Deferred, check_rows
 from fusegen.scheduler.loops.dependencies import in_order, predecessors, reversed_edges, users_of, without_dead_code
+from fusegen.scheduler.loops.guards import rare_operations
 from fusegen.scheduler.loops.normal_form import normalize
 from fusegen.scheduler.plans import Context, Refusal, Schedule
 
@@ -29,6 +31,13 @@ def _is_epilogue(first: Loop, second: Loop) -> bool:
     return is_pointwise_over_results and set(second.reads) <= set(first.writes)
 
 
+def _overlap(*loads: Expr) -> bool:
+    """False for two chunks of a tensor, which share nothing."""
+    (low, high), (other_low, other_high) = (load.indices[0].bounds for load in loads)
+    gaps = (start - end - 1 for start, end in ((low, other_high), (other_low, high)) if None not in (start, end))
+    return not any(map(is_nonnegative, gaps))
+
+
 def _candidates(loops: list[Loop], hints: Hints) -> list[tuple[Loop, Loop]]:
     """Producers with their consumers, and each buffer's nearby readers, by the bytes that fusing them saves."""
     writers, readers = users_of(loops)
@@ -41,7 +50,8 @@ def _candidates(loops: list[Loop], hints: Hints) -> list[tuple[Loop, Loop]]:
         for number, first in enumerate(whole):
             for second in whole[number + 1 : number + 1 + NEAREST_READERS]:
                 grows = sum(buffer_bytes(result, hints) for result in second.writes if not result.previous)
-                if second.position - first.position <= NEAR or 4 * grows <= buffer_bytes(buffer, hints):
+                is_near = second.position - first.position <= NEAR or 4 * grows <= buffer_bytes(buffer, hints)
+                if is_near and _overlap(loaded[first][buffer], loaded[second][buffer]):
                     pairs.append((first, second))
         for pair in pairs:
             saved[pair] += access_bytes(loaded[pair[1]][buffer], hints)
@@ -102,6 +112,7 @@ def fuse(schedule: Schedule, context: Context) -> Schedule:
     operations = [replace(operation, position=position) for position, operation in enumerate(normal)]
     graph, ties = _Graph(operations), Ties(operations, context.options.overlap_collectives)
     pairs = _candidates([loop for loop in graph.groups if traffic(loop, hints)], hints)
+    rare = rare_operations(schedule.program.with_operations(operations), context.target_of)
     refused: dict[tuple[Loop, Loop], tuple[str, tuple[Group, ...]]] = {}
     for number in range(ROUNDS):  # a merge can make a refused pair legal
         for pair in pairs:
@@ -111,6 +122,8 @@ def fuse(schedule: Schedule, context: Context) -> Schedule:
                 continue
             with blame("fusion", pair[0].origins + pair[1].origins):
                 try:
+                    if pair[0] in rare and not pair[0].guard:
+                        raise Refused("it rarely runs, and its readers should compute it without storing anything")
                     _check_ties(*parts, ties)
                     _check_size(group := joined(*parts), max_arguments)
                     if group.broadcasts or group.sums_rows:

@@ -17,18 +17,37 @@ from fusegen.scheduler.kernels.descriptors import SMALLEST_BLOCK, block_of
 from fusegen.scheduler.kernels.rows import RowBuilder
 from fusegen.scheduler.kernels.tiles import Columns
 from fusegen.scheduler.plans import Launch, Nest, Part
+from fusegen.scheduler.target import WIDEST_TILE
 from fusegen.scheduler.weights.packing import unpacks
 
 CACHED_WEIGHTS = 2**21  # elements
 
 
-def inner_loops(nest: Nest) -> list[list[Expr]]:
+def inner_loops(dots: Sequence[Expr]) -> list[list[Expr]]:
     """The dots, by the range of their inner axis and the size of their operands' type."""
     loops: dict[tuple[object, ...], list[Expr]] = {}
     # A sum that is finished would take up registers during a later loop, so those of one step come last.
-    for dot in sorted(nest.dots, key=lambda dot: -n if type(n := volume(dot.combined_axes)) is int else -math.inf):
+    for dot in sorted(dots, key=lambda dot: -n if type(n := volume(dot.combined_axes)) is int else -math.inf):
         loops.setdefault((*dot.combined_axes, *dot.args[2:], dot.args[0].dtype.itemsize), []).append(dot)
     return list(loops.values())
+
+
+def fits_a_tile(axis: Axis, most: int = WIDEST_TILE) -> bool:
+    return type(axis.extent) is int and axis.extent <= most
+
+
+def _whole_axes(nest: Nest) -> dict[Axis, int]:
+    """In a chain: the inner axes that take one step, with their blocks. More steps would each repeat the dots beneath.
+
+    The last dot has the choice, unless its operand has reductions. Its steps then take a wide layer piece by piece.
+    """
+    reduced = {axis for node in nest.nodes if node.op == "reduce" for axis in node.combined_axes}
+    return {
+        axis: max(next_power_of_2(axis.extent), SMALLEST_BLOCK)
+        for dot in (nest.dots if nest.is_chain else ())
+        for axis in dot.combined_axes
+        if fits_a_tile(axis, WIDEST_TILE // (2 if dot in nest.outer_dots and axis not in reduced else 1))
+    }
 
 
 def is_bounded(dot: Expr) -> bool:
@@ -59,14 +78,46 @@ def _chunk(dot: Expr) -> Size | None:
 class ProductBuilder(RowBuilder):
     def __init__(self, part: Part, launch: Launch) -> None:
         super().__init__(part, launch)
-        self.loops, self.unpacks = inner_loops(self.nest), unpacks(self.nest)
-        self.steps = {dot: _step_of(dot, part.tiling.inner_block) for dot in self.nest.dots}
+        nest, self.whole = self.nest, _whole_axes(self.nest)
+        self.loops, self.unpacks = inner_loops(nest.outer_dots), unpacks(nest)
+        self.steps = {d: self.whole.get(*d.combined_axes) or _step_of(d, part.tiling.inner_block) for d in nest.dots}
         self.copies: dict[Expr, Expr] = {}  # by access: the copy engine's form of it
-        self.kept: set[Expr] = set()  # the dots whose left operand stays in place for all the tiles of its rows
+        self.kept: dict[tuple[Expr, int], Expr] = {}  # by dot and side: the operands that outlast a loop around it
+        self.all_cols: Columns | None = None  # if one block has them for every tile
+        # By a dot's axis: the stores of what lies between that dot and those beneath it.
+        self.between = {axis: [s for s in nest.stores if self._axis_of(s) == axis] for axis in nest.dot_axes}
+        self.stores = [store for store in nest.stores if not self._axis_of(store)]
+
+    def _axis_of(self, store: Expr) -> Axis | None:
+        """A row's statistics are stored where the row is reduced."""
+        if not self.nest.is_chain:
+            return None
+        reductions = (node for node in walk([store], self.nest.dots) if node.op == "reduce")
+        axes = (*store.axes, *(axis for node in reductions for axis in node.combined_axes))
+        return next((axis for axis in axes if axis in self.nest.dot_axes), None)
+
+    def _beneath(self, axis: Axis) -> list[Expr]:
+        """The dots whose columns it is."""
+        return [dot for dot in self.nest.dots if axis in dot.axes]
+
+    def _keep_weights(self) -> None:
+        """A chain loads the right operands that all its tiles share just once."""
+        for axis, size in self.whole.items():
+            self.hold(tile("hidden", axis, size))
+        if self.whole and self.part.col_programs == 1 and not self.tiling.is_looped:
+            self.all_cols = super().columns(position(0))
+        held = {*self.whole, *(self.all_cols.axes if self.all_cols else ())}
+        for dot in (dot for dot in self.nest.dots if dot.args[1].axes <= held):
+            self._keep(dot, 1)
+
+    def _keep(self, dot: Expr, side: int) -> None:
+        self.kept[dot, side] = self._operand(dot, side)
+        self.let(rounded(self.kept[dot, side], dot.data), "right" if side else "left")
 
     def build(self) -> None:
         nest, is_persistent = self.nest, self.launch.is_alone  # beside others, it has a program for each tile
         self._describe_all()
+        self._keep_weights()
         rows, cols = count_of(nest.rows.extent, self.tiling.row_block), self.col_programs()
         rows, *tables = self._segment_tables(nest.segment) if nest.segment else (rows,)
         counter = self.counter() if is_persistent else PROGRAM
@@ -135,15 +186,17 @@ class ProductBuilder(RowBuilder):
             self.copies[access] = copy(descriptor, block.atoms, access.args[0] if access.op == "store" else None)
 
     def _describe_all(self) -> None:
-        nest, rows, cols = self.nest, self.tiling.row_block, self.tiling.col_block
+        nest, rows = self.nest, self.tiling.row_block
+        blocks = {nest.cols: self.tiling.col_block} | {a: n for d, n in self.steps.items() for a in d.combined_axes}
         for dot in (dot for dot in nest.dots if self.tiling.copies_loads and not is_bounded(dot)):
             (inner,), step = dot.combined_axes, self.steps[dot]
-            shapes = ((nest.rows, inner), (rows, step)), ((inner, nest.cols), (step, cols))
+            own = next((axis for axis in dot.axes if axis in nest.dot_axes), nest.cols)
+            shapes = ((nest.rows, inner), (rows, step)), ((inner, own), (step, blocks[own]))
             for operand, (axes, sides) in zip(dot.args, shapes):
-                for load in (each for each in walk([operand]) if each.op == "load"):
+                for load in (each for each in walk([operand], nest.dots) if each.op == "load"):
                     self._describe(load, axes, sides)
         for store in nest.stores if self.tiling.copies_stores else ():
-            self._describe(store, (nest.rows, nest.cols), (rows, cols))
+            self._describe(store, (nest.rows, own := self._axis_of(store) or nest.cols), (rows, blocks[own]))
 
     def as_made(self, store: Expr) -> Expr:
         return self.copies.get(store, store)
@@ -151,9 +204,9 @@ class ProductBuilder(RowBuilder):
     # Dots
 
     def columns(self, first: Expr, segment: int = 0, is_reread: bool | None = None) -> Columns:
-        cols = super().columns(self.named("first_col", first))
+        cols = self.all_cols or super().columns(self.named("first_col", first))
         for dots in self.loops:
-            cols.known.update(zip(dots, self._multiply(dots, cols), strict=True))
+            cols.known.update(zip(dots, self._multiply(dots, cols.axes), strict=True))
         return cols
 
     def _is_one_step(self, dot: Expr) -> bool:
@@ -162,12 +215,16 @@ class ProductBuilder(RowBuilder):
     def hoist(self, roots: Sequence[Expr]) -> None:
         super().hoist(roots)
         inner_axes = [dots[0].combined_axes for dots in self.loops]
-        for dots in self.loops if self.tiling.is_looped and not self.kept else ():
-            if self._is_one_step(dots[0]) and inner_axes.count(dots[0].combined_axes) == 1:
-                self._hold_inner(dots[0], position(0), self._stop(dots[0]))
-                for dot in dots:
-                    self.let(rounded(self._operand(dot, 0), dot.data), "left")
-                self.kept.update(dots)
+        for dots in self.loops if self.tiling.is_looped else ():
+            if (dots[0], 0) not in self.kept and inner_axes.count(dots[0].combined_axes) == 1:
+                self._keep_left(dots)
+
+    def _keep_left(self, dots: Sequence[Expr]) -> None:
+        """Ahead of a loop over their columns, if they take one step."""
+        if self._is_one_step(dots[0]):
+            self._hold_inner(dots[0], position(0), self._stop(dots[0]))
+            for dot in dots:
+                self._keep(dot, 0)
 
     def _stop(self, dot: Expr) -> Expr | None:
         """Where the inner axis ends, if that may be inside a step."""
@@ -177,16 +234,30 @@ class ProductBuilder(RowBuilder):
         return None if divides(_chunk(dot) or self.steps[dot], extent) else position(extent)
 
     def _hold_inner(self, dot: Expr, first: Expr, stop: Expr | None) -> None:
+        """And works out there the dots and reductions that its left operand is made from."""
         (inner,) = dot.combined_axes
-        self.hold(Tile("k", inner, first, self.steps[dot], stop, is_aligned=not is_bounded(dot)))
+        if inner not in self.whole:
+            self.hold(Tile("k", inner, first, self.steps[dot], stop, is_aligned=not is_bounded(dot)))
+        for dots in inner_loops(self._beneath(inner)):
+            self.known.update(zip(dots, self._multiply(dots, [inner]), strict=True))
+        for whole in (node for node in self.nest.nodes if node.op == "reduce" and inner in node.combined_axes):
+            self._finish(whole, [self._collapse(whole.data, self._made(whole.args), [inner])])
+        self.body += self._made([*map(self.as_made, self.between[inner])])
+
+    def _made(self, values: Sequence[Expr]) -> Sequence[Expr]:
+        loads = {access: made for access, made in self.copies.items() if access.op == "load"}
+        return self.at(rewrite(values, known=loads | {value: value for value in self.known}))
 
     def _operand(self, dot: Expr, side: int) -> Expr:
+        if (dot, side) in self.kept:
+            return self.kept[dot, side]
         (inner,), value = dot.combined_axes, dot.args[side]
-        (made,) = self.at(rewrite([value], known={} if is_bounded(dot) else self.copies))
+        (made,) = self.at([value]) if is_bounded(dot) else self._made([value])
         made = made if self.unpacks else as_load(made) or made
-        self.overlapping.update([made] * _overlaps_itself(made, (inner, self.nest.cols if side else self.nest.rows)))
+        cols = next((axis for axis in dot.axes if axis in self.nest.dot_axes), self.nest.cols)
+        self.overlapping.update([made] * _overlaps_itself(made, (inner, cols if side else self.nest.rows)))
         filled = made if made.op == "copy" else fill(made, 0, [inner])
-        return spread(filled, [self.nest.cols] if side else self.rows)
+        return spread(filled, [cols] if side else self.rows)
 
     def _product(self, dot: Expr, total: Expr) -> Expr:
         (inner,), left, right = dot.combined_axes, self._operand(dot, 0), self._operand(dot, 1)
@@ -195,18 +266,22 @@ class ProductBuilder(RowBuilder):
             return self.let(apply("fma", matmul(left, right, inner, None, dot.data), 1.0, total), "product")
         return self.let(matmul(left, right, inner, total, dot.data), "product")
 
-    def _multiply(self, dots: Sequence[Expr], cols: Columns) -> list[Expr]:
+    def _multiply(self, dots: Sequence[Expr], cols: Sequence[Axis]) -> list[Expr]:
         """The dots that share one loop over their inner axis."""
         first, (inner,), outer = dots[0], dots[0].combined_axes, set(self.nest.axes)
-        users = (n for dot in dots for n in walk(dot.args[:2], self.known | self.copies) if inner in n.axes)
-        for value in self.at([*dict.fromkeys(s for n in users for s in n.inputs if s.axes <= outer)]):
+        apart = {*self.known, *self.copies, *self.nest.dots}
+        users = (n for dot in dots for n in walk(dot.args[:2], apart) if inner in n.axes)
+        fixed = dict.fromkeys(s for n in users for s in n.inputs if s.axes <= outer and not self.is_chained(s))
+        for value in self.at([*fixed]):
             self.let(value)
         if self._is_one_step(first):
-            if first not in self.kept:
+            if (first, 0) not in self.kept:
                 self._hold_inner(first, position(0), self._stop(first))
             return [self._product(dot, const(0, dot.dtype)) for dot in dots]
+        for beneath in inner_loops(self._beneath(inner)):
+            self._keep_left(beneath)
         counter, stop = self.counter(), self._stop(first)
-        sums = [self.carry("product", const(0, dot.dtype), (*self.rows, *cols.axes)) for dot in dots]
+        sums = [self.carry("product", const(0, dot.dtype), (*self.rows, *cols)) for dot in dots]
         start, end = position(0), position(_chunk(first) or inner.extent)
         if is_bounded(first):
             start, end = apply("maximum", self.at(first.args[2:3])[0].to(torch.int64), 0), stop or end

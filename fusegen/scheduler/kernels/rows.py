@@ -30,13 +30,15 @@ class RowBuilder(TileBuilder):
     def __init__(self, part: Part, launch: Launch) -> None:
         super().__init__(part, launch)
         self.passes = passes_before(self.nest.nodes, self.nest.cols)
+        self.stores: Sequence[Expr] = self.nest.stores  # that the passes make
         self.held: list[Columns] = []
         self.sums: dict[tuple[Expr, tuple[Axis, ...]], Carry] = {}  # over rows, by store and block of columns
         self.overlapping: set[Expr] = set()
         self.is_later_row: Expr | None = None
 
     def kernel(self) -> Kernel:
-        self.build()
+        with self._only_if(self.nest.guard if self.nest.is_rare else None):
+            self.build()
         zipped, looked_up = dict[Expr, Sequence[Expr]](), set[Expr]()
         for axis in {axis for dot in self.nest.dots for axis in dot.combined_axes} or [self.nest.cols]:
             groups, coarse = unpacking_loads(self.nest, axis)
@@ -66,7 +68,7 @@ class RowBuilder(TileBuilder):
         nest, cols = self.nest, self.nest.cols
         if self.part.peel:
             self.find_peel()
-        wide = [store for store in nest.stores if cols in store.axes or not nest.combines]
+        wide = [store for store in self.stores if cols in store.axes or not nest.combines]
         reductions = [node for node in nest.nodes if node.op == "reduce" and cols in node.combined_axes]
         last = max([self.passes[r] - 1 for r in reductions] + [self.passes[store] for store in wide], default=-1)
         for number in range(last + 1):
@@ -81,7 +83,7 @@ class RowBuilder(TileBuilder):
             else:
                 later = [each for each in (*reductions, *wide) if self.passes[each] - (each.op == "reduce") > number]
                 self._held_pass(due, stores, [*later, *wide] if self.launch.in_place and number < last else later)
-        self._store([store for store in nest.stores if store not in wide], None)
+        self._store([store for store in self.stores if store not in wide], None)
 
     def any_lane(self, condition: Expr) -> Expr:
         held = [axis for axis in reversed(self.order) if axis in condition.axes]
@@ -90,7 +92,7 @@ class RowBuilder(TileBuilder):
     def guard_in(self, cols: Columns | None) -> Expr | None:
         """True at run time if any lane of the block has something to store."""
         guard = self.nest.guard
-        if guard is None or (self.nest.cols in guard.axes and (cols is None or self.part.peel)):
+        if guard is None or self.nest.is_rare or (self.nest.cols in guard.axes and (cols is None or self.part.peel)):
             return None
         return self.any_lane(self.at([guard], cols)[0])
 
@@ -106,8 +108,14 @@ class RowBuilder(TileBuilder):
             cols, others = self.nest.cols, set(self.nest.axes) - {self.nest.cols}
             users = [node for node in walk(roots, self.known) if cols in node.axes or node in roots]
             fixed = dict.fromkeys(source for node in users for source in node.inputs if source.axes <= others)
-            for value in self.at([n for n in fixed if n not in self.known and not self._sums_rows(n)]):
+            for value in self.at(
+                [n for n in fixed if n not in self.known and not (self._sums_rows(n) or self.is_chained(n))]
+            ):
                 self.let(value)
+
+    def is_chained(self, value: Expr) -> bool:
+        """True if it can be worked out only where a dot's axis is held."""
+        return self.nest.is_chain and any(node.op == "dot" for node in walk([value], self.known))
 
     def _sums_rows(self, node: Expr) -> bool:
         whole = node.args[0] if node.op == "pick" else node

@@ -46,7 +46,7 @@ def in_primitives(nest: Nest, is_widened: bool = False) -> Nest:
         return combine(op, combiner, [wide], [nest.cols])[0].to(element.dtype)
 
     def expand(node: Expr) -> Expr | None:
-        if node.op != "pick" or nest.rows in (whole := node.args[0]).combined_axes:
+        if node.op != "pick" or not (whole := node.args[0]).combined_axes <= {nest.cols}:
             return None
         if not whole.indices:
             return whole.args[node.data]

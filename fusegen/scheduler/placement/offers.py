@@ -11,18 +11,19 @@ from fusegen.errors import blame
 from fusegen.ir.buffers import Buffer
 from fusegen.ir.expr import Expr, divisions_in, walk
 from fusegen.ir.index import MAX_DIVISIONS, volume
-from fusegen.ir.program import Call, Loop, Operation, Origin
+from fusegen.ir.program import Call, Loop, Operation
 from fusegen.ir.sizes import next_power_of_2
 from fusegen.scheduler.collectives.ties import Ties
 from fusegen.scheduler.cost.counts import arguments, least_microseconds, traffic
 from fusegen.scheduler.fusion import groups
 from fusegen.scheduler.fusion.vertical import MAX_NODES
 from fusegen.scheduler.loops.dependencies import without_dead_code
+from fusegen.scheduler.loops.guards import rare_operations
 from fusegen.scheduler.loops.normal_form import normalize
 from fusegen.scheduler.loops.split_ranges import cuts_of, piece
 from fusegen.scheduler.placement.order import Order
 from fusegen.scheduler.placement.prices import Offer, Prices
-from fusegen.scheduler.placement.values import joined, placed, with_epilogue
+from fusegen.scheduler.placement.values import beneath, chained, joined, placed, with_epilogue
 from fusegen.scheduler.plans import Context, Nest, Schedule
 from fusegen.scheduler.target import Gpu
 from fusegen.scheduler.tiling.product_nests import product_nests
@@ -30,6 +31,7 @@ from fusegen.scheduler.tiling.proposals import powers
 from fusegen.scheduler.tiling.split import MAX_UNROLLED, Workspace, split, split_axis, with_own_origins
 
 MAX_DOTS = 4  # in one kernel; each needs registers for its sums
+LONGEST_CHAIN = 8
 NEAREST_READERS = 4
 LEAST_SPAN = 256  # of a product's chunks that its readers add up
 SHORT = 1.8  # times an empty launch: a loop that mostly waits to be launched
@@ -44,10 +46,11 @@ class _Placer:
     def __init__(self, schedule: Schedule, context: Context, is_final: bool) -> None:
         self.program, self.hints, self.context = schedule.program, schedule.program.hints, context
         self.is_final, self.is_forced = is_final, context.options.products == "generated"
-        self.order, self.reasons = Order(self.program.operations), dict[Origin, str]()
+        self.order, self.reasons = Order(self.program.operations), dict(schedule.verdicts)
         self.ties = Ties(self.program.operations, context.options.overlap_collectives)
         self.pending: list[Operation] = []  # for this round
         self.stored = dict(schedule.stored)
+        self.rare = {buffer for op in rare_operations(self.program, context.target_of) for buffer in op.writes}
         self.calls: dict[Operation, Nest] = {}  # those that may be generated, each with its bare product
         for call in self.program.operations if is_final else ():
             if isinstance(call, Call) and call.as_loop:
@@ -61,7 +64,7 @@ class _Placer:
             reason = 'the option products is "library"'
         elif not isinstance(target, Gpu):
             reason = "the C++ target generates no products"
-        elif not (self.is_forced or target.has_product_rates):
+        elif not (self.is_forced or target.has_product_rates or self.rare.issuperset(call.writes)):
             reason = f"the cost model has no rates for products on {target.name}"
         elif bare := product_nests(product, self.hints):
             self.calls[call] = bare[0]
@@ -110,15 +113,17 @@ class _Placer:
         if any(not dropped.isdisjoint((read, *read.aliases)) for new in offer.new for read in new.reads):
             return False  # as where a value gives the positions at which it is read itself
         limit = self.context.options.max_kernel_args
-        if any(len(new.dots) > MAX_DOTS or len(new.nodes) > MAX_NODES for new in offer.new):
+        if any(new.outer_dots[MAX_DOTS:] or new.dots[LONGEST_CHAIN:] or new.nodes[MAX_NODES:] for new in offer.new):
             return False
         return all(len(arguments(new)) <= limit and divisions_in(new.nodes) <= MAX_DIVISIONS for new in offer.new)
 
-    def _settle(self, offers: Iterable[Offer | None]) -> None:
+    def _settle(self, offers: Iterable[Offer | None], is_forced: bool = False) -> None:
         """Takes the best offer if it pays, and notes why."""
         allowed = [offer for offer in offers if offer and self._is_allowed(offer)]
-        is_forced = self.is_forced and all(any(loop.dots for loop in offer.new) for offer in allowed)
-        is_forced |= not self.context.has_library and any(old in self.calls for offer in allowed for old in offer.old)
+        is_forced |= self.is_forced and all(any(loop.dots for loop in offer.new) for offer in allowed)
+        calls = [old for offer in allowed for old in offer.old if old in self.calls]
+        # A kernel's step can call nothing, and a call cannot test a guard.
+        is_forced |= any(not self.context.has_library or self.rare.issuperset(call.writes) for call in calls)
         if not (verdicts := [verdict for offer in allowed if (verdict := self.prices.judged(offer, is_forced))]):
             return
         best = verdicts[0] if is_forced else max(verdicts, key=lambda verdict: verdict.gain)
@@ -171,6 +176,24 @@ class _Placer:
         kept = {replace(writer, stores=rest): self.order.rank[writer]} if rest else {}
         return Offer([writer, *offer.old], kept | offer.new)
 
+    def _repeated(self, writer: Operation) -> Offer | None:
+        """Each reader of its one result runs it, products included."""
+        readers = (r for r in self.order.readers[writer.writes[0]] if type(r) is Loop or self._is_product(r))
+        loop = beneath(self._loop(writer), [*map(self._loop, readers)])
+        offer = None if loop.inner or loop.stores[1:] else self._into_readers(loop, loop.stores)
+        return offer and Offer([writer, *offer.old], offer.new)
+
+    def _chained(self, product: Operation, reader: Operation) -> Offer | None:
+        kept = {b for b in product.writes if not self._is_private(b) or self.order.readers[b] not in ([], [reader])}
+        loop = chained(self._loop(product), self._loop(reader), kept, self.hints)
+        if not loop or not {b.storage for b in product.reads}.isdisjoint(b.storage for b in reader.writes):
+            return None
+        return (
+            None
+            if (rank := self.order.place([product, reader], loop)) is None
+            else Offer([product, reader], {loop: rank})
+        )
+
     def _with_epilogue(self, calls: Sequence[Operation], reader: Loop) -> Offer | None:
         loop, served = reader, dict[Loop, Loop]()
         for call in calls:
@@ -204,6 +227,9 @@ class _Placer:
     def _paired(self, pair: Sequence[Operation]) -> Offer | None:
         first, second = map(self._loop, pair)
         operands = [{operand for dot in loop.dots for operand in dot.args[:2]} for loop in (first, second)]
+        are_chunks = {*first.reads} == {*second.reads}  # of one product, which are apart to save memory
+        if are_chunks or first.is_chain or second.is_chain or self.rare.intersection(first.writes):
+            return None
         if (first.outer, first.inner) != (second.outer, second.inner) or operands[0].isdisjoint(operands[1]):
             return None
         loop = joined([first, second], first, first.stores + second.stores)
@@ -246,6 +272,17 @@ class _Placer:
             pairs = ((w, part) for w in by_rows for part in parts if set(w.writes) & set(part.reads))
             self._settle(self._taking_part(w, part, [p for p in parts if p is not part], join) for w, part in pairs)
 
+    def chain(self, reader: Operation) -> None:
+        """A product takes in one that makes its operand."""
+        if self._is_product(reader):
+            writers = dict.fromkeys(writer for buffer in reader.reads for writer in self.order.writers[buffer])
+            self._settle(self._chained(writer, reader) for writer in writers if self._is_product(writer))
+
+    def repeat_rare(self, writer: Operation) -> None:
+        """What rarely runs may take any time, but should need no memory."""
+        if (type(writer) is Loop or self._is_product(writer)) and self.rare.intersection(writer.writes):
+            self._settle([self._repeated(writer)], is_forced=True)
+
     def pair_with_sibling(self, product: Operation) -> None:
         """With an earlier product that shares an operand."""
         if self._is_product(product):
@@ -274,21 +311,21 @@ class _Placer:
             self._settle(self._in_chunks(product, nest, span) for span in spans if span < length)
 
 
-ROUNDS: tuple[Callable[[_Placer, Operation], None], ...] = (
+Round = Callable[[_Placer, Operation], None]
+ROUNDS: tuple[Round, ...] = (
     _Placer.take_in_products,
     _Placer.generate_alone,  # so that a prologue must beat the better of the library and the plain kernel
     _Placer.recompute,
     _Placer.take_in_products,  # again, for the products that only their prologues have made worth generating
+    _Placer.chain,  # once each product has its epilogue, which a chain could not take
     _Placer.pair_with_sibling,
     _Placer.split_for_readers,
 )
 
 
-def _place(schedule: Schedule, context: Context, is_final: bool) -> Schedule:
-    placer = _Placer(schedule, context, is_final)
-    rounds = ROUNDS if context.has_library else (_Placer.generate_alone, *ROUNDS)
-    for visit in rounds if is_final else [_Placer.recompute, _Placer.store_into_parts]:
-        placer.pending = placer.order.operations()
+def _place(schedule: Schedule, placer: _Placer, rounds: Iterable[Round], order: int = 1) -> Schedule:
+    for visit in rounds:
+        placer.pending = placer.order.operations()[::order]
         for operation in placer.pending:
             if operation in placer.order.rank:
                 with blame("placement", operation.origins):
@@ -299,9 +336,16 @@ def _place(schedule: Schedule, context: Context, is_final: bool) -> Schedule:
     )
 
 
+def place_rare_values(schedule: Schedule, context: Context) -> Schedule:
+    if not any(isinstance(op, Call) for op in rare_operations(schedule.program, context.target_of)):
+        return schedule
+    return _place(schedule, _Placer(schedule, context, is_final=True), [_Placer.repeat_rare], order=-1)
+
+
 def place_pointwise_values(schedule: Schedule, context: Context) -> Schedule:
-    return _place(schedule, context, is_final=False)
+    return _place(schedule, _Placer(schedule, context, is_final=False), [_Placer.recompute, _Placer.store_into_parts])
 
 
 def place_values(schedule: Schedule, context: Context) -> Schedule:
-    return _place(schedule, context, is_final=True)
+    rounds = ROUNDS if context.has_library else (_Placer.generate_alone, *ROUNDS)
+    return _place(schedule, _Placer(schedule, context, is_final=True), rounds)

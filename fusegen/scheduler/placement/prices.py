@@ -40,9 +40,11 @@ class Prices:
         self.hints, self.target_of, self.bare = hints, context.target_of, bare  # each call's product as a nest
         # The library adapts to each call's sizes, and a tiling does not. It must not lose there what it gains here.
         self.other_sizes = [
-            Hints({symbol: max(int(value * factor), 2) for symbol, value in hints.values.items()})
+            Hints(
+                {symbol: max(int(value * factor), 2) if value > 1 else value for symbol, value in hints.values.items()}
+            )
             for factor in (SIZE_RANGE, 1 / SIZE_RANGE)
-            if hints.values
+            if any(value > 1 for value in hints.values.values())
         ]
 
     def _microseconds(self, operation: Operation, hints: Hints, is_exact: bool) -> float:

@@ -1,14 +1,14 @@
 """Puts a value in the place of the loads of its buffer."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 import torch
 
-from fusegen.ir.buffers import dense_buffer
+from fusegen.ir.buffers import Buffer, dense_buffer
 from fusegen.ir.dtypes import limits
-from fusegen.ir.expr import Expr, combine, load, rewrite, store, substitute, value_of, walk, where
+from fusegen.ir.expr import INNER, Expr, combine, load, rewrite, store, substitute, value_of, walk, where
 from fusegen.ir.index import Axis, Index, Loaded, index_of, volume
 from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Hints, Size, canon
@@ -16,6 +16,7 @@ from fusegen.scheduler.loops.normal_form import normalize
 from fusegen.scheduler.loops.unrolling import can_unroll, unrolled
 
 SHORT_AXIS = 8
+DEPTH = 10  # between the ids of the axes that the dots of a chain bind
 
 
 def joined(loops: Sequence[Loop], like: Loop, stores: Sequence[Expr]) -> Loop:
@@ -169,3 +170,38 @@ def placed(writer: Loop, stores: Sequence[Expr], reader: Loop, hints: Hints) -> 
         known |= values
     loop = joined([writer, reader], reader, rewrite(reader.stores, known=known))
     return loop if loop.dots else normalize(loop, hints)
+
+
+def beneath(writer: Loop, readers: Sequence[Loop]) -> Loop:
+    """With other axes for its dots than any that the readers' bind."""
+    shift = max((axis.id for reader in readers for axis in reader.dot_axes), default=INNER) + DEPTH - INNER
+    return writer.rewritten(axes={axis: index_of(Axis(axis.id + shift, axis.extent)) for axis in writer.dot_axes})
+
+
+def chained(writer: Loop, reader: Loop, kept: Container[Buffer], hints: Hints) -> Loop | None:
+    """The reader, whose dots work out the writer's rows as they need them. It stores those results that are `kept`."""
+    loads = [each for each in reader.loads if each.buffer in writer.writes]
+    whole = next((each for each in loads if each.axes & reader.dot_axes and covers([each], hints)), None)
+    if not whole or writer.is_unrolled or any(s.mask or s.data[1] or s.buffer.previous for s in writer.stores):
+        return None
+    writer = beneath(writer, [reader])
+    (source,), inner = (s for s in writer.stores if s.buffer is whole.buffer), whole.axes & reader.dot_axes
+    place = coords_at(source.indices[0], whole.buffer.span, whole.indices[0], hints)
+    if (
+        not place
+        or place.keys() != {*writer.axes}
+        or [place[a] for a in writer.inner] not in ([], [*map(index_of, inner)])
+    ):
+        return None
+    elsewhere = (*reader.stores, *(arg for dot in reader.dots if dot.combined_axes != inner for arg in dot.args))
+    if not set(loads).isdisjoint(walk(elsewhere, reader.dots)):
+        return None
+    moved = rewrite(writer.stores, axes=place)
+    values = {(each.buffer, each.indices[0]): each.args[0] for each in moved}
+    if not all((each.buffer, each.indices[0]) in values and not each.mask for each in loads):
+        return None
+    stores = rewrite(reader.stores, known={each: values[each.buffer, each.indices[0]] for each in loads})
+    loop = joined([writer, reader], reader, (*(each for each in moved if each.buffer in kept), *stores))
+    # A kernel makes each of those where it holds the inner axis.
+    stored = (each for each in moved if each.buffer in kept and not each.axes & loop.dot_axes)
+    return loop if all(any(n.op == "reduce" for n in walk([each], loop.dots)) for each in stored) else None

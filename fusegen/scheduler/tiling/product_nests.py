@@ -9,6 +9,7 @@ from fusegen.ir.kernel.values import as_load
 from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Hints, ceil_quotient
 from fusegen.scheduler.cost.counts import access_bytes, is_plain_product
+from fusegen.scheduler.kernels.products import fits_a_tile
 from fusegen.scheduler.loops.normal_form import normalize
 from fusegen.scheduler.plans import Layout, Nest
 from fusegen.scheduler.target import Gpu, Target
@@ -54,14 +55,29 @@ def _divided(loop: Loop, axis: Axis, by: int) -> tuple[Loop, Axis]:
 
 def _in_phases(loop: Loop, hints: Hints) -> Loop:
     """Where a right operand needs only an axis's remainder, as a strided transpose's does, the quotient is a row."""
-    shared = frozenset(loop.outer).intersection(*(_axes_of(operand, loop) for operand in loop.dots[0].args[:2]))
-    for atom in atoms_of(walk(loop.dots[0].args[:2])):
+    shared = frozenset(loop.outer).intersection(*(_axes_of(operand, loop) for operand in loop.outer_dots[0].args[:2]))
+    for atom in atoms_of(walk(loop.outer_dots[0].args[:2])):
         for axis in atom.index.axes & shared if isinstance(atom, Div | Mod) and type(atom.by) is int else ():
             if hints(axis.extent) > atom.by:  # type: ignore[union-attr]
                 divided, high = _divided(loop, axis, atom.by)  # type: ignore[union-attr]
-                if high not in _axes_of(divided.dots[0].args[1], divided):
+                if high not in _axes_of(divided.outer_dots[0].args[1], divided):
                     return _in_phases(normalize(divided, hints), hints)
     return loop
+
+
+def _is_link(dot: Expr, loop: Loop, has_only_rows: bool) -> bool:
+    """A chain runs through left operands. Each tile in it has the rows, and the inner axis of the next dot."""
+    (left, right, *bounds), cols = dot.args, dot.axes & loop.dot_axes
+    if bounds or left.dtype.itemsize < 2 or any(each.op in ("dot", "reduce") for each in walk([right])):
+        return False
+    return not cols or (has_only_rows and len(cols) == 1 and cols.isdisjoint(left.axes))
+
+
+def _is_by_rows(reduction: Expr, loop: Loop) -> bool:
+    """Along the loop's columns, or along a whole tile between two dots."""
+    (axis, *others) = reduction.combined_axes or [None]
+    is_between = axis in loop.dot_axes and not others and loop.is_chain
+    return reduction.combined_axes == {*loop.inner} or bool(is_between and axis and fits_a_tile(axis))
 
 
 def _oriented(loop: Loop, rows: Axes, cols: Axes, hints: Hints) -> Nest | None:
@@ -72,14 +88,16 @@ def _oriented(loop: Loop, rows: Axes, cols: Axes, hints: Hints) -> Nest | None:
         return tuple(side - batch for side in _sides(dot, loop))
 
     def turn(old: Expr) -> Expr | None:
-        if old.op != "dot" or sides(old) != (cols, rows):
+        if old.op != "dot" or sides(old) not in ((cols, rows), (frozenset(), rows)):
             return None
         return node("dot", old.dtype, (old.args[1], old.args[0], *old.args[2:]), old.indices, old.data)
 
     loop = loop.rewritten(turn)
-    if any(sides(dot) != (rows, cols) or not all(b.axes <= batch for b in dot.args[2:]) for dot in loop.dots):
+    if any(sides(dot) != (rows, cols) or not all(b.axes <= batch for b in dot.args[2:]) for dot in loop.outer_dots):
         return None
-    left, right = loop.dots[0].args[:2]
+    if loop.is_chain and not all(_is_link(dot, loop, sides(dot) == (rows, frozenset())) for dot in loop.dots):
+        return None
+    left, right = loop.outer_dots[0].args[:2]
     row_axes, col_axes = _in_memory_order(rows, left, hints), _in_memory_order(cols, right, hints)
     layout = Layout.ALONG if loop.inner else Layout.ROWS
     nest = nest_of(loop, row_axes, col_axes, layout, _in_memory_order(batch, left, hints))
@@ -94,7 +112,7 @@ def _orientations(loop: Loop, hints: Hints) -> Iterator[Nest | None]:
 
     The axes of a reduction become the columns.
     """
-    (rows, cols), inner = _sides(first := loop.dots[0], loop), frozenset(loop.inner)
+    (rows, cols), inner = _sides(first := loop.outer_dots[0], loop), frozenset(loop.inner)
     if not rows or not cols:
         return
     if inner <= cols:
@@ -107,7 +125,7 @@ def product_nests(loop: Loop, hints: Hints) -> list[Nest]:
     """The ways to arrange the loop. There are none if no kernel has its form."""
     loop = unpacked(normalize(loop, hints))
     loop = _in_phases(loop, hints) if loop.dots else loop
-    is_by_rows = not loop.has("scan") and all(n.combined_axes == {*loop.inner} for n in loop.nodes if n.op == "reduce")
+    is_by_rows = not loop.has("scan") and all(_is_by_rows(n, loop) for n in loop.nodes if n.op == "reduce")
     return [nest for nest in _orientations(loop, hints) if nest] if loop.dots and is_by_rows else []
 
 

@@ -13,7 +13,7 @@ from fusegen.scheduler.kernels.descriptors import SMALLEST_BLOCK, block_of
 from fusegen.scheduler.kernels.prefetch import NEAR_BYTES, swept_bytes
 from fusegen.scheduler.kernels.products import inner_loops, is_bounded
 from fusegen.scheduler.plans import Layout, Nest, Peel, Tiling
-from fusegen.scheduler.target import GROUP_ROWS, GROUP_WARPS, Gpu
+from fusegen.scheduler.target import GROUP_ROWS, GROUP_WARPS, WIDEST_TILE, Gpu
 from fusegen.scheduler.tiling.rows import RowShape, held_limit, narrowest_row_block, row_shape
 from fusegen.scheduler.weights.packing import unpacks
 
@@ -22,7 +22,7 @@ MAX_HELD_LOADS = 48  # in all those copies. With more, ptxas spills where the es
 MOST_UNROLLED = 16  # elements of a thread. With more, ptxas often takes far more registers than expected
 LONG_ROW = 2048  # elements, beside which peeled edges cost next to nothing
 STAGES = 3  # of a software pipeline: one tile in use, and two on their way
-LARGEST_PRODUCT, LARGEST_SCORES = 256, 128  # sides of a tile; descriptors take no more than the first
+LARGEST_SCORES = 128  # side of a tile
 BUSY_TILE = GROUP_WARPS * 16 * 8  # elements: in a smaller tile, some warps have no multiply of their own
 STEP_BYTES = 128  # of each row of an operand: the widest that shared memory is swizzled for
 THIN_SIDES = 192  # a tile whose sides add up to a share of this may take steps that are longer by as much
@@ -148,17 +148,17 @@ def _scores(nest: Nest, hints: Hints) -> Iterator[Tiling]:
 
 def _product_tiles(shape: RowShape, gpu: Gpu) -> Iterator[tuple[int, ...]]:
     """Rows, columns and warps that keep each warp busy, and the sums in registers."""
-    lengths = [_sides(extent, LARGEST_PRODUCT) for extent in shape[:2]]
+    lengths = [_sides(extent, WIDEST_TILE) for extent in shape[:2]]
     least, most = min(BUSY_TILE, math.prod(map(max, lengths))), max(gpu.max_thread_registers, BUSY_TILE // GROUP_WARPS)
     for rows, cols, warps in itertools.product(*lengths, (GROUP_WARPS, 2 * GROUP_WARPS)):
-        stalls = cols == LARGEST_PRODUCT and rows <= GROUP_ROWS and rows < shape.rows  # one warp group alone does
+        stalls = cols == WIDEST_TILE and rows <= GROUP_ROWS and rows < shape.rows  # one warp group alone does
         has_rows = warps == GROUP_WARPS or (rows >= 2 * GROUP_ROWS and warps <= gpu.max_product_warps)
         if least <= rows * cols <= warps * gpu.warp_size * most and has_rows and not stalls:
             yield rows, cols, warps
 
 
 def _products(nest: Nest, shape: RowShape, hints: Hints, gpu: Gpu) -> Iterator[Tiling]:
-    (first, *beside), *later = loops = inner_loops(nest)
+    (first, *beside), *later = loops = inner_loops(nest.dots)
     length, itemsize = max((hints(volume(d.combined_axes)), d.args[0].dtype.itemsize) for d, *_ in loops)
     length //= max(hints(nest.batch.extent), 1) if first.args[2:] else 1
     # In one step, a row's left operand stays for all of its tiles.

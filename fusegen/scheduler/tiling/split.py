@@ -61,10 +61,10 @@ def split_axis(nest: Nest) -> Axis | None:
     """The one that may be divided: no element along it needs the result, unless that is the nest's only scan."""
     if nest.walks:
         return next(iter(nest.walks[0].combined_axes)) if all(w.op in SOFTMAX_WALKS for w in nest.walks) else None
-    if nest.segment or any(dot.args[2:] for dot in nest.dots if nest.batch.extent != 1):
+    if nest.segment or nest.is_chain or any(dot.args[2:] for dot in nest.dots if nest.batch.extent != 1):
         return None
     if nest.dots and not nest.combines:
-        is_one_loop = len(inner_loops(nest)) == 1 and not nest.dots[0].args[2:]
+        is_one_loop = len(inner_loops(nest.dots)) == 1 and not nest.dots[0].args[2:]
         return next(iter(nest.dots[0].combined_axes)) if is_one_loop else None
     if nest.column_sums:
         return nest.rows

@@ -23,7 +23,7 @@ def is_quantised(load: Expr) -> bool:
 
 def unpacks(loop: Loop) -> bool:
     """Whether it sums products of a quantised matrix."""
-    if loop.walks or not any(map(is_quantised, loop.loads)):
+    if loop.walks or loop.is_chain or not any(map(is_quantised, loop.loads)):
         return False
     terms = [(arg, dot) for dot in loop.dots for arg in dot.args[:2] if arg.op != "load"]
     sums = (n for n in loop.nodes if n.op == "reduce" and n.data == "sum" and n.dtype is torch.float32)

@@ -114,7 +114,8 @@ def written_out(d):
     is_near_miss = d.chance(0.5)
     a = _Heads(d, is_square=is_near_miss)
     (k, v), mask = a.repeated(), d.let(f"{a.mask()} | (grid({a.q}, {a.k})[3] == 0)")  # an empty row would be NaN
-    scores = first = d.let(f"{a.q} @ {k}.mT * {a.width**-0.5:.3f}")
+    raw = d.pick(*[f"{a.q} @ {k}.mT"] * 3, f"torch.einsum('bhid,bhjd->bhij', {a.q}, {k})")
+    scores = first = d.let(f"{raw} * {a.width**-0.5:.3f}")
     changes = (
         "{}.masked_fill(~{mask}, -math.inf)",
         "torch.where({mask}, {}, torch.finfo(WORK).min / 2)",

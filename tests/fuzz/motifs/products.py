@@ -1,6 +1,10 @@
 """Matrix products, with the work before and after them that a kernel may take in."""
 
+import itertools
+
 import torch
+
+from tests.fuzz.motifs.draft import ACTIVATIONS
 
 ROWS = (2, 150), (16, 12000)
 COLS = (2, 90), (24, 3000)
@@ -176,23 +180,68 @@ def experts(d):
     return _epilogue(d, d.let(f"torch._grouped_mm({x}, {w}.mT, {ends})", f"by_row_groups({x}, {w}.mT, {ends})"), m, n)
 
 
-def head_and_loss(d):
-    """At the large sizes its logits are made a chunk at a time, unless something else needs them."""
-    d.trains, d.dynamic = True, d.dynamic and not d.is_large
-    m, classes, k = (
-        d.size((8, 60), (4096, 5000)),
-        d.size((5, 90), (32768, 36000)),
-        d.size((8, 32), (32, 128), multiple=8),
+def narrow_layers(d):
+    """A chain, with row statistics between its layers, results that must be stored, and shapes that break it."""
+    m, widths = (
+        d.size((2, 150), (4000, 300000)),
+        [d.size((2, 70), d.pick((8, 128), (8, 300))) for _ in range(d.pick(3, 3, 4, 5))],
     )
-    logits = d.let(f"F.linear({d.tensor(m, k)}, {d.weight(classes, k, inner=k)}, {d.pick(None, d.tensor(classes))})")
+    y, results = d.operand(m, widths[0]), []
+    for given, made in itertools.pairwise(widths):
+        y = d.let(f"F.linear({y}, {d.weight(made, given, inner=given)}, {d.pick(None, d.tensor(made))})")
+        between = (
+            f"F.layer_norm({y}, [{made}])",
+            f"{y}.softmax(-1)",
+            f"{y} * {d.tensor(m, made)}",
+            f"{y} * {d.tensor(m, 1)}",
+        )
+        misses = f"{y}.flip(1)", f"{y}.roll(1, 0)", f"{y} - {y}.mean(0)", f"{y}.cumsum(1) / {made}"
+        y = d.activated(y) if d.chance(0.6) else d.let(d.pick(*between, *between, *misses))
+        results += [d.pick((y, (m, made)), d.let(f"{y}.sum(-1)"))] * d.chance(0.25)
+    return [*results, *_epilogue(d, y, m, widths[-1])]
+
+
+def ensemble(d):
+    """Products of one shape, which may run as a batch."""
+    m, n, k = d.size((8, 40), (16, 700)), d.size((8, 40), (16, 700)), d.size((8, 40), (16, 700))
+    shared, members, is_uniform = d.chance(0.5) and d.tensor(m, k), [], d.chance(0.7)
+    form = d.pick(*ACTIVATIONS, "F.normalize({})", "{}.T.contiguous().T")
+    for _ in range(d.pick(3, 4, 6, 10)):
+        y = d.let(f"F.linear({shared or d.tensor(m, k)}, {d.weight(n, k, inner=k)}, {d.tensor(n)})")
+        y = d.let(form.format(y)) if is_uniform else d.activated(y)
+        members.append(d.let(f"{y} @ {d.weight(n, n, inner=n)} + {y}"))
+    return [(members[0], (m, n)), (members[-1], (m, n)), d.let(" + ".join(members))]
+
+
+def head_and_loss(d):
+    """Its logits are made a chunk at a time, unless something else needs them."""
+    d.trains, d.dynamic = d.chance(0.85), d.dynamic and not d.is_large
+    b, t, classes = d.pick(1, 2, 4), d.size((9, 30), (4096, 4600), least=9), d.size((64, 120), (32768, 36000))
+    t = f"({t} // {b} + 2)" if d.is_large else t
+    k, is_shifted = d.size((8, 24), (32, 128), multiple=8, may_grow=False), d.chance(0.25)
+    x, w = d.tensor(b, t, k), d.weight(classes, k, inner=k)
+    logits = d.let(f"F.linear({x}, {w}, {d.pick(None, d.tensor(classes))})")
     wide = d.let(d.pick(logits, f"{logits}.to(WIDE)", f"{logits}.to(WIDE)", f"(({logits} / 3).tanh() * 3).to(WIDE)"))
-    target = d.given(f"torch.randint({classes}, [{m}]).masked_fill(torch.rand({m}) < {d.pick(0, 0.3, 0.3, 2)}, -100)")
+    wide, t = (d.let(f"{wide}[:, :-1]"), f"{t} - 1") if is_shifted else (wide, t)
+    labels = f"torch.randint({classes}, [{b}, {t}])"
+    target = d.given(f"{labels}.masked_fill(torch.rand({b}, {t}) < {d.pick(0, 0.3, 0.3, 2)}, -100)")
     setting = d.pick("", "", "reduction='sum'", "reduction='none'", "label_smoothing=0.1")
-    loss = d.let(f"F.cross_entropy({wide}, {target}, {setting})")
-    factor = d.pick(1, 1 / 1024, f"(1 / ({target} >= 0).sum())")
-    return [d.let(f"({loss}.to(WIDE) * {factor}).reshape(-1)"), *[d.let(f"{logits}[:, :8]")] * d.chance(0.15)]
+    picked = f"{wide}.log_softmax(-1).gather(-1, {target}.clamp(min=0)[..., None])[..., 0]"
+    teacher = f"F.linear({x}.detach().flip(2), {w}.detach()){'[:, :-1]' * is_shifted}.to({wide}.dtype)"
+    forms = (
+        *[f"F.cross_entropy({wide}.flatten(0, 1), {target}.flatten(), {setting})"] * 3,
+        f"F.cross_entropy({wide}.mT, {target}, {setting}) + {wide}.logsumexp(-1).square().mean()",
+        f"({picked} * {d.tensor(b, t)}).mean()",
+        f"F.logsigmoid({picked}.mean(-1) / 4).mean()",
+        f"F.kl_div({wide}.log_softmax(-1), {teacher}.softmax(-1), reduction='batchmean')",
+        f"{wide}.logsumexp(-1).mean() + {wide}.flatten(0, 1).log_softmax(0)[:, 0].mean()",
+        f"{wide}.logsumexp(-1).mean() + {wide}.logsumexp((0, 1)).mean()",
+    )
+    loss, factor = d.let(d.pick(*forms)), d.pick(1, 1 / 1024, f"(1 / ({target} >= 0).sum())")
+    others = [d.pick(logits, d.let(f"{logits}[..., :8]"))] * d.chance(0.2)
+    return [d.let(f"({loss}.to(WIDE) * {factor}).reshape(-1)"), *others]
 
 
 # With their weights.
 MOTIFS = {linear: 10, many_tiles: 6, batched: 4, siblings: 4, two_layers: 3, one_token: 3, packed_weights: 3}
-MOTIFS |= {fp8: 3, int8: 1, experts: 3, head_and_loss: 1}
+MOTIFS |= {fp8: 3, int8: 1, experts: 3, head_and_loss: 3, narrow_layers: 5, ensemble: 2}

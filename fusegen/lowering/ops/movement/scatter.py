@@ -11,14 +11,15 @@ from fusegen.ir import dtypes
 from fusegen.ir.buffers import Buffer, coords_of
 from fusegen.ir.expr import Expr, apply, in_range, value_of, where
 from fusegen.ir.index import Index, dot, unflatten
-from fusegen.ir.sizes import Size, canon, is_nonnegative
+from fusegen.ir.sizes import Size, canon, contiguous_strides, is_nonnegative
 from fusegen.lowering.builder import Builder
 from fusegen.lowering.ops.elementwise.arithmetic import floor_divide
-from fusegen.lowering.ops.movement.indexing import advanced_index, position
+from fusegen.lowering.ops.movement.indexing import advanced_index, clamped, position
 from fusegen.lowering.ops.movement.views import diagonal_coords, reshaped, slice_start, wrapped
 from fusegen.lowering.registry import Unsupported, aten, lowers
 from fusegen.lowering.values import Value, as_value, replaced
 
+SPARSE = 4  # rows of a table for each update, beyond which few of its rows get a gradient
 _ATOMIC_TYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
 
 
@@ -204,6 +205,19 @@ def index_fill(builder: Builder, x: Value, dim: int, index: Value, value: Any) -
     return builder.scatter(target, offset, as_value(value, x.dtype).broadcast(shape))
 
 
+def _sums_by_row(builder: Builder, grad: Value, ids: Value, count: Size, mask: Expr | None) -> Value:
+    """For each update, the sum of all that have its row. They meet at one of their own numbers, so that the wide
+    copy for the atomics is as large as the updates, and not as the table."""
+    owners, coords = builder.temporary([count], torch.int64, "owner"), coords_of(grad.shape)
+    numbers = Value(ids.shape, value_of(dot(coords_of(ids.shape), contiguous_strides(ids.shape))))
+    builder.fill(owners, as_value(0, torch.int64))
+    owners = builder.scatter(owners, position(ids.expr, count), numbers)
+    sums = builder.temporary([ids.numel, grad.shape[-1]], torch.float32, "sums")
+    builder.fill(sums, as_value(0, torch.float32))
+    place = [clamped(Value.of(owners).at([position(ids.at(coords[:-1]), count)]), ids.numel), coords[-1]]
+    return Value(grad.shape, Value.of(builder.scatter(sums, sums.offset(place), grad, mask, "sum")).at(place))
+
+
 @lowers(aten.embedding_dense_backward)
 def embedding_backward(
     builder: Builder, grad: Value, ids: Value, count: Size, padding_idx: Size, scale_grad_by_freq: bool
@@ -214,8 +228,12 @@ def embedding_backward(
     if scale_grad_by_freq:
         uses = _counts(builder, [count], [position(ids.expr, count)], ids.shape).at([position(row, count)])
         grad = grad.map(lambda g: (g.widen() / uses.to(g.widen().dtype)).to(g.dtype))
-    zeros = as_value(0, grad.dtype).broadcast(builder.out.shape)
-    return scattered(builder, zeros, [position(row, count), coords[-1]], grad, "sum", mask)
+    zeros, place = as_value(0, grad.dtype).broadcast(builder.out.shape), [position(row, count), coords[-1]]
+    is_sparse = is_nonnegative(ids.numel - 1) and SPARSE * builder.hints(ids.numel) <= builder.hints(count)
+    if is_sparse and grad.dtype not in _ATOMIC_TYPES:
+        target, sums = builder.writable(zeros), _sums_by_row(builder, grad, ids, count, mask)
+        return builder.scatter(target, target.offset(place), sums, mask, may_collide=False)
+    return scattered(builder, zeros, place, grad, "sum", mask)
 
 
 def _with_slice(builder: Builder, x: Value, source: Value, dim: int, start: Size, step: Size) -> Value | Buffer:
@@ -272,3 +290,10 @@ def as_strided_scatter(
     if target.span != target.numel or target.strides != builder.out.strides or not offset.is_within(target.span):
         raise Unsupported
     return builder.scatter(target, offset, source)
+
+
+@lowers(own.add_if)
+def add_if(builder: Builder, total: Value, term: Value, flag: Value) -> Buffer:
+    target = builder.writable(total)
+    added = Value(total.shape, Value.of(target).expr.widen() + term.expr.widen())
+    return builder.scatter(target, target.offset(coords_of(total.shape)), added, apply("rarely", flag.expr))

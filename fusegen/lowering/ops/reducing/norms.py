@@ -48,6 +48,11 @@ def softmax_stats(builder: Builder, x: Value, dim: int) -> list[Value]:
     return [peak, total.map(lambda s: apply("log", s))]
 
 
+@lowers(own.quick_exp)
+def quick_exp(builder: Builder, x: Value) -> Value:
+    return x.map(lambda power: apply("quick_exp", power))
+
+
 @lowers(aten._log_softmax_backward_data)
 def log_softmax_backward(builder: Builder, grad: Value, y: Value, dim: int, input_dtype: Any) -> Value:
     total = fold(builder, "sum", grad, y.dims(dim))

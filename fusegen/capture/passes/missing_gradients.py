@@ -1,0 +1,27 @@
+"""Spares the zeros that autograd would make for a large result that gets no gradient, such as returned logits."""
+
+import torch
+from torch import fx
+
+from fusegen.capture.nodes import example, hint, is_elementwise, readers_of
+from fusegen.torch_internals.aot_autograd import has_plain_inputs, tangents_of
+
+LEAST_BYTES = 2**22
+
+
+def _can_repeat(tangent: fx.Node) -> bool:
+    """Whether one row of zeros, repeated, may stand for it. A library would copy that."""
+    tensor = example(tangent)
+    strides = [hint(stride) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if hint(size) > 1]
+    has_rows = strides[1:] and strides.count(1) == 1 and all(strides)
+    is_large = hint(tensor.numel()) * tensor.element_size() >= LEAST_BYTES
+    return bool(has_rows and is_large and all(map(is_elementwise, readers_of(tangent))))
+
+
+def expect_missing_gradients(graph: fx.Graph, is_replayed: bool) -> None:
+    """A CUDA graph needs inputs of one layout."""
+    tangents = [node for node in tangents_of(graph) if isinstance(node.meta.get("val"), torch.Tensor)]
+    is_plain = has_plain_inputs() and all(example(node).layout is torch.strided for node in tangents)
+    if tangents[1:] and is_plain and not is_replayed and (repeated := [*filter(_can_repeat, tangents)]):
+        for node in tangents:
+            node.meta["if_missing"] = "row" if node in repeated else "zeros"
