@@ -44,10 +44,13 @@ class Lines:
         self.depth -= 1
 
     def drop_unused(self, names: Collection[str]) -> None:
-        """Drops the assignments to those of the names that nothing reads."""
+        """Drops the assignments to those of the names that nothing reads. A block that is left empty gets `pass`."""
         mentions, kept = set[str](), []
         for line in reversed(self.lines):
             name, assigns, _ = line.lstrip().partition(" = ")
+            indent = line.removesuffix(line.lstrip()) + "    "
+            if name.startswith(("for ", "if ", "else:")) and not (kept and kept[-1].startswith(indent)):
+                kept.append(f"{indent}pass")
             if not assigns or name not in names or name in mentions:
                 mentions.update(re.findall(r"\w+", line))
                 kept.append(line)

@@ -273,11 +273,13 @@ def test_any_loss_at_dynamic_sizes(loss, device):
 
 
 @pytest.mark.parametrize(
-    ("fn", "way"), [(log_probs, "whole"), (distilled, "chunks"), (lambda x, w, t: wide(x, w).topk(3)[0], "chunks")]
+    ("fn", "products"), [(log_probs, 1), (distilled, 10), (lambda x, w, t: wide(x, w).topk(3)[0], 5)]
 )
-def test_inference_takes_chunks_unless_one_epilogue_will_do(fn, way, device):
+def test_inference_takes_chunks_unless_one_epilogue_will_do(fn, products, device):
     args = [each.detach() for each in inputs(device)]
-    assert way_of(fn, *args) == way
+    (stages,) = plan(fn, *args, runs=False).graphs
+    assert sum(node.target is torch.ops.aten.mm.default for node in stages.graph.graph.nodes) == products
+    assert way_of(fn, *args) == "chunks"
     assert_accurate(fn, *args)
 
 

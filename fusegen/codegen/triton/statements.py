@@ -114,12 +114,12 @@ class KernelPrinter(ValuePrinter):
         names, outer = [self._start(carry) for carry in carries], (self.tiles, self.results)
         self._assert_checks()
         with self.lines.block(head), self.scope():
-            start, self.results = len(self.lines.lines), set()
+            self.results = set()
             self._body(body)
             nexts = [self.whole(carry.next, self.dims(carry.var.axes)).text for carry in carries]
             self._assert_checks()
-            if names or len(self.lines.lines) == start:
-                self.lines.add(f"{', '.join(names)} = {', '.join(nexts)}" if names else "pass")
+            if names:
+                self.lines.add(f"{', '.join(names)} = {', '.join(nexts)}")
         self.tiles, self.results = outer
         for carry, name in zip(carries, names):
             self._declare(carry.result, name)
@@ -146,7 +146,7 @@ class KernelPrinter(ValuePrinter):
             self._body((place,))
             loads = self.values(fetch.values)
             self._assert_checks()
-            self.lines.add(*(f"{name} += ({load.text},)" for name, load in zip(names, loads)), *["pass"] * (not names))
+            self.lines.add(*(f"{name} += ({load.text},)" for name, load in zip(names, loads)))
         fetched = {n: Code(f"{name}[{step.text}]", load.dims) for n, name, load in zip(fetch.values, names, loads)}
         self.known |= fetched
         self._nested(head, (place, *rest), loop.carries)

@@ -54,6 +54,10 @@ class ValuePrinter(Printer):
         self.index_type, self.tiles = index_type, dict[int, Tile]()  # by dim. `known` has each one's "first" and "mask"
         self.labels = {let.value: let.name for let in statements_in(kernel.body) if isinstance(let, Let) and let.name}
         self.sign_matters = {arg for node in kernel.nodes if _shows_the_sign_of_nan(node) for arg in node.args}
+        merged = (
+            n.args[0] for n in kernel.nodes if n.op == "cast" and n.dtype is torch.bfloat16 and not _is_rounded_alone(n)
+        )
+        self.packed = {arg for value in merged for arg in value.args}  # operands that stay in pairs of bfloat16
         self.constants: dict[Size, str] = {}  # the sizes that the kernel is built for each value of
         self.assigned: set[str] = set()
 
@@ -206,7 +210,7 @@ class ValuePrinter(Printer):
             return call(f"fg.to_{short_name(node.dtype)}", self.known[source])
         if source.dtype in FP8 and node in self.sign_matters:
             return call("fg.from_float8", self.known[source])
-        if _is_rounded_alone(source):
+        if _is_rounded_alone(source) and node not in self.packed:
             return call("fg.round_to_bfloat16", self.known[source.args[0]])
         if source.op == "index":
             return self.as_tensor(self.index(source.indices[0]), type_name(node.dtype))

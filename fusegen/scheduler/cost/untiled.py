@@ -103,7 +103,7 @@ def _convolution_events(bare: Nest, args: Sequence[Any], hints: Hints) -> dict[s
         "bytes": moved,
         "library_plain_products" if _is_plain(bare) else "convolution_products": taps * made * given,
         "convolution_taps": taps * -(-made // LIBRARY_TILE) * -(-given * 4 // LIBRARY_TILE),
-        "regrouped_bytes": moved * (groups > 1 and made != given),
+        "regrouped_bytes": moved * (groups > 1 and (made != given or made.bit_count() > 1)),
         "padded_bytes": moved * bool(made * itemsize % VECTOR_BYTES or given * itemsize % VECTOR_BYTES),
         "thin_bytes": moved * (min(made, given) < LIBRARY_TILE // 2),
         "volume_taps": taps * (len(window) > 2),

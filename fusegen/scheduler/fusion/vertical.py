@@ -8,7 +8,7 @@ from fusegen.errors import blame
 from fusegen.ir.expr import Expr
 from fusegen.ir.index import volume
 from fusegen.ir.program import Loop, Operation
-from fusegen.ir.sizes import Hints, is_nonnegative
+from fusegen.ir.sizes import Hints
 from fusegen.scheduler.collectives.ties import Ties
 from fusegen.scheduler.cost.counts import access_bytes, arguments, buffer_bytes, traffic
 from fusegen.scheduler.fusion.groups import Group, Refused, joined
@@ -31,11 +31,11 @@ def _is_epilogue(first: Loop, second: Loop) -> bool:
     return is_pointwise_over_results and set(second.reads) <= set(first.writes)
 
 
-def _overlap(*loads: Expr) -> bool:
-    """False for two chunks of a tensor, which share nothing."""
-    (low, high), (other_low, other_high) = (load.indices[0].bounds for load in loads)
-    gaps = (start - end - 1 for start, end in ((low, other_high), (other_low, high)) if None not in (start, end))
-    return not any(map(is_nonnegative, gaps))
+def _overlap(first: Expr, second: Expr, hints: Hints) -> bool:
+    """False for loads of two chunks of a tensor, which share nothing."""
+    (low, high), (other_low, other_high) = first.indices[0].bounds, second.indices[0].bounds
+    ends = (low, other_high), (other_low, high)
+    return not any(start is not None and end is not None and hints(start) > hints(end) for start, end in ends)
 
 
 def _candidates(loops: list[Loop], hints: Hints) -> list[tuple[Loop, Loop]]:
@@ -51,7 +51,7 @@ def _candidates(loops: list[Loop], hints: Hints) -> list[tuple[Loop, Loop]]:
             for second in whole[number + 1 : number + 1 + NEAREST_READERS]:
                 grows = sum(buffer_bytes(result, hints) for result in second.writes if not result.previous)
                 is_near = second.position - first.position <= NEAR or 4 * grows <= buffer_bytes(buffer, hints)
-                if is_near and _overlap(loaded[first][buffer], loaded[second][buffer]):
+                if is_near and _overlap(loaded[first][buffer], loaded[second][buffer], hints):
                     pairs.append((first, second))
         for pair in pairs:
             saved[pair] += access_bytes(loaded[pair[1]][buffer], hints)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from fusegen.ir.combiners import State
+from fusegen.ir.combiners import PRIMITIVE, State
 from fusegen.ir.expr import SEGMENT, Expr, apply, as_index, const, divisors_of, rewrite, walk
 from fusegen.ir.index import Axis, volume
 from fusegen.ir.kernel.statements import PROGRAM, PROGRAMS, Carry, Descriptor, For, If, Tile, Unpack
@@ -298,8 +298,11 @@ class ProductBuilder(RowBuilder):
     # Reductions
 
     def is_per_lane(self, whole: Expr) -> bool:
-        """A tile's row lies in four lanes, so it is cheap to reduce, and registers are scarce."""
-        return False
+        """A tile's row lies in four lanes, so it is cheap to reduce, and registers are scarce. But where the epilogue
+        loads along the rows, Triton lays the tile out that way, and each row is then spread over all the warps."""
+        nest, is_plain = self.nest, whole.data in PRIMITIVE and picked_column(whole, self.nest.cols) is None
+        loads = (node for node in walk(self.stores, nest.dots) if node.op == "load" and nest.cols in node.axes)
+        return is_plain and any(load.indices[0].is_contiguous_along(nest.rows) for load in loads)
 
     def update(self, reduction: Expr, old: State, cols: Columns, turn: Axis, backwards: bool) -> State:
         """A reduction that picks one column of each row skips the tiles that hold none of those."""

@@ -79,7 +79,8 @@ class RowBuilder(TileBuilder):
             if not nest.combines:
                 self._pointwise_pass(stores)
             elif self.tiling.is_looped:
-                self._looped_pass(self._without_picks(due), stores, number, last)
+                if (others := self._without_picks(due)) or stores:
+                    self._looped_pass(others, stores, number, last)
             else:
                 later = [each for each in (*reductions, *wide) if self.passes[each] - (each.op == "reduce") > number]
                 self._held_pass(due, stores, [*later, *wide] if self.launch.in_place and number < last else later)

@@ -19,6 +19,7 @@ MAX_READS = 24
 MAX_SCALAR_NODES = 80
 CHEAP = 16  # instructions that are not worth a trip to memory
 CHEAP_IN_ALL = 96  # and over all the places where one loop reads a value, such as a window's taps
+LARGE_BYTES, FEW = 2**26, 256  # of a buffer, and how many times smaller a few of its elements are
 REPEATS = 1.5  # evaluations for each element, beyond which a value counts as recomputed
 
 
@@ -84,12 +85,22 @@ def _deadlines(program: Program) -> dict[Buffer, int]:
     }
 
 
+def _would_hold_memory(loop: Loop, uses: _Uses, program: Program) -> bool:
+    """True if it takes a little from a large result, which could otherwise be freed before the next call."""
+    least = max(LARGE_BYTES, FEW * buffer_bytes(loop.writes[0], program.hints))
+    large = (b for b in loop.reads if buffer_bytes(b, program.hints) >= least and not program.is_visible(b))
+    between = (op for op in program.operations if loop.position < op.position < uses.last_position)
+    return any(True for _ in large) and any(isinstance(op, Call) for op in between)
+
+
 def _is_worth_inlining(loop: Loop, uses: _Uses, program: Program, max_reads: int) -> bool:
     buffer = loop.writes[0]
     if len(loop.reads) > max_reads or divisions_in(loop.nodes) > MAX_DIVISIONS:
         return False
     if buffer.numel == 1:  # recomputing a scalar in each program costs less than a launch
         return len(loop.nodes) <= MAX_SCALAR_NODES
+    if _would_hold_memory(loop, uses, program):
+        return False
     if uses.is_single:
         return len(loop.nodes) * len(uses.evaluations) <= MAX_NODES
     # Nodes that do not depend on every axis are shared between elements, so they count for less.
