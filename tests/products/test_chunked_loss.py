@@ -44,7 +44,7 @@ def way_of(fn, *args, **options):
     """How the backward pass gets the logits' gradient, or else whether the logits are made in chunks."""
     graphs = plan(fn, *args, runs=False, **options).graphs
     made = [[step for step in stages.schedule.steps if isinstance(step, Launch | Call)] for stages in graphs]
-    is_whole = [any(b.numel >= CLASSES**2 for step in steps for b in step.writes) for steps in made]
+    is_whole = [any(b.numel >= 0.8 * len(args[0]) * CLASSES for step in steps for b in step.writes) for steps in made]
     if not graphs[1:] or is_whole[-1]:
         return "whole" if is_whole[-1] else "chunks"
     calls = any(isinstance(step, Call) for step in made[1])
@@ -290,7 +290,7 @@ def test_a_small_share_of_the_memory_is_not_worth_a_second_product(device):
     with mock.patch("fusegen.capture.passes.chunks.choice.TIME_WEIGHT", 2):
         x, w, target = inputs(device, torch.float16, rows=400)
         ways = [way_of(loss, x[:, :4], w[:, :4], target, torch.empty(n, device=device)) for n in (1, 10**5)]
-    assert ways[0] != ways[1] == "whole"
+    assert ways == ["again", "whole"]
 
 
 def test_a_llamas_own_loss_is_found(device):
