@@ -15,6 +15,7 @@ from fusegen.scheduler.fusion.groups import Group, Refused, joined
 from fusegen.scheduler.fusion.payoff import Deferred, check_rows
 from fusegen.scheduler.loops.dependencies import in_order, predecessors, reversed_edges, users_of, without_dead_code
 from fusegen.scheduler.loops.guards import rare_operations
+from fusegen.scheduler.loops.inline import would_hold_memory
 from fusegen.scheduler.loops.normal_form import normalize
 from fusegen.scheduler.plans import Context, Refusal, Schedule
 
@@ -112,7 +113,7 @@ def fuse(schedule: Schedule, context: Context) -> Schedule:
     operations = [replace(operation, position=position) for position, operation in enumerate(normal)]
     graph, ties = _Graph(operations), Ties(operations, context.options.overlap_collectives)
     pairs = _candidates([loop for loop in graph.groups if traffic(loop, hints)], hints)
-    rare = rare_operations(schedule.program.with_operations(operations), context.target_of)
+    rare = rare_operations(program := schedule.program.with_operations(operations), context.target_of)
     refused: dict[tuple[Loop, Loop], tuple[str, tuple[Group, ...]]] = {}
     for number in range(ROUNDS):  # a merge can make a refused pair legal
         for pair in pairs:
@@ -124,6 +125,8 @@ def fuse(schedule: Schedule, context: Context) -> Schedule:
                 try:
                     if pair[0] in rare and not pair[0].guard:
                         raise Refused("it rarely runs, and its readers should compute it without storing anything")
+                    if would_hold_memory(early, late.position, program):
+                        raise Refused("a large result would have to be kept for the few elements that it reads")
                     _check_ties(*parts, ties)
                     _check_size(group := joined(*parts), max_arguments)
                     if group.broadcasts or group.sums_rows:

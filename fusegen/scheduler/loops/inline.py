@@ -85,12 +85,12 @@ def _deadlines(program: Program) -> dict[Buffer, int]:
     }
 
 
-def _would_hold_memory(loop: Loop, uses: _Uses, program: Program) -> bool:
-    """True if it takes a little from a large result, which could otherwise be freed before the next call."""
-    least = max(LARGE_BYTES, FEW * buffer_bytes(loop.writes[0], program.hints))
-    large = (b for b in loop.reads if buffer_bytes(b, program.hints) >= least and not program.is_visible(b))
-    between = (op for op in program.operations if loop.position < op.position < uses.last_position)
-    return any(True for _ in large) and any(isinstance(op, Call) for op in between)
+def would_hold_memory(loop: Loop, until: int, program: Program) -> bool:
+    """True if it takes a little from a large result, which is free for a call to reuse unless the loop runs that late."""
+    least = FEW * program.hints(volume(loop.axes))
+    large = (b for b in loop.reads if buffer_bytes(b, program.hints) >= LARGE_BYTES and program.hints(b.numel) >= least)
+    calls = (op for op in program.operations if loop.position < op.position < until and isinstance(op, Call))
+    return not all(map(program.is_visible, large)) and any(calls)
 
 
 def _is_worth_inlining(loop: Loop, uses: _Uses, program: Program, max_reads: int) -> bool:
@@ -99,7 +99,7 @@ def _is_worth_inlining(loop: Loop, uses: _Uses, program: Program, max_reads: int
         return False
     if buffer.numel == 1:  # recomputing a scalar in each program costs less than a launch
         return len(loop.nodes) <= MAX_SCALAR_NODES
-    if _would_hold_memory(loop, uses, program):
+    if would_hold_memory(loop, uses.last_position, program):
         return False
     if uses.is_single:
         return len(loop.nodes) * len(uses.evaluations) <= MAX_NODES

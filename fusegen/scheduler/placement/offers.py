@@ -19,6 +19,7 @@ from fusegen.scheduler.fusion import groups
 from fusegen.scheduler.fusion.vertical import MAX_NODES
 from fusegen.scheduler.loops.dependencies import without_dead_code
 from fusegen.scheduler.loops.guards import rare_operations
+from fusegen.scheduler.loops.inline import would_hold_memory
 from fusegen.scheduler.loops.normal_form import normalize
 from fusegen.scheduler.loops.split_ranges import cuts_of, piece
 from fusegen.scheduler.placement.order import Order
@@ -154,6 +155,8 @@ class _Placer:
         nodes = walk(store.args[0] for store in stores)
         sources = [node.buffer for node in nodes if node.op == "load"]
         if any(source.aliases or source.device != writer.device for source in sources):
+            return None
+        if would_hold_memory(writer, max(reader.position for reader in readers), self.program):
             return None
         # To repeat a reduction saves little but a launch.
         is_bound = self.is_final and len(stores) == len(writer.stores) and any(map(self._is_short, (writer, *readers)))
