@@ -159,3 +159,13 @@ def test_a_dynamic_size_that_is_zero_in_the_example(name, target, device):
     compiled = torch.compile(fn, backend="fusegen", dynamic=True, fullgraph=True, options={"target": target})
     for times in (0, 2):
         torch.testing.assert_close(compiled(x := torch.randn(3, 5, device=device), times), fn(x, times))
+
+
+def test_a_value_for_each_column_does_not_keep_a_long_reduction_from_being_split():
+    def fn(x, mean):
+        rounded = mean.bfloat16()
+        centred = x - rounded.float()
+        return centred * (centred * x).sum(0), rounded
+
+    launches = plan(fn, torch.empty(400_000, 64), torch.empty(64), runs=False).launches
+    assert max(launch.programs for launch in launches if launch.nests[0].combines) > 100

@@ -19,6 +19,11 @@ class Deferred(Refused):
     """The pair should be tried again in the next round."""
 
 
+def _rereads_rows(group: Group, hints: Hints) -> bool:
+    """A group may also broadcast a value that needs no reduction, such as a cast of each row's mean."""
+    return group.broadcasts and row_shape(usual_nest(normalize(group.as_loop(), hints), hints), hints).passes > 1
+
+
 def check_rows(group: Group, parts: Sequence[Group], hints: Hints, target: Target, is_first_round: bool) -> None:
     loop = normalize(group.as_loop(), hints)
     shape = row_shape(usual_nest(loop, hints), hints)
@@ -36,8 +41,8 @@ def check_rows(group: Group, parts: Sequence[Group], hints: Hints, target: Targe
     first, second = ({buffer for buffer, _ in part.accesses()} for part in parts)
     shares_matrix = any(hints(buffer.span) * REPEATED >= shape.rows * shape.cols for buffer in first & second)
     sums_two_matrices = group.sums_rows and all(part.inner for part in parts) and not shares_matrix
-    is_new = not any(part.broadcasts for part in parts)
-    if isinstance(target, Gpu) and (sums_two_matrices or (is_new and (not is_short or len(loop.inner) > 1))):
+    may_lose = (not is_short or len(loop.inner) > 1) and not any(_rereads_rows(part, hints) for part in parts)
+    if isinstance(target, Gpu) and (sums_two_matrices or may_lose):
         apart = sum(estimate_loop(normalize(part.as_loop(), hints), hints, target) for part in parts)
         if (merged := estimate_loop(loop, hints, target)) > (DOUBT if group.sums_rows else REREAD_DOUBT) * apart:
             raise Refused(f"one kernel would take {merged:.1f} us, and two take {apart:.1f}")

@@ -86,7 +86,7 @@ def _deadlines(program: Program) -> dict[Buffer, int]:
 
 
 def would_hold_memory(loop: Loop, until: int, program: Program) -> bool:
-    """True if it takes a little from a large result, which is free for a call to reuse unless the loop runs that late."""
+    """True if it takes a little from a large result, which a call could reuse unless the loop runs that late."""
     least = FEW * program.hints(volume(loop.axes))
     large = (b for b in loop.reads if buffer_bytes(b, program.hints) >= LARGE_BYTES and program.hints(b.numel) >= least)
     calls = (op for op in program.operations if loop.position < op.position < until and isinstance(op, Call))
