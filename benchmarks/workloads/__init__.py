@@ -2,7 +2,7 @@
 
 # isort: skip_file
 from benchmarks.workload import WORKLOADS
-from benchmarks.workloads import pointwise, reduction, drawn, cliffs, reported, products, attention  # noqa: F401
+from benchmarks.workloads import pointwise, reduction, drawn, cliffs, reported, products, chains, attention  # noqa: F401
 from benchmarks.workloads import foreach, latency, decode, models, finetuning, recurrences, convolutions  # noqa: F401
 
 __all__ = ["WORKLOADS"]

@@ -233,6 +233,14 @@ def test_a_score_function_that_gives_minus_infinity_everywhere(device):
     assert not got.any()
 
 
+def test_an_einsum_over_one_key_takes_mixed_dtypes(device):
+    def fn(q, k, v):
+        return torch.einsum("bij,bjd->bid", torch.einsum("bid,bjd->bij", q, k).softmax(-1), v)
+
+    args = *(torch.randn(2, n, 8, device=device) for n in (4, 1)), randn(device, 2, 1, 8)
+    torch.testing.assert_close(torch.compile(fn, backend="fusegen")(*args), fn(*args))
+
+
 EINSUMS = {
     "first": ("bhid,bhjd->bhij", None, True),
     "both": ("...id,...jd->...ij", "bhij,bhjd->bhid", True),

@@ -61,6 +61,19 @@ def test_one_row_stands_for_the_logits_gradient(made, device, tmp_path, monkeypa
         assert made == [9 * 4] and counters["aot_autograd"]["autograd_cache_hit"] == hits + is_cached
 
 
+class Strided(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 2)
+    backward = staticmethod(lambda ctx, grad: grad.as_strided(grad.shape, grad.stride()) * 2)
+
+
+@pytest.mark.parametrize("result", [Strided.apply, lambda x: torch.complex(x, x * 2)], ids=["strides", "complex"])
+def test_a_gradient_that_is_read_by_its_strides_is_whole(result, made, device):
+    x = torch.randn(8, 6, device=device, requires_grad=True)
+    loss, _ = torch.compile(lambda x: (x.sin().sum(), result(x)), backend="fusegen")(x)
+    torch.testing.assert_close(torch.autograd.grad(loss, x)[0], x.cos())
+    assert all(size >= x.nbytes for size in made)
+
+
 def test_a_gradient_in_another_layout(device):
     args, grad = arguments(device), torch.randn(5, 1, 9, device=device).expand(5, 2, 9).transpose(0, 1)
     compiled = torch.compile(lambda x, w: model(x, w)[:2], backend="fusegen")

@@ -1,5 +1,7 @@
 """Independent products of one shape run as one batch."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -44,6 +46,11 @@ def test_an_ensemble_in_both_passes(dynamic, device):
     assert products_of(report, "forward") <= 2 and products_of(report, "backward") <= 4
 
 
+def one_transposed(*xs):
+    sums = [(x.T if n == 2 else x) + x @ x for n, x in enumerate(xs)]
+    return [total @ x for total, x in zip(sums, xs, strict=True)], sums
+
+
 NEAR_MISSES = {
     "each needs the last": lambda *xs: xs[0] @ xs[1] @ xs[2] @ xs[3] @ xs[0] @ xs[1],
     "returned": lambda *xs: [x @ x for x in xs] + [(x @ x.T).T for x in xs],
@@ -52,6 +59,9 @@ NEAR_MISSES = {
     "scaled by a wider number": lambda *xs: [(x @ x * x.float().mean()) @ x for x in xs],
     "read between": lambda *xs: [(lambda y, x: (y.sum(), y @ x))((x @ x).sin(), x) for x in xs],
     "by strides": lambda *xs: [(x @ x).as_strided((4, 4), (16, 1), 3) + 1 for x in xs],
+    "transposed in other words": lambda a, b, c, d: [F.linear(a, b), F.linear(b, c), F.linear(c, d), d @ a.T],
+    "filled with a tensor": lambda *xs: [(x @ x).masked_fill(x > 0, x.mean()) @ x for x in xs],
+    "one in another layout": one_transposed,
     "a shared one": lambda *xs: [x @ xs[0] for x in xs] + [(xs[1] @ x).cos() @ xs[2].T for x in xs],
 }
 
@@ -64,6 +74,13 @@ def test_near_misses(fn, grad, device):
 
     xs = [(randn(device, 16, 16, dtype=torch.float32) / 4).requires_grad_(grad) for _ in range(4)]
     assert_accurate(summed if grad else fn, *xs, target="sm_90", times=4)
+
+
+def test_a_long_way_between_two_batches(device):
+    def fn(*xs):
+        return [functools.reduce(lambda h, _: h.sin(), range(400), x @ x) @ x for x in xs]
+
+    assert_accurate(fn, *(randn(device, 16, 16, dtype=torch.float32) for _ in range(4)), target="sm_90", times=4)
 
 
 def test_large_weights_are_not_copied():

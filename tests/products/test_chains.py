@@ -121,6 +121,9 @@ NEAR_MISSES = {
     "read again": lambda x, a, b: (h := (x @ a).relu()) @ b + h,
     "returned": lambda x, a, b: ((h := (x @ a).relu()) @ b, h, h.amax(1)),
     "scaled by its own sum": lambda x, a, b: (h := (x @ a).sigmoid()) @ b / h.sum(1, keepdim=True),
+    "beside a longer product": lambda x, a, b: (x @ a).relu() @ b + torch.cat([x, x], 1).exp() @ torch.cat([a, b]),
+    "beside a shorter chain": lambda x, a, b: (x @ a).relu() @ b + (x[:, :16] @ a[:16, :16]).relu() @ b[:16],
+    "with another row's mean": lambda x, a, b: ((h := x @ a) * h.sum(1, keepdim=True) - x.mean(1, keepdim=True)) @ b,
     "overwritten": lambda x, a, b: x.clone().copy_((x @ a).relu() @ b),
 }
 
@@ -128,6 +131,12 @@ NEAR_MISSES = {
 @pytest.mark.parametrize("fn", NEAR_MISSES.values(), ids=NEAR_MISSES)
 def test_near_misses(fn, device):
     generated(fn, randn(device, 64, 32), *layers(device, 32, 32, 32))
+
+
+def test_an_adapter_beside_its_narrow_layer_builds():
+    shapes = (2**18, 64), (64, 64), (64, 16), (16, 64)
+    planned = plan(lambda x, w, a, b: x @ w + x @ a @ b, *(torch.empty(s, dtype=BF16) for s in shapes), runs=False)
+    assert [launch.nests[0].is_chain for launch in planned.launches] == [True] and planned.binaries()
 
 
 def test_only_narrow_layers_are_chained_by_default():

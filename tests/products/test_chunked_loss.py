@@ -256,6 +256,45 @@ def test_each_way_to_the_gradients(loss, dtype, way, device):
     assert_accurate(loss, *inputs(device, dtype), scale=1024.0)
 
 
+def sinkhorn(logits, x, target):
+    shares = (shares := logits.detach().exp()) / shares.sum(0, keepdim=True)
+    return F.cross_entropy(logits, shares / shares.sum(1, keepdim=True))
+
+
+def square(logits, x, target):
+    return F.cross_entropy(logits + logits.T @ (x @ x.T), target)
+
+
+NEAR_MISSES = {
+    "less each column's peak": lambda z, x, t: F.cross_entropy(z - z.amax(0, keepdim=True), t),
+    "columns normalised": sinkhorn,
+    "less a mixture of rows": lambda z, x, t: F.cross_entropy(z - x[:, :1].T @ z, t),
+    "through a narrow product": lambda z, x, t: F.cross_entropy(z + x @ (x.T @ z.softmax(1)), t),
+    "rows mixed late": lambda z, x, t: z.amax(1).sum() + F.cross_entropy(z + x @ x.T @ z.tanh(), t),
+    "transposed into a product": square,
+    "as weights": lambda z, x, t: z.softmax(-1) @ x,
+    "averaged soft targets": lambda z, x, t: F.cross_entropy(z, (x @ x.T).sigmoid()[:, None].mean(1)),
+    "counted in int32": lambda z, x, t: (F.cross_entropy(z, t), (z > 0).sum(0, keepdim=True, dtype=torch.int32)),
+    "with a tiny scale": lambda z, x, t: (z / 1000 + 79).exp().sum().log(),
+}
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("loss", NEAR_MISSES.values(), ids=NEAR_MISSES)
+def test_near_misses(loss, grad, device):
+    x, w, target = inputs(device, torch.float32, rows=CLASSES)
+    args = x.detach().requires_grad_(grad), w.detach().requires_grad_(grad), target.clamp(min=0)
+    assert_accurate(lambda x, w, t: loss(F.linear(x * 1e4, w / 1e4), x / 4, t), *args, times=8)
+
+
+def test_halves_of_a_dynamic_batch(device):
+    def loss(x, w):
+        student, teacher = (F.linear(half, w) for half in x.chunk(2))
+        return F.kl_div(student.log_softmax(1), teacher.softmax(1), reduction="batchmean")
+
+    assert_accurate(loss, *inputs(device, torch.float32)[:2], dynamic=True, times=8)
+
+
 def test_returned_logits_pass_their_own_gradient_on(device):
     args = inputs(device, torch.float32)
     results = torch.compile(with_logits, backend="fusegen")(*args), with_logits(*args)

@@ -48,7 +48,7 @@ def as_matmul(einsum: fx.Node) -> None:
     shared = {*given[0]} & {*given[1]}
     batch, free, inner = [x for x in made if x in shared], [x for x in made if x not in shared], shared - {*made}
     is_regular = len(sizes) == len(dict(sizes)) and all(len({*term}) == len(term) == len(batch) + 2 for term in terms)
-    if not is_regular or len(inner) != 1:
+    if not is_regular or len(inner) != 1 or dict(sizes)[min(inner)] == 1:  # that is a product of elements
         return
     (rows, cols), (summed,), leading = free, inner, "".join(batch)
     product = examples[2].permute([*map(made.index, leading + rows + cols)])

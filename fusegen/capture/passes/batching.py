@@ -20,6 +20,7 @@ LEAST_MEMBERS = 4  # fewer, such as attention's projections, are better served b
 THINNEST = 8  # a thinner product is a reduction or a pointwise op, and those share launches anyway
 MOST_BYTES = 2**27  # of a batch's results. A program may have divided its work to save memory
 MOST_MULTIPLIES = 2**34  # of one member. Beside more, a launch costs nothing
+MAX_DEPTH = 32  # of the pointwise ops between two batches
 SAVED_LAUNCHES = 2  # for each member: its own, and as much again in processors that idle at its start and its end
 
 _BATCHED = {aten.mm.default: aten.bmm.default, aten.addmm.default: aten.baddbmm.default}
@@ -50,9 +51,23 @@ def _is_transpose(node: fx.Node) -> bool:
 
 def _operands(members: Members) -> Iterator[Members]:
     """Those that differ between the members."""
-    for column in zip(*((*node.args, *node.kwargs.values()) for node in members), strict=True):
+    given = (node.args[:1] if _is_transpose(node) else (*node.args, *node.kwargs.values()) for node in members)
+    for column in zip(*given, strict=True):
         if _is_tensor(column[0]) and len(set(column)) > 1:
             yield column
+
+
+def _can_batch(members: Members) -> bool:
+    first, result = members[0], example(members[0])
+    if len({*map(_form, members)}) > 1 or any("recompute" in node.meta for node in members):
+        return False
+    if _is_transpose(first) or not is_elementwise(first):
+        return _is_transpose(first)
+    # A tensor with no dimensions takes part in type promotion only once it is stacked, and some ops take no other.
+    scalars = [example(each[0]) for each in _operands(members) if not example(each[0]).dim()]
+    is_promoted = any((x.dtype, x.device) != (result.dtype, result.device) for x in scalars)
+    is_refused = bool(scalars) and first.target in (aten.masked_fill.Tensor, aten.fill.Tensor)
+    return not (is_promoted or is_refused) and all(example(node).is_contiguous() for node in members)
 
 
 class _Batcher:
@@ -61,17 +76,11 @@ class _Batcher:
         self.followed: dict[Members, bool] = {}
         self.replaced: list[tuple[fx.Node, fx.Node]] = []
 
-    def _follows_batch(self, members: Members) -> bool:
+    def _follows_batch(self, members: Members, depth: int = 0) -> bool:
         """True if pointwise ops and transposes lead to them from tensors that are stacked already."""
         if members not in self.stacks and members not in self.followed:
-            first = members[0]
-            is_alike = len({*map(_form, members)}) == 1 and not any("recompute" in node.meta for node in members)
-            is_plain = is_alike and (_is_transpose(first) or (is_elementwise(first) and example(first).is_contiguous()))
-            operands = [*_operands(members)] if is_plain else []
-            # A tensor with no dimensions takes part in type promotion only once it is stacked.
-            scalars = (example(each[0]) for each in operands if not example(each[0]).dim())
-            is_promoted = any((x.dtype, x.device) != (example(first).dtype, example(first).device) for x in scalars)
-            self.followed[members] = not is_promoted and any(map(self._follows_batch, operands))
+            operands = [*_operands(members)] if depth < MAX_DEPTH and _can_batch(members) else []
+            self.followed[members] = any(self._follows_batch(each, depth + 1) for each in operands)
         return members in self.stacks or self.followed[members]
 
     def _is_opened(self, members: Members) -> bool:

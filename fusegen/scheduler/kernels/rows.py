@@ -116,7 +116,8 @@ class RowBuilder(TileBuilder):
 
     def is_chained(self, value: Expr) -> bool:
         """True if it can be worked out only where a dot's axis is held."""
-        return self.nest.is_chain and any(node.op == "dot" for node in walk([value], self.known))
+        bound = (node.combined_axes for node in walk([value], self.known) if node.op in ("dot", "reduce"))
+        return self.nest.is_chain and not all(map(self.nest.dot_axes.isdisjoint, bound))
 
     def _sums_rows(self, node: Expr) -> bool:
         whole = node.args[0] if node.op == "pick" else node

@@ -1,9 +1,10 @@
 """Arranges a loop with dots as a nest: the left operands' axes become its rows, and the right ones' its columns."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from fusegen.ir.expr import TRUE, Expr, atoms_of, is_negative, node, rebuild, walk
+from fusegen.ir.expr import TRUE, WALKED, Expr, atoms_of, is_negative, node, rebuild, walk
 from fusegen.ir.index import Axis, Div, Mod, index_of, volume
 from fusegen.ir.kernel.values import as_load
 from fusegen.ir.program import Loop
@@ -121,10 +122,18 @@ def _orientations(loop: Loop, hints: Hints) -> Iterator[Nest | None]:
         yield _oriented(loop, cols, inner or rows, hints)
 
 
+def _with_own_ids(chain: Loop) -> Loop:
+    """A chain holds the inner axes of all its dots at once."""
+    axes = sorted(chain.dot_axes, key=lambda axis: (axis.id, str(axis.extent)))
+    twins = [axis for earlier, axis in itertools.pairwise(axes) if earlier.id == axis.id]
+    first_id = max(axes[-1].id, WALKED) + 1
+    return chain.rewritten(axes={axis: index_of(Axis(first_id + n, axis.extent)) for n, axis in enumerate(twins)})
+
+
 def product_nests(loop: Loop, hints: Hints) -> list[Nest]:
     """The ways to arrange the loop. There are none if no kernel has its form."""
     loop = unpacked(normalize(loop, hints))
-    loop = _in_phases(loop, hints) if loop.dots else loop
+    loop = _in_phases(_with_own_ids(loop) if loop.is_chain else loop, hints) if loop.dots else loop
     is_by_rows = not loop.has("scan") and all(_is_by_rows(n, loop) for n in loop.nodes if n.op == "reduce")
     return [nest for nest in _orientations(loop, hints) if nest] if loop.dots and is_by_rows else []
 

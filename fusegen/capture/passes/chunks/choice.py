@@ -55,7 +55,11 @@ def _chunk_count(product: fx.Node) -> int:
 
 
 def _can_write(region: Region, rim: Sequence[fx.Node], whole: Collection[fx.Node] = ()) -> bool:
-    return late_sources(region.needed(rim, whole), rim) is not None
+    """False if a chunk would need a result that takes all the chunks, or rows that the region has not followed."""
+    needed, merged = region.needed(rim, whole), {node for node in rim if node not in region.rows}
+    if any(source in region.steps for product in region.products for source in product.all_input_nodes):
+        return False
+    return all(merged.isdisjoint(node.all_input_nodes) for node in needed) and late_sources(needed, rim) is not None
 
 
 def _is_one_epilogue(region: Region) -> bool:
@@ -147,6 +151,7 @@ def chunk_rows(graph: fx.Graph, is_gpu: IsGpu, may_generate: bool) -> None:
         region = Region(product, edits := Edits())
         seen.update(region.products)
         if _write(region, following(tangents_of(graph)), count, may_generate):
+            seen.update(edits.replaced)
             edits.finish(region.steps)
         else:
             edits.undo()

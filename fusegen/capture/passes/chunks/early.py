@@ -1,7 +1,7 @@
 """Forms a loss's gradients in the forward pass, as if its own gradient were 1, so that no product runs twice.
 
-The backward pass then only scales them. That would not be eager's result for a gradient that is infinite, NaN or so
-large that eager overflows. For those it computes them again, in kernels that otherwise return at once.
+The backward pass then only scales them. That would not be eager's result for a gradient that is infinite, NaN, huge
+or tiny. For those it computes them again, in kernels that otherwise return at once.
 """
 
 import functools
@@ -20,6 +20,7 @@ from fusegen.torch_internals.operators import base_name
 aten = torch.ops.aten
 
 LARGEST_SLOPE = 2.0**120
+SCALE_RANGE = 2.0**64  # beyond it either way, gradients at a scale of 1 may have left the range that eager's are in
 # These share float32's range. In float16, gradients could overflow or vanish before a loss scale has reached them.
 _DTYPES = (torch.bfloat16, torch.float32)
 _ZEROS = ("zeros", "new_zeros", "zeros_like")
@@ -76,15 +77,17 @@ def at_unit_scale(scale: fx.Node, between: Sequence[fx.Node], edits: Edits) -> d
     return copies
 
 
-def _may_overflow(add: Add, slopes: Sequence[fx.Node]) -> fx.Node:
-    sizes = (add(aten.amax.default, add(aten.abs.default, cast(add, slope))) for slope in slopes)
-    largest = functools.reduce(functools.partial(add, aten.maximum.default), sizes)
-    return add(aten.bitwise_not.default, add(aten.le.Scalar, largest, LARGEST_SLOPE))
+def _is_extreme(add: Add, scale: fx.Node, slopes: Sequence[fx.Node]) -> fx.Node:
+    size, *others = (add(aten.amax.default, add(aten.abs.default, cast(add, each))) for each in (scale, *slopes))
+    is_normal = add(aten.bitwise_or.Tensor, add(aten.ge.Scalar, size, 1 / SCALE_RANGE), add(aten.eq.Scalar, size, 0))
+    limits = [add(aten.le.Scalar, size, SCALE_RANGE), *(add(aten.le.Scalar, each, LARGEST_SLOPE) for each in others)]
+    is_usual = functools.reduce(functools.partial(add, aten.bitwise_and.Tensor), limits, is_normal)
+    return add(aten.bitwise_not.default, is_usual)
 
 
 def scale_saved(scale: fx.Node, slopes: Sequence[fx.Node], saved: Mapping[fx.Node, fx.Node], edits: Edits) -> None:
-    """Readers of each gradient get the saved one, scaled, unless one of the slopes is too large for that."""
-    flag = _may_overflow(edits.before(first := min(saved)), [scale, *(slope for slope in slopes if slope < first)])
+    """Readers of each gradient get the saved one, scaled, unless the scale or a slope is too extreme for that."""
+    flag = _is_extreme(edits.before(first := min(saved)), scale, [slope for slope in slopes if slope < first])
     for node, early in saved.items():
         readers, add = list(node.users), edits.before(node.next)
         scaled = add(aten.mul.Tensor, cast(add, early), add(aten.view.default, cast(add, scale), []))

@@ -102,9 +102,11 @@ class Region:
     def _visit(self, node: fx.Node) -> Sequence[fx.Node]:
         """Gives the nodes to visit next."""
         wide = [source for source in node.all_input_nodes if source in self.wide]
-        step = step_of(node, self.rows) if elements(node) and can_spell(node.graph, shape_of(node)) else None
+        is_sized = elements(node) and can_spell(node.graph, shape_of(node))
+        step = step_of(node, self.rows) if is_sized else None
         count, rows = len(self.edits.added), next(filter(None, map(self.rows.get, wide or node.all_input_nodes)))
-        if is_pure(node) and (new := spelled_out(self.edits.before(node), node, rows, self.wide, bool(step))):
+        may_spell = is_sized and is_pure(node) and not node.meta.get("is_spelled")
+        if may_spell and (new := spelled_out(self.edits.before(node), node, rows, self.wide, bool(step))):
             self.edits.replace(node, new)
             return self.edits.added[count:]
         is_wide = elements(node) >= self.least and bool(step and step.made) and node.target not in PRODUCTS

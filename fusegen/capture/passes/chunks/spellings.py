@@ -86,7 +86,7 @@ def _picked(add: Add, x: fx.Node, dim: int, index: fx.Node, rows: Rows, wide: Co
             return add(node.target, *fx.map_arg(node.args, picked), **fx.map_arg(node.kwargs, picked))
         whole = node if own_shape == shape else add(aten.expand.default, node, list(shape))
         if node not in wide or dim in rows.dims or not example(node).is_floating_point():
-            (gather := add(aten.gather.default, whole, dim, index)).meta["is_checked"] = True
+            (gather := add(aten.gather.default, whole, dim, index)).meta["is_spelled"] = True
             return gather
         masked = add(aten.masked_fill.Scalar, cast(add, whole), is_other, -math.inf)
         return cast(add, add(aten.amax.default, masked, [dim], True), example(node).dtype)
@@ -99,7 +99,8 @@ def _in_two_folds(add: Add, node: fx.Node, rows: Rows) -> fx.Node:
     (x, *_), dims, dtype = node.args, dims_of(node), example(node).dtype
     count, total = product(shape_of(x)[dim] for dim in dims), cast(add, cast(add, x, dtype))
     for some in ([dim for dim in dims if dim not in rows.dims], [dim for dim in dims if dim in rows.dims]):
-        total = add(_FOLDS[node.target], total, some, True) if some else total
+        if some:
+            (total := add(_FOLDS[node.target], total, some, True)).meta["is_spelled"] = True
     total = add(aten.div.Tensor, total, count) if node.target in _MEANS else total
     return add(aten.view.default, cast(add, total, dtype), list(shape_of(node)))
 
@@ -152,7 +153,7 @@ def spelled_out(add: Add, node: fx.Node, rows: Rows, wide: Container[fx.Node], h
         return _contiguous(add, _SPELLINGS[op](add, *node.args))
     if op is aten.gather.default and x in wide and picks_one(node):
         (dim,) = dims_of(node)
-        return None if node.meta.get("is_checked") else _contiguous(add, _picked(add, x, dim, args[1], rows, wide))
+        return _contiguous(add, _picked(add, x, dim, args[1], rows, wide))
     if op not in _FOLDS or has_step:
         return None
     is_spelled = op is _FOLDS[op] and node.args[2:] == (True,) and set(dims_of(node)) <= set(rows.dims)

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from fusegen.capture.nodes import example, is_elementwise, is_pure, late_sources, shape_of
 from fusegen.capture.passes.chunks.regions import Region, elements
 from fusegen.capture.passes.chunks.rows import PERMUTES, PRODUCTS, Rows, is_reshape, works_apart
+from fusegen.capture.passes.chunks.spellings import cast
 from fusegen.ir.sizes import Size, canon, product
 from fusegen.torch_internals.operators import FloorDiv
 
@@ -96,7 +97,9 @@ class _Writer:
             lists = [[add(operator.getitem, part, n) for part in parts] for n in range(len(example(node)))]
             return [self.joined(each, rows) for each in lists] if rows else self._merged_statistics(*lists)
         merge = aten.amax.default if node.target is aten.gather.default else node.target
-        return self.joined(parts, rows) if rows else add(merge, add(aten.stack.default, list(parts)), [0])
+        if rows:
+            return self.joined(parts, rows)
+        return cast(add, add(merge, add(aten.stack.default, list(parts)), [0]), example(node).dtype)
 
     def _merged_statistics(self, peaks: list[fx.Node], logs: list[fx.Node]) -> list[fx.Node]:
         add = self.add
@@ -125,7 +128,8 @@ class _Chunk:
         has_all = min(own_rows.dims) >= 0 and tuple(shape[dim] for dim in own_rows.dims) == rows.sizes
         if has_all and elements(x) >= self.region.least and x not in self.region.rows and is_pure(x):
             is_filled = x.target in (aten.expand.default, aten.full.default, aten.new_zeros.default)
-            if is_filled or (is_elementwise(x) and self._is_on_one_device(x)) or works_apart(x, own_rows):
+            is_along = works_apart(x, own_rows) and len(shape_of(x.args[0])) == len(shape)
+            if is_filled or is_along or (is_elementwise(x) and self._is_on_one_device(x)):
                 return self._repeated(x, own_rows, own_rows, len(shape))  # or else it might be stored whole
         flat = self.add(aten.slice.Tensor, self.writer.flattened(x, rows, rank), 0, self.start, self.stop)
         spread = self.writer.reshaped(flat, [self.count, *[1] * (len(rows.dims) - 1), *shape_of(flat)[1:]])
