@@ -45,7 +45,7 @@ class Lines:
 
     def drop_unused(self, names: Collection[str]) -> None:
         """Drops the assignments to those of the names that nothing reads. A block that is left empty gets `pass`."""
-        mentions, kept = set[str](), []
+        mentions, kept = set[str](), list[str]()
         for line in reversed(self.lines):
             name, assigns, _ = line.lstrip().partition(" = ")
             indent = line.removesuffix(line.lstrip()) + "    "

@@ -32,7 +32,8 @@ the states that stand for the carries in those next values. A pick of it is that
 The *walks* are attention's, and may have dots inside. A mix is the sum of weight * value. Attend is a mix whose weights
 are factor * exp((logit - peak) * scale); total is the sum of those exponentials, and sweep a plain sum. A position that
 a mask rules out adds nothing, whatever the operands hold there. The ranges are the first position that a row needs, the
-one after its last, and whether it needs all of those between.
+one after its last, and whether it needs all of those between. A row with holes has several such ranges: their number
+comes fourth, and the first three then depend on the variable `RUN`.
 """
 
 from __future__ import annotations
@@ -164,6 +165,9 @@ def scalar(source: Any, dtype: torch.dtype) -> Expr:
 
 def var(name: str, dtype: torch.dtype, axes: Iterable[Axis] = ()) -> Expr:
     return node("var", dtype, indices=_axis_indices(axes), data=name)
+
+
+RUN = node("var", torch.int64, data="run")
 
 
 def value_of(index: Index | Size) -> Expr:
@@ -333,6 +337,8 @@ def _operands(operands: Sequence[Operand]) -> tuple[Expr, ...]:
 def _fold_logic(op: str, args: tuple[Expr, ...]) -> Expr | None:
     if op == "not":
         return args[0].args[0] if args[0].op == "not" else {TRUE: FALSE, FALSE: TRUE}.get(args[0])
+    if op == "xor" and FALSE in args:
+        return args[args[0] is FALSE]
     if op in ("and", "or"):
         neutral, dominant = (TRUE, FALSE) if op == "and" else (FALSE, TRUE)
         left, right = args
@@ -349,6 +355,12 @@ def _is_modest(size: Size) -> bool:
     return all(abs(number) < 2**31 for number in size.atoms() if number.is_Number)
 
 
+def _is_plain_division(left: Index, right: Index) -> bool:
+    """The ops round toward zero, and the algebra down."""
+    is_constant = not right.terms and type(right.const) is int and 0 < right.const < 2**31
+    return is_constant and not left.values and left.divisions < 4 and left.is_at_least(0)
+
+
 def _fold_indices(op: str, args: tuple[Expr, ...]) -> Expr | None:
     """Keep arithmetic on positions in the index algebra, where it has bounds."""
     if len(args) != 2 or (left := as_index(args[0])) is None or (right := as_index(args[1])) is None:
@@ -359,6 +371,8 @@ def _fold_indices(op: str, args: tuple[Expr, ...]) -> Expr | None:
         result = left + right if op == "add" else left - right
     elif op == "mul" and not (left.terms and right.terms):
         result = left * right.const if left.terms else right * left.const
+    elif op in ("int_div", "int_rem") and _is_plain_division(left, right):
+        result = left // right.const if op == "int_div" else left % right.const
     else:
         return None
     numbers = [result.const, *(c for _, c in result.terms)]

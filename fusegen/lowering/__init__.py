@@ -4,6 +4,7 @@ from fusegen.lowering import recurrence  # noqa: F401
 from fusegen.lowering.builder import Support
 from fusegen.lowering.calls.emit import LIBRARY
 from fusegen.lowering.graph import lower
+from fusegen.lowering.ops.attention import walks  # noqa: F401
 from fusegen.lowering.ops.elementwise import (  # noqa: F401
     activations,
     arithmetic,
@@ -15,7 +16,6 @@ from fusegen.lowering.ops.elementwise import (  # noqa: F401
 )
 from fusegen.lowering.ops.movement import bags, concatenation, indexing, padding, sampling, scatter, views  # noqa: F401
 from fusegen.lowering.ops.reducing import (  # noqa: F401
-    attention,
     depthwise,
     histogram,
     losses,

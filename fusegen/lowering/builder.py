@@ -53,6 +53,9 @@ class Builder:
         self.successor: dict[Buffer, Buffer] = {}
         self.computed: dict[Buffer, Expr] = {}  # those that a formula fills, with their elements
         self.scored: set[Buffer] = set()  # those of them that come from attention's scores
+        self.returned: set[Buffer] = set()  # and those that the graph returns
+        self.batch_sums: dict[Buffer, Expr] = {}  # of scores' gradients, with their elements
+        self.checked: dict[Expr, Expr] = {}  # positions that a loop has checked and stored, with their reads
         self.top_k: dict[Buffer, int] = {}  # the results of top-k, with their k
         self.orders: dict[Buffer, Buffer] = {}  # for a vector of positions: the order that sorts it
         self.in_flight: dict[Buffer, tuple[Buffer, ...]] = {}  # by a collective's result: the inputs that it holds

@@ -12,6 +12,7 @@ from torch import fx
 
 from fusegen.capture.decompositions.refusals import is_refused
 from fusegen.capture.effects import effects_of
+from fusegen.capture.nodes import readers_of
 from fusegen.errors import blame
 from fusegen.ir import dtypes
 from fusegen.ir.buffers import Buffer, View
@@ -307,7 +308,9 @@ class _GraphLowering:
             self.results |= dict.fromkeys(self.lifetimes.nested[node].links, result.whole)
             return result.whole
         if not is_view:
-            return self._settle(result, builder.out)
+            if isinstance(result := self._settle(result, builder.out), Buffer):
+                builder.returned.update([result] * any(reader.op == "output" for reader in readers_of(node)))
+            return result
         assert first is not None
         self.owners[node] = self._owner(first)
         is_too_deep = isinstance(result, Value) and divisions_in(walk([result.expr])) > MAX_DIVISIONS

@@ -27,6 +27,8 @@ IN_SOURCE = {
     "packed weights": "fg.biased_field|fg.unzip",
     "table of weights": "fg.look_up",
     "skipped blocks": "fg.block_ranges",
+    "runs of blocks": r"for run\w* in",
+    "pages": "position_ptr",
     "second walk": "from beneath the mask",
     "sum of scores": r"sweep\w* =",
     "sorting network": "fg.sort",

@@ -161,6 +161,16 @@ def test_a_dynamic_size_that_is_zero_in_the_example(name, target, device):
         torch.testing.assert_close(compiled(x := torch.randn(3, 5, device=device), times), fn(x, times))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_positions_are_divided_as_in_eager(dynamic, device):
+    def fn(x):
+        at = torch.arange(len(x), device=x.device)
+        return x + at * 1000003 // 7, x + at * 1000003 % 1009, (at - 5) // 3 + (at - 5) % 4, at // -3 + at.fmod(6) // 2
+
+    x = torch.arange(5000, device=device)
+    torch.testing.assert_close(torch.compile(fn, backend="fusegen", dynamic=dynamic)(x), fn(x))
+
+
 def test_a_value_for_each_column_does_not_keep_a_long_reduction_from_being_split():
     def fn(x, mean):
         rounded = mean.bfloat16()

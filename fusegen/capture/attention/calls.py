@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fusegen.capture.attention.formulas import plain
 from fusegen.torch_internals.operators import FakeTensor, HigherOrderOperator
 
 _NAMESPACES = (torch, torch.nn.functional, torch.Tensor, operator, builtins)
@@ -14,6 +15,10 @@ _NAMESPACES = (torch, torch.nn.functional, torch.Tensor, operator, builtins)
 
 def example_of(arg: Any) -> Any:
     return arg.meta.get("example_value") if isinstance(arg, fx.Node) else arg
+
+
+def shape_of(node: Any) -> list[Any] | None:
+    return [*map(plain, example_of(node).shape)] if isinstance(example_of(node), torch.Tensor) else None
 
 
 def is_plain_tensor(arg: Any) -> bool:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from fusegen.capture.attention.calls import arguments_of, example_of, is_plain_tensor, name_of
+from fusegen.capture.attention.calls import example_of, is_plain_tensor, name_of, shape_of
 from fusegen.capture.attention.einsum import as_matmul
 from fusegen.capture.attention.flex import flex, unit_of_statistics
-from fusegen.capture.attention.formulas import plain
 from fusegen.capture.attention.ops import order_of
 from fusegen.capture.attention.simplify import is_attention, operands_of
+from fusegen.capture.attention.softmax import CASTS, Softmax, softmax_beneath
 from fusegen.capture.boundary.global_state import makes_dual_tensors, modules_in
 from fusegen.capture.nodes import hint
 from fusegen.capture.own_ops import own
@@ -20,13 +20,13 @@ from fusegen.torch_internals.operators import FakeTensor
 from fusegen.torch_internals.tensors import is_overwritten
 
 HALVES = (torch.bfloat16, torch.float16)
-WIDEST_HEAD = 256
+WIDEST_HEAD = 256  # that leaves room for tiles of a good size
+WIDEST_HALF_HEAD, LARGE_SCORES = 1024, 2**29  # a wider head is generated only in place of so many scores
 LEAST_ROWS = 16  # with fewer queries or keys, most of a tile would be idle
 
 _PRODUCTS = ("matmul", "bmm")
-_CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "contiguous")
 _RESHAPES = ("view", "reshape")
-_SCORE_OPS = {*_CASTS, *_RESHAPES, *"add sub mul div truediv neg tanh clamp where masked_fill maximum max".split()}
+_SCORE_OPS = {*CASTS, *_RESHAPES, *"add sub mul div truediv neg tanh clamp where masked_fill maximum max".split()}
 _SCORE_OPS |= {*"iadd isub imul itruediv gt ge lt le and or invert abs relu sigmoid exp minimum clamp_min".split()}
 _ASK_SIZES = ("size", "getattr", "dim")
 
@@ -54,9 +54,12 @@ def _is_generated(tensors: list[Any], result: Tensor, is_faster: bool | None, su
     # With few queries it is bound by reading the keys, in any precision.
     if is_decoding := lengths[0] < LEAST_ROWS and not result.requires_grad:
         del lengths[0]
-    if dtype not in (*HALVES, torch.float32) or 0 in sizes or 1 in (*widths, *lengths) or max(widths) > WIDEST_HEAD:
+    if dtype not in (*HALVES, torch.float32) or 0 in sizes or 1 in (*widths, *lengths):
+        return False
+    if max(widths) > (WIDEST_HALF_HEAD if dtype in HALVES else WIDEST_HEAD):
         return False
     pays = is_faster and (dtype in HALVES or is_decoding) and min(lengths) >= LEAST_ROWS
+    pays = pays and (max(widths) <= WIDEST_HEAD or hint(result.numel()) // widths[-1] * lengths[-1] >= LARGE_SCORES)
     needed = Readiness.IF_NEEDED if is_faster is None else Readiness.IF_FASTER if pays else Readiness.ALWAYS
     return support.readiness(tensors[0].device) >= needed
 
@@ -120,45 +123,8 @@ def _replace_scaled_dot_product(call: fx.Node, support: AttentionSupport) -> Non
             _apart_from_writes(call)
 
 
-def _shape(node: Any) -> list[Any] | None:
-    return [*map(plain, example_of(node).shape)] if isinstance(example_of(node), Tensor) else None
-
-
 def _data_users(node: fx.Node) -> list[fx.Node]:
-    return [user for user in node.users if name_of(user) not in _ASK_SIZES or _shape(user) is not None]
-
-
-def _dropout_rate(step: fx.Node) -> Any:
-    """None if it is not known."""
-    given = arguments_of(step, "input", "p", "train" if step.target is torch.dropout else "training", "inplace")
-    is_training = given and given.get("training", given.get("train", True))
-    return None if not given or isinstance(is_training, fx.Node) else given.get("p", 0.5) if is_training else 0.0
-
-
-def _is_along_rows(softmax: fx.Node) -> bool:
-    names = ("_stacklevel", "dtype") if softmax.target is torch.nn.functional.softmax else ("dtype",)
-    dim = (arguments_of(softmax, "input", "dim", *names) or {}).get("dim")
-    return type(dim) is int and dim in (-1, example_of(softmax).dim() - 1)
-
-
-def _can_merge(step: fx.Node, dtype: torch.dtype) -> bool:
-    """Into a kernel that keeps the weights in float32, rounds them once to `dtype`, and passes their gradient back."""
-    if len(step.users) != 1 or not step.args or not is_plain_tensor(step.args[0]) or not is_plain_tensor(step):
-        return False
-    before, after = example_of(step.args[0]), example_of(step)
-    is_alike = (before.device, before.requires_grad) == (after.device, after.requires_grad)
-    return is_alike and after.dtype in (dtype, torch.float32)
-
-
-def _steps_from_softmax(weights: Any, dtype: torch.dtype) -> list[fx.Node]:
-    """The softmax along rows, and the casts and dropout from it to the weights, if nothing else reads them."""
-    steps: list[fx.Node] = []
-    while name_of(weights) in ("softmax", "dropout", *_CASTS) and _can_merge(weights, dtype):
-        steps.insert(0, weights)
-        if name_of(weights) == "softmax":
-            return steps if _is_along_rows(weights) else []
-        weights = weights.args[0]
-    return []
+    return [user for user in node.users if name_of(user) not in _ASK_SIZES or shape_of(user) is not None]
 
 
 def _may_autocast(node: fx.Node) -> bool:
@@ -176,57 +142,74 @@ def _is_product(node: fx.Node) -> bool:
 
 
 def _is_score_op(node: fx.Node, matrix: list[Any]) -> bool:
-    return name_of(node).strip("_") in _SCORE_OPS and (_shape(node) or [])[-2:] == matrix
+    return name_of(node).strip("_") in _SCORE_OPS and (shape_of(node) or [])[-2:] == matrix
 
 
-def _reachable(start: fx.Node, neighbours: Callable[[fx.Node], Iterable[fx.Node]], matrix: list[Any]) -> list[fx.Node]:
-    """The nodes at which walks from the start leave the pointwise ops on scores."""
-    seen, ends, pending = set[fx.Node](), list[fx.Node](), list(neighbours(start))
+def _reachable(
+    start: Iterable[fx.Node], neighbours: Callable[[fx.Node], Iterable[fx.Node]], goes_on: Callable[[fx.Node], bool]
+) -> list[fx.Node]:
+    """The nodes at which walks from the start end."""
+    seen, ends, pending = set[fx.Node](), list[fx.Node](), list(start)
     while pending:
         if (node := pending.pop(0)) not in seen:
             seen.add(node)
-            if _is_score_op(node, matrix):
+            if goes_on(node):
                 pending += neighbours(node)
             else:
                 ends.append(node)
     return ends
 
 
-def _first_product(softmax: fx.Node) -> fx.Node | None:
-    """The product from which pointwise ops lead to the softmax, and nowhere else."""
-    matrix = (_shape(softmax) or [])[-2:]
-    for node in _reachable(softmax, lambda node: node.all_input_nodes, matrix):
-        is_scores = _is_product(node) and (_shape(node) or [])[-2:] == matrix
-        if is_scores and _reachable(node, _data_users, matrix) == [softmax]:
-            return node
-    return None
+def _leads_only_to(product: fx.Node, softmax: Softmax) -> bool:
+    matrix = (shape_of(softmax.logits) or [])[-2:]
+    ends = _reachable(_data_users(product), _data_users, lambda n: n not in softmax.readers and _is_score_op(n, matrix))
+    return (shape_of(product) or [])[-2:] == matrix and {*ends} == {*softmax.readers}
+
+
+def _before(softmax: Softmax) -> list[fx.Node]:
+    """The nodes from which pointwise ops lead to its logits."""
+    matrix = (shape_of(softmax.logits) or [])[-2:]
+    return _reachable([softmax.logits], lambda node: node.all_input_nodes, lambda node: _is_score_op(node, matrix))
 
 
 def _replace_written_out(second: fx.Node, support: AttentionSupport) -> None:
     (weights, value), dtype = second.args, example_of(second).dtype
-    steps = _steps_from_softmax(weights, dtype) if weights is not value else []
-    rates = [rate for step in steps if name_of(step) == "dropout" and (rate := _dropout_rate(step)) != 0]
-    if not steps or rates[1:] or not _is_probability(dropout := next(iter(rates), 0.0), support):
+    softmax = softmax_beneath(weights, dtype) if weights is not value else None
+    if not softmax or not _is_probability(softmax.dropout, support):
         return
-    if (first := _first_product(softmax := steps[0])) is None or example_of(first).dtype is not dtype:
+    first = next((node for node in _before(softmax) if _is_product(node) and _leads_only_to(node, softmax)), None)
+    if first is None or example_of(first).dtype is not dtype:
         return
     query, turned_key, values = map(example_of, (*first.args, value))
-    is_alike = (_shape(second) or [])[:-1] == (_shape(softmax) or [])[:-1]
+    is_alike = (shape_of(second) or [])[:-1] == (shape_of(softmax.logits) or [])[:-1]
     if is_alike and _is_generated([query, turned_key.mT, values], example_of(second), True, support):
         _become(first, own.score_product.default, *first.args, dtype)
-        _become(second, own.softmax_product.default, softmax, value, float(dropout), dtype)
-        for step in reversed(steps[1:]):
+        # Copies, because either may be overwritten before the second product.
+        logits, sink = (
+            x and _copy_before(softmax.readers[-1], x, softmax.dtype) for x in (softmax.logits, softmax.sink)
+        )
+        _become(second, own.softmax_product.default, logits, value, float(softmax.dropout), dtype, sink)
+        for step in reversed(softmax.steps):
             step.graph.erase_node(step)
-        # A copy, because the logits may be overwritten before the second product.
-        _become(softmax, torch.ops.aten._to_copy.default, softmax.args[0])
-        softmax.kwargs = {"dtype": example_of(softmax).dtype}
         for product in (first, second) if example_of(second).requires_grad else ():
             _apart_from_writes(product)
 
 
-def _touches_softmax(einsum: fx.Node) -> bool:
-    before = (_steps_from_softmax(x, example_of(einsum).dtype) for x in einsum.all_input_nodes)
-    return any(before) or [*map(name_of, _reachable(einsum, _data_users, (_shape(einsum) or [])[-2:]))] == ["softmax"]
+def _copy_before(reader: fx.Node, x: fx.Node, dtype: torch.dtype) -> fx.Node:
+    with reader.graph.inserting_before(reader):
+        copy = reader.graph.call_function(torch.ops.aten._to_copy.default, (x,), {"dtype": dtype})
+    copy.meta = reader.meta | {"example_value": example_of(x).to(dtype, copy=True)}
+    return copy
+
+
+def _spell_einsums(graph: fx.Graph) -> None:
+    """Those on either side of a softmax."""
+    for node in list(graph.nodes):
+        is_second = name_of(node) in ("einsum", *_PRODUCTS) and is_plain_tensor(node)
+        found = [s for x in node.all_input_nodes if is_second and (s := softmax_beneath(x, example_of(node).dtype))]
+        for each in dict.fromkeys(n for softmax in found for n in (*_before(softmax), node)):
+            if name_of(each) == "einsum" and is_plain_tensor(each):
+                as_matmul(each)
 
 
 def follow_block_lists(graph: fx.Graph) -> None:
@@ -241,9 +224,7 @@ def generate_attention(graph: fx.Graph, support: AttentionSupport) -> None:
         targets = [node.target for node in module.graph.nodes]
         if has_tangents:
             follow_block_lists(module.graph)
-        for node in [node for node in module.graph.nodes if name_of(node) == "einsum" and is_plain_tensor(node)]:
-            if _touches_softmax(node):
-                as_matmul(node)
+        _spell_einsums(module.graph)
         for node in () if has_tangents else list(module.graph.nodes):
             if name_of(node) == "flex_attention":
                 _replace_flex(node, support)

@@ -51,11 +51,18 @@ def score_product(query: Tensor, turned_key: Tensor, dtype: torch.dtype) -> Tens
     return own.scores(*alike(query.to(dtype), turned_key.mT.to(dtype))).to(dtype)
 
 
-@composite("(Tensor logits, Tensor value, float dropout, ScalarType dtype) -> Tensor")
-def softmax_product(logits: Tensor, value: Tensor, dropout: float, dtype: torch.dtype) -> Tensor:
-    """Its softmax, its dropout and its second product."""
+@composite("(Tensor logits, Tensor value, float dropout, ScalarType dtype, Tensor? sink=None) -> Tensor")
+def softmax_product(
+    logits: Tensor, value: Tensor, dropout: float, dtype: torch.dtype, sink: Tensor | None = None
+) -> Tensor:
+    """Its softmax, its dropout and its second product. A sink is one more logit for each row, with a value of zero."""
     value = value.to(dtype).expand(*logits.shape[:-2], value.shape[-2], int(value.shape[-1]))
-    return own.attend(logits, _dropout_factors(logits, dropout), value, [*range(logits.dim())], math.nan, True)[0]
+    factors, empty = _dropout_factors(logits, dropout), math.nan if sink is None else 0.0
+    result, peak, log_total = own.attend(logits, factors, value, [*range(logits.dim())], empty, True)
+    if sink is None:
+        return result
+    surplus = (peak - sink + log_total).masked_fill(sink == math.inf, math.nan)
+    return (result * surplus.sigmoid()).to(dtype)
 
 
 @composite(

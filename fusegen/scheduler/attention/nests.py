@@ -8,7 +8,7 @@ from fusegen.ir.expr import SOFTMAX_WALKS, node, rewrite, where
 from fusegen.ir.index import Axis, volume
 from fusegen.ir.program import Loop, Operation
 from fusegen.ir.sizes import Hints
-from fusegen.lowering.ops.reducing.masks import conditions_of, kept_by
+from fusegen.lowering.ops.attention.masks import conditions_of, kept_by
 from fusegen.scheduler.attention.ranges import RangeFinder
 from fusegen.scheduler.loops.normal_form import split_divided_axes
 from fusegen.scheduler.placement.order import Order
@@ -21,6 +21,7 @@ from fusegen.scheduler.tiling.ranking import ranked
 from fusegen.scheduler.tiling.split_reductions import split_as_ranked
 
 WIDEST_PAIR = 128  # features; the sums of two wider gradients would not fit in a warp group's registers
+LONG = 2048  # queries and keys. With fewer, the holes in a mask do not repay a table
 NEAREST = 8  # loops, among which one that shares the scores is sought
 
 
@@ -45,7 +46,12 @@ def _with_siblings_joined(operations: Sequence[Operation]) -> list[Operation]:
     return order.operations()
 
 
-def _with_ranges(loop: Loop, finder: RangeFinder) -> Loop:
+def _tile_axes(loop: Loop) -> list[Axis]:
+    """The rows, and the features or columns of its results."""
+    return sorted((axis for axis in loop.axes if axis.id < 2), key=lambda axis: -axis.id)
+
+
+def _with_ranges(loop: Loop, finder: RangeFinder, hints: Hints) -> Loop:
     """Each walk along a row gets the row's range as its last operands."""
     (walked,), conditions = loop.walks[0].combined_axes, conditions_of(loop.walks)
     if loop.walks[0].op == "sweep" and {axis.id for axis in loop.axes} >= {0, 1}:  # over the batch, so it skips nothing
@@ -53,7 +59,12 @@ def _with_ranges(loop: Loop, finder: RangeFinder) -> Loop:
         return replace(loop, stores=rewrite(loop.stores, known=masked))
     if not conditions:
         return loop
-    found = finder.range_of(conditions, walked, loop)
+    rows = _tile_axes(loop)[: None if loop.walks[0].op == "sweep" else -1]
+    is_long = all(type(axis.extent) is not int or axis.extent >= LONG for axis in (*rows, walked))
+    if is_long and hints(volume(rows)) >= GROUP_ROWS:  # fewer rows share their tiles with other heads'
+        found = finder.ranges_of(conditions, rows[0], walked, loop)
+    else:
+        found = finder.range_of(conditions, walked, loop)
     bounded = {each: node(each.op, each.dtype, (*each.args, *found), each.indices, each.data) for each in loop.walks}
     return replace(loop, stores=rewrite(loop.stores, known=bounded))
 
@@ -69,7 +80,7 @@ def _sharing_keys(loop: Loop, batch: list[Axis]) -> list[Axis]:
 
 def _nest(loop: Loop, hints: Hints, gpu: Gpu) -> Nest:
     """The last axis of a sum along the scores' rows or columns is its rows. Otherwise the last two are the tile's."""
-    tile = sorted((axis for axis in loop.axes if axis.id < 2), key=lambda axis: -axis.id)
+    tile = _tile_axes(loop)
     is_softmax = all(each.op in SOFTMAX_WALKS for each in loop.walks)
     rows, cols = (tile[:-1], tile[-1:]) if is_softmax else (tile[:1], tile[1:])
     has_few_rows = is_softmax and hints(volume(rows)) < GROUP_ROWS
@@ -93,7 +104,7 @@ def arrange_attention(schedule: Schedule, context: Context) -> Schedule:
         assert isinstance(gpu, Gpu)
         with blame("tiling", operation.origins):
             if operation.walks:
-                nest = _nest(_with_ranges(operation, finder), program.hints, gpu)
+                nest = _nest(_with_ranges(operation, finder, program.hints), program.hints, gpu)
                 operations += finder.loops
                 operations += split_as_ranked(nest, f"_chunks_{len(operations)}", program.hints)
                 finder.loops.clear()

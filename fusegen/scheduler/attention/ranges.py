@@ -12,7 +12,8 @@ from fusegen.ir.expr import TRUE, Expr, apply, as_index, combine, grain_of, load
 from fusegen.ir.index import Axis, Index, flatten, index_of, volume
 from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Size, ceil_quotient
-from fusegen.lowering.ops.reducing.masks import conjuncts
+from fusegen.lowering.ops.attention.masks import conjuncts
+from fusegen.scheduler.attention import runs
 from fusegen.scheduler.plans import Layout
 from fusegen.scheduler.tiling.nests import nest_of
 
@@ -82,6 +83,7 @@ class RangeFinder:
 
     def __init__(self) -> None:
         self.found: dict[tuple[Expr, int], Range] = {}
+        self.runs: dict[tuple[object, ...], runs.Runs] = {}
         self.loops: list[Loop] = []  # for the caller to take
 
     def _searched(self, holds: Expr, walked: Axis, like: Loop) -> Range:
@@ -107,16 +109,29 @@ class RangeFinder:
         self.found[key] = Range(first * grain, end, count.eq(stop - first))
         return self.found[key]
 
-    def range_of(self, conditions: Sequence[Expr], walked: Axis, like: Loop) -> Range:
+    def range_of(self, conditions: Sequence[Expr], walked: Axis, like: Loop, within: Sequence[Range] = ()) -> Range:
         """Conditions are searched together only if they vary alike, which keeps the loops small."""
-        ranges, unsolved = [], dict[frozenset[tuple[Axis, int]], Expr]()
+        ranges, unsolved = [*within], dict[frozenset[tuple[Axis, int]], Expr]()
         for condition in conditions:
             if solved := _solved(condition, walked):
                 ranges.append(solved)
             elif len(misses := conjuncts(~condition)) > 1:  # it is an "or"
-                sides = (self.range_of(conjuncts(~miss), walked, like) for miss in misses)
+                sides = (self.range_of(conjuncts(~miss), walked, like, within) for miss in misses)
                 ranges.append(functools.reduce(lambda a, b: _union(a, b, walked), sides))
             else:
                 kind = frozenset((axis, grain_of(condition, axis)) for axis in condition.axes)
                 unsolved[kind] = unsolved.get(kind, TRUE) & condition
         return _intersection(ranges + [self._searched(holds, walked, like) for holds in unsolved.values()])
+
+    def ranges_of(self, conditions: Sequence[Expr], rows: Axis, walked: Axis, like: Loop) -> Sequence[Expr]:
+        """If the mask may have holes: the range within each run of blocks, and the number of runs."""
+        blocks = runs.blocks_of(rows, walked)
+        is_open = runs.somewhere(functools.reduce(operator.and_, conditions), blocks)
+        if not runs.has_holes(is_open, blocks):
+            return self.range_of(conditions, walked, like)
+        if (key := (is_open, rows, walked, like.fences)) not in self.runs:
+            nest, self.runs[key] = runs.listed(is_open, blocks, f"_runs_{len(self.runs)}", like)
+            self.loops.append(nest)
+        total, first, stop = self.runs[key]
+        others = [condition for condition in conditions if not runs.is_by_blocks(condition, blocks)]
+        return *self.range_of(others, walked, like, [Range(first, stop, TRUE)]), total

@@ -9,12 +9,13 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from fusegen.ir.expr import (
     FALSE,
+    RUN,
     SOFTMAX_WALKS,
     TRUE,
     WALKS,
@@ -28,18 +29,18 @@ from fusegen.ir.expr import (
     walk,
     where,
 )
-from fusegen.ir.index import Axis, index_of, volume
+from fusegen.ir.index import Axis, Loaded, index_of, volume
 from fusegen.ir.kernel.statements import PROGRAM, UNBOUNDED, Carry, For, If, Kernel, Let, Statement, Tile, Unpack
 from fusegen.ir.kernel.values import count_of, fill, fold, inside, matmul, narrow, position, quotient, spread, tile
 from fusegen.ir.sizes import divides, next_power_of_2
-from fusegen.lowering.ops.reducing.masks import conditions_of, kept_by, usual_form
+from fusegen.lowering.ops.attention.masks import conditions_of, kept_by, usual_form
 from fusegen.scheduler.kernels.descriptors import SMALLEST_BLOCK
 from fusegen.scheduler.kernels.tiles import COUNTERS, held_rows
 from fusegen.scheduler.plans import Nest, Part
 
 BAND_BYTES = 16 * 2**20  # of the operands of those heads whose programs run together, which the cache should hold
 FEATURES = 2000  # added to a head's width, the id of its axis
-COL_START, ROW_START = Axis(COUNTERS, UNBOUNDED), Axis(COUNTERS + 1, UNBOUNDED)  # the loops' counters
+COL_START, ROW_START, RUN_NUMBER = (Axis(COUNTERS + n, UNBOUNDED) for n in range(3))  # the loops' counters
 
 Sums = dict[Expr | str, Expr]  # by walk, and a softmax's by "peak" and "total"
 
@@ -78,7 +79,8 @@ class AttentionBuilder:
         body = self._sum_over_batch() if self.cols != self.walked else self._along_rows()
         # One number for each block, such as its kind. Triton would pass it through shared memory, between barriers.
         varying = (load for load in self.nest.loads if self.walked in load.axes and load.dtype.itemsize <= 4)
-        varying = (load for load in varying if load.dtype is not torch.bool)
+        positions = set(walk(value for load in self.nest.loads for value in load.indices[0].values))  # pipelined
+        varying = (load for load in varying if load.dtype is not torch.bool and load not in positions)
         uniform = frozenset(load for load in varying if grain_of(load, self.walked) % self.tiling.col_block == 0)
         return Kernel((self.rows, self.cols, *self.features.values()), (*features, *body), looked_up=uniform)
 
@@ -205,25 +207,36 @@ class AttentionBuilder:
 
     def _unmasked(self) -> dict[Expr, Expr]:
         """Each formula as it reads where all the conditions hold."""
-        conditions = conditions_of(self.nest.walks)
+        conditions, dots = conditions_of(self.nest.walks), {dot: dot for dot in self.scores}
         held = {c.args[0] if c.op == "not" else c: FALSE if c.op == "not" else TRUE for c in conditions}
-        return dict(zip(self.formulas, rewrite([*self.formulas.values()], known=held), strict=True))
+        return dict(zip(self.formulas, rewrite([*self.formulas.values()], known=held | dots), strict=True))
 
-    def _within_ranges(self) -> tuple[list[Statement], Sums, tuple[Expr, Expr]]:
+    def _within_ranges(self, ranges: Sequence[Expr], sums: Sums) -> tuple[list[Statement], Sums, tuple[Expr, Expr]]:
         """The whole blocks, and then those on either side of them. Also where the first starts and the last stops."""
         block, stages = self.tiling.col_block, self.tiling.stages
         first, first_whole, stop_whole, stop = limits = _scalars("first", "first_whole", "stop_whole", "stop")
-        args = *(spread(value, [self.rows]) for value in self.ranges), inside(self.rows), position(block)
+        args = *(spread(value, [self.rows]) for value in ranges), inside(self.rows), position(block)
         whole = self._over_columns(first_whole, stop_whole, block, stages, is_inside=True)
         # A range that moves with the row is taken to be causal.
         share = 0.5 if any(self.nest.rows in value.axes for value in self.ranges) else 1
-        whole, sums = self._loop(whole._replace(likely=(share, -0.5)), self._unmasked(), self._empty_sums())
+        whole, sums = self._loop(whole._replace(likely=(share, -0.5)), self._unmasked(), sums)
         gap, edge = narrow(stop_whole - first_whole), position(COL_START)
         start = narrow(edge + where(edge < first_whole, 0, gap))
         cols = Let(start, "first_col"), tile("col", self.cols, block, start)
         edges = For("edge", COL_START, first, stop - gap, position(block), cols, stages=stages, likely=(0, 1))
         edges, sums = self._loop(edges, self.formulas, sums)
         return [Unpack(limits, "block_ranges", args), whole, Let(gap, "gap"), edges], sums, (first, stop)
+
+    def _in_runs(self, first_row: Expr) -> tuple[list[Statement], Sums, tuple[Expr, Expr]]:
+        """All the rows of a tile have the same runs."""
+        *ranges, total = rewrite(self.ranges, known={RUN: position(RUN_NUMBER)})
+        total = substitute(total, {self.nest.rows: index_of(Loaded(first_row, self.nest.rows.extent))})
+        starts = self._empty_sums()
+        before, after = ({key: self._variable(key) for key in starts} for _ in range(2))
+        body, nexts, _ = self._within_ranges(ranges, before)
+        carries = tuple(Carry(before[key], starts[key], nexts[key], after[key]) for key in starts)
+        loop = For("run", RUN_NUMBER, position(0), total, position(1), tuple(body), carries, stages=1)
+        return [loop], after, (position(0), position(self.cols.extent))
 
     def _everywhere(self) -> tuple[list[Statement], Sums, tuple[Expr, Expr]]:
         """The whole blocks, and then what is left."""
@@ -252,7 +265,12 @@ class AttentionBuilder:
 
     def _along_rows(self) -> list[Statement]:
         nest, (body, first_row) = self.nest, self._find_rows(position(PROGRAM))
-        loops, sums, limits = self._within_ranges() if self.ranges else self._everywhere()
+        if self.ranges[3:]:
+            loops, sums, limits = self._in_runs(first_row)
+        else:
+            loops, sums, limits = (
+                self._within_ranges(self.ranges, self._empty_sums()) if self.ranges else self._everywhere()
+            )
         body += [self._hold_rows(first_row, self.tiling.row_block), *self._invariants(), *loops]
         if all(kept_by(each) is TRUE and self.formulas[each.args[0]] is each.args[0] for each in nest.walks):
             return [*body, *self._stores(sums)]

@@ -60,7 +60,8 @@ class Workspace:
 def split_axis(nest: Nest) -> Axis | None:
     """The one that may be divided: no element along it needs the result, unless that is the nest's only scan."""
     if nest.walks:
-        return next(iter(nest.walks[0].combined_axes)) if all(w.op in SOFTMAX_WALKS for w in nest.walks) else None
+        is_one_softmax = all(each.op in SOFTMAX_WALKS and not ranges_of(each)[3:] for each in nest.walks)
+        return next(iter(nest.walks[0].combined_axes)) if is_one_softmax else None
     if nest.segment or nest.is_chain or any(dot.args[2:] for dot in nest.dots if nest.batch.extent != 1):
         return None
     if nest.dots and not nest.combines:

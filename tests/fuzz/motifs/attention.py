@@ -11,11 +11,14 @@ class _Heads:
         self.d, self.batch, self.groups, kv_heads = d, d.pick(1, 2), d.pick(1, 1, 2, 4 * d.is_large or 1), d.pick(1, 2)
         self.heads, self.cols = kv_heads * self.groups, d.size((16, 70), (16, 1500), least=16)
         self.is_decoding = not is_square and d.chance(0.25)
-        if self.is_decoding:
+        if not self.is_decoding and d.chance(0.15):  # long enough for a table of a mask's holes, if it is dynamic
+            self.groups, self.heads, d.dynamic = 1, kv_heads, d.dynamic or not d.is_large
+            self.rows = self.cols = d.size((130, 300), (2048, 2600), least=16)
+        elif self.is_decoding:
             d.trains, self.rows, self.cols = False, d.pick(1, 1, 3), d.size((40, 500), (300, 9000), least=16)
         else:
             self.rows = self.cols if is_square or d.chance(0.6) else d.size((16, 70), (16, 1500), least=16)
-        widths = (16, 24, 32, 64, 64, 80, 128, 128, 256) if d.is_large else (16, 16, 24)
+        widths = (16, 24, 32, 64, 64, 80, 128, 128, 256, 320) if d.is_large else (16, 16, 24)
         self.width = d.pick(*widths)
         self.value_width = self.width if d.chance(0.8) else d.pick(*widths)
         self.q = d.tensor(self.batch, self.heads, self.rows, self.width, layouts=self.layouts)
@@ -24,11 +27,25 @@ class _Heads:
 
     def _keys(self, heads, width):
         shape = [self.batch, heads, self.cols, width]
+        if self.is_decoding and self.d.chance(0.5):
+            return self._cache(heads, width)
         if self.d.chance(0.9):
             return self.d.tensor(*shape, layouts=self.layouts)
         broadcast = self.d.pick(0, 1, 1 if self.d.trains else 2)  # with equal keys, a gradient is only rounding error
         own = self.d.tensor(*(1 if n == broadcast else size for n, size in enumerate(shape)), layouts=self.layouts)
         return self.d.let(f"{own}.expand({self.d.shape(*shape)})")
+
+    def _cache(self, heads, width):
+        d, way, page = self.d, self.d.pick("pages", "int8", "joined"), self.d.pick(4, 16, 64)
+        if way == "joined":
+            old, new = (d.tensor(self.batch, heads, rows, width) for rows in (f"{self.cols} - 2", 2))
+            return d.let(f"torch.cat([{old}, {new}], 2)")
+        pool, table = d.tensor(9, page, heads, width), d.indices(9, self.batch, f"{self.cols} // {page} + 1")
+        pages = f"{pool}[{table}]"
+        if way == "int8":
+            whole = d.given(f"torch.randint(-99, 99, {d.shape(9, page, heads, width)}, dtype=torch.int8)")
+            pages = f"({whole}[{table}].to(WORK) * {d.tensor(9, page, heads, 1, scale=0.02)}[{table}])"
+        return d.let(f"{pages}.flatten(1, 2).transpose(1, 2)[:, :, : {self.cols}]")
 
     def repeated(self):
         """The keys and values, with a head for each of the queries'."""
@@ -46,6 +63,7 @@ class _Heads:
             *("(j <= i)", f"(j <= i + {self.cols} - {self.rows})", f"((i - j).abs() < {window} + h)"),
             *(f"(j < {lengths}[b])", f"(j >= {lengths}[b] // 2)", f"({documents}[i] == {documents}[j])"),
             *(f"((j <= i) & (i - j < {window}) | (j < 4))", "((i + j) % 3 != 0)", "(i // 16 >= j // 16)"),
+            "((i // 128 + j // 64) % 3 != 1)",
             *(f"(j >= {spans}[i, 0])", f"{d.given(f'torch.rand({self.rows}, {self.cols}) < 0.8')}[i, j]"),
         )
         return " & ".join(d.rng.sample(conditions, d.pick(1, 1, 2)))
@@ -124,6 +142,9 @@ def written_out(d):
     for change in d.rng.sample([*changes[is_near_miss * 2 :], f"{{}} + {a.bias()}"], d.pick(0, 1, 2))[::-1]:
         scores = d.let(change.format(scores, mask=mask))
     forms = f"{scores}.softmax(-1)", f"F.dropout(F.softmax({scores}, -1, dtype=WIDE).to(WORK), 0.1, training=False)"
+    joined = f"torch.cat([{scores}, {d.tensor(a.heads, 1, 1)}.expand(*{scores}.shape[:-1], 1)], -1)"
+    stabilised = f"(lambda z: z - z.max(-1, keepdim=True).values)({joined}).softmax(-1)"
+    forms = (*forms, f"{joined}.softmax(-1)[..., :-1]", f"{stabilised}[..., {d.pick(':-1', ':-1', '1:')}]")
     weights, product = _near_miss(d, scores, mask, v) if is_near_miss else (d.pick(*forms), f"{{}} @ {v}")
     result = d.let(product.format(weights := d.let(weights)))
     return [(result, a.shape), *[d.pick(first, weights)] * d.chance(0.15)]
@@ -148,6 +169,7 @@ def flex(d):
             "(s / 2).tanh() * 2",
             f"s + {slopes}[h] * (j - i) / 16",
             f"s + {bias}[i, j]",
+            f"s + {bias}[1, (i - j).abs() % {a.cols}]",
             f"s * {slopes}[h] + {bias}[0, j]",
         )
         score_mod = f"lambda s, b, h, i, j: {d.pick(*forms)}"

@@ -13,6 +13,7 @@ from fusegen.ir.expr import Expr, apply, in_range, value_of, where
 from fusegen.ir.index import Index, dot, unflatten
 from fusegen.ir.sizes import Size, canon, contiguous_strides, is_nonnegative
 from fusegen.lowering.builder import Builder
+from fusegen.lowering.ops.attention.formulas import as_scattered
 from fusegen.lowering.ops.elementwise.arithmetic import floor_divide
 from fusegen.lowering.ops.movement.indexing import advanced_index, clamped, position
 from fusegen.lowering.ops.movement.views import diagonal_coords, reshaped, slice_start, wrapped
@@ -47,7 +48,10 @@ def scattered(
 ) -> Value | Buffer:
     """`base` with each element of `source` written, or with a mode combined, at its coordinates."""
     target = builder.writable(base) if mode is None else _atomic_copy(builder, base)
-    return _as_result(builder, builder.scatter(target, target.offset(coords), source.to(base.dtype), mask, mode))
+    offset, source = target.offset(coords), source.to(base.dtype)
+    if mode == "sum" and not mask and not torch.are_deterministic_algorithms_enabled():
+        offset, source = as_scattered(builder, offset, source, target.numel)
+    return _as_result(builder, builder.scatter(target, offset, source, mask, mode))
 
 
 @lowers(own.with_order)

@@ -130,4 +130,5 @@ def kept_by(each: Expr) -> Expr:
 
 def usual_form(formula: Expr) -> Expr:
     """Without its branches for what rarely holds. Where that does hold, this form must give NaN."""
-    return rewrite([formula], lambda node: FALSE if node.op == "rarely" else None)[0]
+    dots = {node: node for node in walk([formula]) if node.op == "dot"}
+    return rewrite([formula], lambda node: FALSE if node.op == "rarely" else None, known=dots)[0]

@@ -13,136 +13,41 @@ from fusegen.ir.expr import (
     WALKED,
     Expr,
     apply,
-    as_index,
     const,
     dot_product,
-    load,
     node,
-    rewrite,
     store,
-    substitute,
-    value_of,
-    walk,
     where,
 )
-from fusegen.ir.index import ZERO, Axis, Index, index_of, magnitude, unflatten, volume
-from fusegen.ir.ops import cost_of
-from fusegen.ir.sizes import canon, is_nonnegative, product
+from fusegen.ir.index import ZERO, Axis, Index, index_of, unflatten
+from fusegen.ir.sizes import canon, product
 from fusegen.lowering.builder import Builder
+from fusegen.lowering.ops.attention.formulas import (
+    MAX_DOTS,
+    TILE,
+    dots_in,
+    formula_of,
+    in_memory,
+    is_tiled,
+    operand_of,
+    with_scores,
+)
+from fusegen.lowering.ops.attention.masks import is_unmasked
 from fusegen.lowering.ops.movement.views import reshaped
-from fusegen.lowering.ops.reducing.masks import is_unmasked
 from fusegen.lowering.ops.reducing.reductions import fold
 from fusegen.lowering.registry import LOWERINGS, Unsupported, aten, lowers
 from fusegen.lowering.values import Value, combine_values
 
-MAX_DEPTH = 48  # of the ops that are taken in, one beneath the other
-MAX_INSTRUCTIONS = 32  # of a mask or a bias that is computed for each score and not loaded
-MAX_DOTS = 3
 LARGEST_MERGED_PEAK = 2.0**9  # in base 2. Rounding it then moves a weight by no more than 2^-16
-TILE = 64  # about the side of a tile of scores
 PROGRAMS = 1024  # a sum over the batch is divided to give about so many
-
-
-def _at(read: Expr, definition: Expr) -> Expr:
-    return substitute(definition, dict(zip(axes_of(read.buffer.shape), read.indices, strict=True)), read.mask)
-
-
-def _separated(old: Expr) -> Expr | None:
-    """A distance between a row and a column as the sum of two floats, so that no score needs a conversion."""
-    index = as_index(old.args[0]) if old.op == "cast" and old.dtype is torch.float32 else None
-    if index is None or not index.is_affine or len(index.terms) != 2 or not is_nonnegative(2**24 - magnitude(index)):
-        return None
-    first, second = (
-        value_of(part).to(old.dtype) for part in (Index(index.terms[:1], index.const), Index(index.terms[1:]))
-    )
-    return first + second
-
-
-def _in_memory(value: Expr) -> Expr:
-    """With loads for its reads, so that no later pass inlines anything into it."""
-    return rewrite([value], lambda n: load(n.buffer, n.buffer.offset(n.indices), n.mask) if n.op == "read" else None)[0]
-
-
-def _definition(builder: Builder, buffer: Buffer) -> Expr | None:
-    """Its element at its own coordinates, if that can still be worked out."""
-    element = None if buffer in builder.successor else builder.computed.get(buffer)
-    reads = (n for n in walk([element] if element else []) if n.op in ("read", "load"))
-    is_intact = all(builder.successor.keys().isdisjoint((n.buffer, *n.buffer.aliases)) for n in reads)
-    return element if is_intact else None
-
-
-def _operand(builder: Builder, element: Expr) -> Expr:
-    """Read where it lies, if it is only a copy, such as one of grouped heads."""
-    while element.op == "read" and (source := _definition(builder, element.buffer)) and source.op == "read":
-        copied = _at(element, source)
-        if source.mask or any(index.values for index in source.indices) or source.buffer.strides[-1:] != (1,):
-            break
-        if copied.indices[-1] != element.indices[-1] or source.buffer.device != builder.device:
-            break
-        element = copied
-    return _in_memory(element)
-
-
-class _Formulas:
-    """Spells out the values that the scores are made from."""
-
-    def __init__(self, builder: Builder) -> None:
-        self.builder, self.known = builder, dict[Buffer, Expr | None]()
-
-    def _bytes(self, access: Expr) -> int:
-        return min(map(self.builder.hints, (volume(access.axes), access.buffer.numel))) * access.dtype.itemsize
-
-    def _is_worth_computing(self, buffer: Buffer, element: Expr) -> bool:
-        """A mask or a bias is, if it comes cheaply from much less memory than its own."""
-        nodes, own_bytes = walk([element]), self.builder.hints(buffer.numel) * buffer.dtype.itemsize
-        reads = [n for n in nodes if n.op in ("read", "load")]
-        positions = walk([value for n in reads for index in n.indices for value in index.values])
-        if any(n.op == "random" for n in nodes) or any(
-            n.op == "read" and {0, 1} <= {a.id for a in n.axes} for n in positions
-        ):
-            return False
-        is_cheap = sum(cost_of(n.op) for n in nodes if len(n.axes) > 1) <= MAX_INSTRUCTIONS
-        is_here = all(n.buffer.device == buffer.device == self.builder.device for n in reads)
-        return is_cheap and is_here and (buffer.numel == 1 or 2 * sum(map(self._bytes, reads)) <= own_bytes)
-
-    def _of_buffer(self, buffer: Buffer, depth: int) -> Expr | None:
-        if buffer not in self.known and depth < MAX_DEPTH:
-            element = _definition(self.builder, buffer)
-            element = element and self.of(element, depth + 1)
-            is_taken = element and (buffer in self.builder.scored or self._is_worth_computing(buffer, element))
-            self.known[buffer] = element if is_taken else None
-        return self.known.get(buffer)
-
-    def of(self, element: Expr, depth: int = 0) -> Expr:
-        def spelled_out(read: Expr) -> Expr | None:
-            is_plain = read.op == "read" and not (read.mask and read.buffer in self.builder.scored)
-            return _at(read, found) if is_plain and (found := self._of_buffer(read.buffer, depth)) else None
-
-        return rewrite([element], spelled_out)[0]
-
-
-def _dots(element: Expr) -> list[Expr]:
-    return [n for n in walk([element]) if n.op == "dot"]
-
-
-def _is_tiled(element: Expr, tile: Sequence[Axis]) -> bool:
-    """Whether each dot in it has one operand for the tile's rows, and one for its columns."""
-    sides = [{frozenset(operand.axes.intersection(tile)) for operand in dot.args} for dot in _dots(element)]
-    return len(sides) <= MAX_DOTS and all(side == {index_of(axis).axes for axis in tile} for side in sides)
-
-
-def _formula(builder: Builder, value: Value) -> Value:
-    element = _Formulas(builder).of(value.expr)
-    (element,) = rewrite([element], _separated)
-    return Value(value.shape, _in_memory(element if _is_tiled(element, axes_of(value.shape)[-2:]) else value.expr))
 
 
 def _walked(builder: Builder, weights: Sequence[Value], values: Value) -> tuple[list[Expr], Expr, Axis]:
     """The elements of a product's operands at the result's coordinates, and the axis that they have in common."""
     walked, shape = Axis(WALKED, weights[0].shape[-1]), weights[0].shape
     *leading, row, col = coords_of((*shape[:-1], values.shape[-1]))
-    elements = [_formula(builder, each.broadcast(shape)).at([*leading, row, index_of(walked)]) for each in weights]
-    return elements, _operand(builder, values.at([*leading, index_of(walked), col])), walked
+    elements = [formula_of(builder, each.broadcast(shape)).at([*leading, row, index_of(walked)]) for each in weights]
+    return elements, operand_of(builder, values, [*leading, index_of(walked), col], shape[-2]), walked
 
 
 def _emit(builder: Builder, results: dict[Buffer, Expr]) -> None:
@@ -162,14 +67,14 @@ def scores(builder: Builder, left: Value, right: Value) -> Buffer:
     result, inner = builder.result_buffer(builder.out), Axis(INNER, left.shape[-1])
     *leading, row, col = coords_of(result.shape)
 
-    def operand(side: Value, at: Index) -> Expr:
+    def operand(side: Value, at: Index, other: Value) -> Expr:
         """One whose rows are all the same memory is copied, so that the dot has a side for each of its axes."""
-        element = _operand(builder, side.at(coords := [*leading, at, index_of(inner)]))
+        element = operand_of(builder, side, coords := [*leading, at, index_of(inner)], other.shape[-2])
         if at.axes <= element.axes:
             return element
-        return _in_memory(builder.fill(builder.temporary(side.shape, side.dtype, "rows"), side).at(coords))
+        return in_memory(builder.fill(builder.temporary(side.shape, side.dtype, "rows"), side).at(coords))
 
-    element = dot_product(operand(left, row), operand(right, col), inner, _precision(builder, left.dtype))
+    element = dot_product(operand(left, row, right), operand(right, col, left), inner, _precision(builder, left.dtype))
     _emit(builder, {result: element})
     builder.computed[result] = element
     builder.scored.add(result)
@@ -199,7 +104,7 @@ def weights(builder: Builder, logits: Value, peak: Value, exponent: Value, scale
 @lowers(own.unless_masked)
 def unless_masked(builder: Builder, logits: Value, grad: Value) -> Buffer:
     """Only a gradient that is stored needs the select. A walk leaves out masked scores itself."""
-    is_kept = _formula(builder, logits).map(is_unmasked)
+    is_kept = formula_of(builder, logits).map(is_unmasked)
     result = builder.define(combine_values(lambda kept, x: where(kept, x, 0), is_kept, grad), builder.out)
     builder.computed[result] = grad.broadcast(result.shape).expr
     return result
@@ -254,7 +159,7 @@ def _terms(element: Expr) -> list[Expr]:
     inside = element
     while inside.op == "cast":
         inside = inside.args[0]
-    if inside.op == "add" and len(_dots(inside)) > MAX_DOTS and all(map(_dots, inside.args)):
+    if inside.op == "add" and len(dots_in(inside)) > MAX_DOTS and all(map(dots_in, inside.args)):
         return [term for side in inside.args for term in _terms(side)]
     return [element]
 
@@ -278,7 +183,8 @@ def _sum_over_batch(builder: Builder, x: Value, dims: Sequence[int]) -> Value:
     chunk, *coords = coords_of(result.shape)
     places: dict[int, Index] = dict(zip(dims, unflatten(chunk * walked.extent + index_of(walked), summed), strict=True))
     element = x.at([places.get(dim, coord if shape[dim] != 1 else ZERO) for dim, coord in enumerate(coords)])
-    _emit(builder, {result: node("sweep", torch.float32, (element,), (index_of(walked),))})
+    _emit(builder, {result: (total := node("sweep", torch.float32, (element,), (index_of(walked),)))})
+    builder.batch_sums |= {result: total} if chunks == 1 else {}
     return reshaped(fold(builder, "sum", Value.of(result), [0]), shape)
 
 
@@ -290,9 +196,9 @@ def sum_of_scores(builder: Builder, x: Value, dim: Any = None, *args: Any, **kwa
     """The gradient of a bias, or of another tensor that the scores' formula has captured."""
     dims = [d for d in x.dims(dim) if x.shape[d] != 1]
     if builder.is_scored(x.expr) and dims and x.rank > 1 and 1 not in x.shape[-2:] and x.dtype.is_floating_point:
-        terms = _terms(_Formulas(builder).of(x.expr))
-        if all(_dots(term) and _is_tiled(term, axes_of(x.shape)[-2:]) for term in terms):
-            values = [Value(x.shape, _in_memory(term.to(torch.float32))) for term in terms]
+        terms = _terms(with_scores(builder, x.expr))
+        if all(dots_in(term) and is_tiled(term, axes_of(x.shape)[-2:]) for term in terms):
+            values = [Value(x.shape, in_memory(term.to(torch.float32))) for term in terms]
             is_along = dims[-1] >= x.rank - 2
             sums = [_sum_along(builder, v, dims[-1]) if is_along else _sum_over_batch(builder, v, dims) for v in values]
             total = combine_values(lambda *each: sum(each[1:], each[0]), *sums)
