@@ -76,10 +76,12 @@ def plans_for_gpu(device: torch.device, options: Options) -> bool:
 
 def attention_readiness(device: torch.device, options: Options) -> Readiness:
     target = target_of(device, options) if generates_for(device, torch.float32, options) else None
-    if not isinstance(target, Gpu) or options.attention == "library":
+    if not target or options.attention == "library":
         return Readiness.NEVER
     if options.attention == "generated":
         return Readiness.ALWAYS
+    if not isinstance(target, Gpu):
+        return Readiness.IF_TALL
     return Readiness.IF_FASTER if target.has_product_rates else Readiness.IF_NEEDED
 
 

@@ -28,7 +28,7 @@ def positions(q, k):
 
 
 def takes_runs(report):
-    return "held scan" in strategies(report) or "looped scan" in strategies(report)
+    return any("scan" in strategy for strategy in strategies(report))
 
 
 HOLES = {

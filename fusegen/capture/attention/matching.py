@@ -35,9 +35,10 @@ class Readiness(IntEnum):
     """When attention on a device is generated."""
 
     NEVER = 0
-    IF_NEEDED = 1  # for flex_attention, behind which there is no library
-    IF_FASTER = 2
-    ALWAYS = 3
+    IF_TALL = 1  # as the next, but only with queries enough to fill a CPU's vectors
+    IF_NEEDED = 2  # for flex_attention, behind which there is no library
+    IF_FASTER = 3
+    ALWAYS = 4
 
 
 class AttentionSupport(NamedTuple):
@@ -60,8 +61,9 @@ def _is_generated(tensors: list[Any], result: Tensor, is_faster: bool | None, su
         return False
     pays = is_faster and (dtype in HALVES or is_decoding) and min(lengths) >= LEAST_ROWS
     pays = pays and (max(widths) <= WIDEST_HEAD or hint(result.numel()) // widths[-1] * lengths[-1] >= LARGE_SCORES)
-    needed = Readiness.IF_NEEDED if is_faster is None else Readiness.IF_FASTER if pays else Readiness.ALWAYS
-    return support.readiness(tensors[0].device) >= needed
+    if is_faster is None:
+        return support.readiness(tensors[0].device) >= (Readiness.IF_NEEDED if is_decoding else Readiness.IF_TALL)
+    return support.readiness(tensors[0].device) >= (Readiness.IF_FASTER if pays else Readiness.ALWAYS)
 
 
 def _is_probability(dropout: Any, support: AttentionSupport) -> bool:

@@ -8,11 +8,13 @@ import torch
 
 from fusegen.codegen.cpp.spelling import LowerCaseNames, add_call, braces, type_name
 from fusegen.codegen.cpp.statements import KernelPrinter
+from fusegen.codegen.cpp.tiles import TilePrinter
 from fusegen.codegen.cpp.values import spelled_out
 from fusegen.codegen.expressions import PRODUCT
 from fusegen.codegen.kernels import NAME, Parameters, Printed
 from fusegen.codegen.text import Lines
 from fusegen.ir.buffers import Buffer
+from fusegen.ir.index import volume
 from fusegen.ir.kernel.verify import verify_kernel
 from fusegen.ir.sizes import Size, canon, is_nonnegative, is_size
 from fusegen.scheduler.kernels import kernel_of
@@ -44,7 +46,8 @@ def _define(launch: Launch, out: Lines) -> list[_Function]:
     functions = []
     for part in launch.parts:
         lines, parameters = Lines(1), Parameters(LowerCaseNames(), part.nest.writes)
-        KernelPrinter(verify_kernel(kernel_of(part, launch), any_block=True), lines, parameters, index_type).write()
+        kernel = verify_kernel(kernel_of(part, launch), any_block=True)
+        (KernelPrinter if kernel.rank == 1 else TilePrinter)(kernel, lines, parameters, index_type).write()
         if (key := (*_declared(parameters), *lines.lines)) not in names:
             names[key] = "compute" if len(launch.parts) == 1 else f"part_{len(names)}"
             declared = ["Index program", *_declared(parameters)]
@@ -55,7 +58,8 @@ def _define(launch: Launch, out: Lines) -> list[_Function]:
 
 
 def _elements(part: Part) -> Size:
-    return part.nest.rows.extent * part.nest.cols.extent
+    nest = part.nest
+    return volume((nest.batch, nest.rows, nest.cols, *(nest.walks[0].combined_axes if nest.walks else ())))
 
 
 class _Entry:

@@ -38,7 +38,7 @@ class ValuePrinter(Printer):
 
     def __init__(self, kernel: Kernel, lines: Lines, parameters: Parameters, index_type: torch.dtype) -> None:
         super().__init__(kernel, lines, parameters)
-        (self.axis,), self.index_type = kernel.order, index_type  # the type is that of indices which need a lane each
+        self.axis, self.index_type = kernel.order[0], index_type  # the type is that of indices which need a lane each
         self.lanes = Lanes(kernel.nodes, self.axis, run_length(kernel.nodes, self.axis))
         self.active = ALL  # the lanes that lie inside the tensor
         self.streams: dict[Expr, str] = {}  # by draw of random bits: the batch that serves it

@@ -188,12 +188,17 @@ FG_EXACT(sinh) FG_EXACT(cosh) FG_EXACT(asinh) FG_EXACT(acosh) FG_EXACT(atanh)
 
 inline Float polynomial(const Float&, float constant) { return constant; }
 
-template <class... Higher> Float polynomial(const Float& x, float constant, Higher... higher) {
+// Fused only where that is the quicker.
+inline Float multiply_add(const Float& a, const Float& b, const Float& c) {
 #if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
-    return fma(polynomial(x, higher...), x, Float(constant));
+    return fma(a, b, c);
 #else
-    return polynomial(x, higher...) * x + constant;
+    return a * b + c;
 #endif
+}
+
+template <class... Higher> Float polynomial(const Float& x, float constant, Higher... higher) {
+    return multiply_add(polynomial(x, higher...), x, Float(constant));
 }
 
 inline Float clamped(const Float& x, float low, float high) { return smaller(larger(x, Float(low)), Float(high)); }
@@ -209,6 +214,15 @@ inline Float quick_exp(const Float& unbounded) {
     return twice * bitcast<float>(half << 23) * bitcast<float>((exponents - half) << 23);
 }
 
+// It gives 0 for a subnormal.
+inline Float quick_exp2(const Float& unbounded) {
+    constexpr float ROUNDER = 12582912.0f + 127;
+    Float x = clamped(unbounded, -127, 128), biased = x + ROUNDER, rest = x - (biased - ROUNDER);
+    Float power = polynomial(rest, 1.0f, 0.693147f, 0.24022242f, 0.055507336f, 0.009671513f, 0.0013264727f);
+    return power * bitcast<float>(bits_of(biased) << 23);
+}
+
+inline Mask rarely(const Mask& condition) { return condition; }
 inline Double quick_exp(const Double& x) { return exp(x); }
 inline Float quick_log(const Float& x) { return log(x); }
 

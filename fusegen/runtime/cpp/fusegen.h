@@ -5,3 +5,4 @@
 #include "memory.h"
 #include "random.h"
 #include "threads.h"
+#include "tiles.h"

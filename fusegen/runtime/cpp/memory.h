@@ -246,6 +246,12 @@ template <class T> struct Kept {
         if (!memory) fault = OUT_OF_MEMORY;
     }
     ~Kept() { __builtin_free(memory); }
+    void swap(Kept& other) {
+        void* own_memory = memory;
+        T* own_values = values;
+        memory = other.memory, values = other.values;
+        other.memory = own_memory, other.values = own_values;
+    }
     Vec<T> get(Index position) const { return load(values + position, all); }
     template <class Which = All> void put(Index position, const Vec<T>& x, Which lanes = all) const {
         store(values + position, x, lanes);

@@ -10,11 +10,12 @@ from fusegen.ir.program import Loop, Operation
 from fusegen.ir.sizes import Hints
 from fusegen.lowering.ops.attention.masks import conditions_of, kept_by
 from fusegen.scheduler.attention.ranges import RangeFinder
+from fusegen.scheduler.cost.untiled import least_microseconds_of
 from fusegen.scheduler.loops.normal_form import split_divided_axes
 from fusegen.scheduler.placement.order import Order
 from fusegen.scheduler.placement.values import joined
-from fusegen.scheduler.plans import Context, Layout, Nest, Schedule
-from fusegen.scheduler.target import GROUP_ROWS, Gpu
+from fusegen.scheduler.plans import Candidate, Context, Layout, Nest, Schedule, Tiling
+from fusegen.scheduler.target import GROUP_ROWS, Gpu, Target
 from fusegen.scheduler.tiling.nests import nest_of
 from fusegen.scheduler.tiling.product_nests import fastest, product_nests
 from fusegen.scheduler.tiling.ranking import ranked
@@ -22,6 +23,7 @@ from fusegen.scheduler.tiling.split_reductions import split_as_ranked
 
 WIDEST_PAIR = 128  # features; the sums of two wider gradients would not fit in a warp group's registers
 LONG = 2048  # queries and keys. With fewer, the holes in a mask do not repay a table
+CPU_TILE = Tiling(64, 32)  # four of the widest vectors, and keys enough to repay rescaling the sums
 NEAREST = 8  # loops, among which one that shares the scores is sought
 
 
@@ -78,7 +80,7 @@ def _sharing_keys(loop: Loop, batch: list[Axis]) -> list[Axis]:
     return [axis for axis in batch if axis not in used]
 
 
-def _nest(loop: Loop, hints: Hints, gpu: Gpu) -> Nest:
+def _nest(loop: Loop, hints: Hints, target: Target) -> Nest:
     """The last axis of a sum along the scores' rows or columns is its rows. Otherwise the last two are the tile's."""
     tile = _tile_axes(loop)
     is_softmax = all(each.op in SOFTMAX_WALKS for each in loop.walks)
@@ -88,7 +90,9 @@ def _nest(loop: Loop, hints: Hints, gpu: Gpu) -> Nest:
     batch = [axis for axis in loop.axes if axis not in tile]
     shared = _sharing_keys(loop, batch) if has_few_rows and len(loop.dots) == 1 else []
     nest = nest_of(loop, shared + rows, cols, Layout.ROWS, [axis for axis in batch if axis not in shared])
-    return replace(nest, candidates=tuple(ranked(nest, hints, gpu)))
+    if isinstance(target, Gpu):
+        return replace(nest, candidates=tuple(ranked(nest, hints, target)))
+    return replace(nest, candidates=(Candidate(least_microseconds_of(nest, hints, target), CPU_TILE),))
 
 
 def arrange_attention(schedule: Schedule, context: Context) -> Schedule:
@@ -100,16 +104,16 @@ def arrange_attention(schedule: Schedule, context: Context) -> Schedule:
         if not isinstance(operation, Loop) or not (operation.dots or operation.walks):
             operations.append(operation)
             continue
-        gpu = context.target_of(operation.device)
-        assert isinstance(gpu, Gpu)
+        target = context.target_of(operation.device)
         with blame("tiling", operation.origins):
             if operation.walks:
-                nest = _nest(_with_ranges(operation, finder, program.hints), program.hints, gpu)
+                nest = _nest(_with_ranges(operation, finder, program.hints), program.hints, target)
                 operations += finder.loops
                 operations += split_as_ranked(nest, f"_chunks_{len(operations)}", program.hints)
                 finder.loops.clear()
             else:  # scores that something else needs in memory
-                stored = fastest(product_nests(operation, program.hints), program.hints, gpu)
+                assert isinstance(target, Gpu)
+                stored = fastest(product_nests(operation, program.hints), program.hints, target)
                 assert stored
                 operations.append(stored)
     return schedule.with_operations(replace(op, position=position) for position, op in enumerate(operations))

@@ -9,8 +9,8 @@ from fusegen.scheduler.plans import Launch, Part
 
 
 def kernel_of(part: Part, launch: Launch) -> Kernel:
-    if launch.language == "cpp":
-        return CpuBuilder(part, launch).kernel()
     if part.nest.walks:
         return AttentionBuilder(part).kernel()
+    if launch.language == "cpp":
+        return CpuBuilder(part, launch).kernel()
     return (ProductBuilder if part.nest.dots else RowBuilder)(part, launch).kernel()

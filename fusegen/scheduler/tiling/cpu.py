@@ -79,6 +79,8 @@ def _kept_apart(part: Part, target: Cpu) -> Part | None:
 
 
 def tile(nest: Nest, hints: Hints, target: Cpu) -> Part:
+    if nest.walks:
+        return Part(nest, nest.candidates[0].tiling, candidates=nest.candidates)
     nest = _turned(nest, hints)
     part = (_combining if nest.combines else _pointwise)(nest, hints, target)
     if not nest.merges:

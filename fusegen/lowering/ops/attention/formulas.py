@@ -172,7 +172,7 @@ def as_scattered(builder: Builder, offset: Index, source: Value, count: Size) ->
     The bias was gathered from `count` numbers. With few of them, a tile's atomics would collide.
     """
     is_large = builder.hints(source.numel) * source.dtype.itemsize > LARGE_BYTES and builder.scored
-    if not is_large or not (found := _gradient_beneath(builder, source.expr)):
+    if not (is_large and builder.runs_triton(builder.device)) or not (found := _gradient_beneath(builder, source.expr)):
         return offset, source
     (read, element), shape = found, found[0].buffer.shape
     own = {index: index_of(axis) for index, axis in zip(read.indices, axes_of(shape), strict=True) if axis.extent != 1}

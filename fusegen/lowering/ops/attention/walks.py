@@ -13,6 +13,7 @@ from fusegen.ir.expr import (
     WALKED,
     Expr,
     apply,
+    combine,
     const,
     dot_product,
     node,
@@ -75,7 +76,11 @@ def scores(builder: Builder, left: Value, right: Value) -> Buffer:
         return in_memory(builder.fill(builder.temporary(side.shape, side.dtype, "rows"), side).at(coords))
 
     element = dot_product(operand(left, row, right), operand(right, col, left), inner, _precision(builder, left.dtype))
-    _emit(builder, {result: element})
+    if builder.runs_triton(builder.device):
+        _emit(builder, {result: element})
+    else:  # which multiplies tiles only inside a walk
+        (total,) = combine("reduce", "sum", [element.args[0].widen() * element.args[1].widen()], [inner])
+        builder.emit(axes_of(result.shape), [inner], [store(result, result.offset(coords_of(result.shape)), total)])
     builder.computed[result] = element
     builder.scored.add(result)
     return result
