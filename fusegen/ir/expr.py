@@ -19,12 +19,14 @@
 | peak, total       | a logit, a scale, ranges? | likewise   |                |
 | sweep             | a term, ranges?   | likewise           |                |
 | field             | a byte            |                    | a shift, a mask and bits to flip |
+| scaled_field      | a byte, a half    |                    | those, and a zero point |
 | segment           | an end, a position| the axis that it binds |            |
 | store             | value, mask?      | offset, axes if it combines | buffer, mode |
 | cast, bitcast, and the rows of `OPS` | operands |       |                |
 
 A load whose mask is false touches no memory, and its value is unspecified. A bound axis belongs to no loop, so to the
-loop around it a dot is a pointwise value. A field is the float 2^23 + ((byte >> shift & mask) ^ flipped).
+loop around it a dot is a pointwise value. A field is the float 2^23 + ((byte >> shift & mask) ^ flipped). A scaled
+field is that integer less its zero point, times the half, and rounded to the half's type.
 
 A scan whose combiner is "steps" is a recurrence. Its args are each carry's next value, then each one's start, and then
 the states that stand for the carries in those next values. A pick of it is that carry before the step.

@@ -37,7 +37,7 @@ OPS: dict[str, Op] = {
 }
 
 _STRUCTURAL_COSTS = {"const": 0, "scalar": 0, "var": 0, "pick": 0, "read": 2, "load": 2, "checked": 4, "random": 20}
-_STRUCTURAL_COSTS |= dict.fromkeys("spread narrow relabel inside lane".split(), 0) | {"tf32": 4}
+_STRUCTURAL_COSTS |= dict.fromkeys("spread narrow relabel inside lane".split(), 0) | {"tf32": 4, "scaled_field": 2}
 _STRUCTURAL_COSTS["broadcast_div"] = 6  # a division whose divisor's reciprocal serves many elements
 
 

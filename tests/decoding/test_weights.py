@@ -106,6 +106,22 @@ def test_each_weight_is_rounded_as_in_eager(name, dtype, device):
         )
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 16])
+@pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ["int8", "uint8_groups", "int4"])
+def test_weights_that_are_scaled_in_pairs_are_eagers(name, dtype, rows):
+    _, (_, w, scale, table) = layer(name, "cuda", rows, 2048, 4096, dtype)
+    scale[:4] = torch.tensor([0, -0.0, torch.finfo(dtype).tiny / 8, -100], device="cuda")[:, None]
+    compiled = torch.compile(
+        lambda x, *w: F.linear(x, FORMATS[name][2](*w)), backend="fusegen", options={"products": "generated"}
+    )
+    for first in (0, 1, 2, 3, 1029):
+        columns = first + 5 * torch.arange(rows, device="cuda")
+        got = compiled(F.one_hot(columns, 2048).to(dtype), w, scale, table)
+        assert torch.equal(got, FORMATS[name][2](w, scale, table)[:, columns].T)
+
+
 @pytest.mark.parametrize("rows", [1, 16])
 @pytest.mark.parametrize("name", FORMATS)
 def test_weights_stay_packed(name, rows):

@@ -25,6 +25,7 @@ IN_SOURCE = {
     "int8 product": "out_dtype=tl.int32",
     "cast to fp8": "fg.to_float8",
     "packed weights": "fg.biased_field|fg.unzip",
+    "weights in pairs": "fg.scaled_field",
     "table of weights": "fg.look_up",
     "skipped blocks": "fg.block_ranges",
     "runs of blocks": r"for run\w* in",

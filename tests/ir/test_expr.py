@@ -42,4 +42,4 @@ def test_a_substitution_cannot_take_points_from_a_reduction():
 
 
 def test_every_scalar_op_has_a_triton_spelling():
-    assert {*OPS, "field", "tf32", "truncated"} == {*INFIX, *spelling.FUNCTIONS, *spelling.PREFIX}
+    assert {*OPS, "field", "scaled_field", "tf32", "truncated"} == {*INFIX, *spelling.FUNCTIONS, *spelling.PREFIX}

@@ -30,6 +30,7 @@ FUNCTIONS = {
     "tf32": "fg.to_tf32",
     "truncated": "fg.truncate_to_bfloat16",
     "field": "fg.biased_field",
+    "scaled_field": "fg.scaled_field",
 }
 ON_POSITIONS = {"minimum": "tl.minimum", "maximum": "tl.maximum", "ceil_div": "tl.cdiv", "where": "tl.where"}
 PREFIX = {"neg": "-", "not": "~", "rarely": ""}

@@ -212,6 +212,8 @@ class ValuePrinter(Printer):
             return call("fg.from_float8", self.known[source])
         if _is_rounded_alone(source) and node not in self.packed:
             return call("fg.round_to_bfloat16", self.known[source.args[0]])
+        if source.op == "scaled_field" and self.uses[source] == 1:
+            return call("fg.scaled_field", *self.values(source.args), *map(str, source.data), "widens=True")
         if source.op == "index":
             return self.as_tensor(self.index(source.indices[0]), type_name(node.dtype))
         return self.known[source].to(type_name(node.dtype))

@@ -35,8 +35,8 @@ inline void multiply_part(float* result, const float* start, const float* left, 
 }
 
 // result = start + left @ right. `start` may be null.
-template <int ROWS, int INNER_STEP, int COL_STEP> __attribute__((noinline))
-void multiply(float* result, const float* start, const float* left, const float* right, Index rows, Index inner, Index cols) {
+template <int ROWS, int INNER_STEP, int COL_STEP> __attribute__((noinline)) void multiply(
+    float* result, const float* start, const float* left, const float* right, Index rows, Index inner, Index cols) {
     auto band = [&](Index row, auto down) {
         Index col = 0;
         auto part = [&](auto across) {

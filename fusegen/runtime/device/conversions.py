@@ -1,6 +1,8 @@
 """Conversions to and from narrow types."""
 # mypy: allow-untyped-defs
 
+import struct
+
 import triton
 import triton.language as tl
 
@@ -145,3 +147,61 @@ def biased_field(byte, shift, mask, flipped, _semantic=None, _generator=None):
 
 
 biased_field.otherwise = _field_by_itself
+
+
+@triton.jit
+def _scaled_by_itself(
+    byte,
+    scale,
+    shift: tl.constexpr,
+    mask: tl.constexpr,
+    flipped: tl.constexpr,
+    zero: tl.constexpr,
+    widens: tl.constexpr = False,
+):
+    whole = (byte.to(tl.int32) >> shift & mask ^ flipped) - zero
+    rounded = (whole.to(tl.float32) * scale.to(tl.float32)).to(scale.dtype)
+    return rounded.to(tl.float32 if widens else scale.dtype)
+
+
+def _twice(value, half):
+    """The bits of a pair."""
+    bits = struct.pack(">f", value)[:2] if half.is_bf16() else struct.pack(">e", value)
+    return f"0x{bits.hex() * 2}"
+
+
+def _scaling_in_pairs(half, shift, mask, flipped, zero):
+    """PTX from the four bytes in `four`, and their scales in `low` and `high`, to the products in those two."""
+    base, fma = (128, "fma.rn.bf16x2") if half.is_bf16() else (1024, "fma.rn.f16x2")
+    yield from (f"mov.b32 {name}, {_twice(n, half)}" for name, n in (("one", 1), ("bias", -base - zero), ("nil", -0.0)))
+    yield f"shr.b32 four, four, {shift}; lop3.b32 four, four, {mask * 0x01010101}, {flipped * 0x01010101}, 0x6A"
+    for result, picks in (("low", "0x5150"), ("high", "0x5352")):
+        yield f"prmt.b32 pair, four, {_twice(base, half)}, {picks}"
+        yield f"{fma} pair, pair, one, bias; {fma} {result}, pair, {result}, nil"
+
+
+@tl.core.builtin
+def scaled_field(byte, scale, shift, mask, flipped, zero, widens=False, _semantic=None, _generator=None):
+    """(((byte >> shift & mask) ^ flipped) - zero) * scale, rounded to the scale's half type, two at a time.
+
+    The field goes into the mantissa of 128 in bfloat16, or of 1024 in float16, where it must fit.
+    """
+    options, settings = _semantic.builder.options, [*map(tl.constexpr, (shift, mask, flipped, zero, widens))]
+    has_pairs = options.backend_name == "cuda" and int(options.arch.removeprefix("sm")) >= 80
+    if not has_pairs or byte.numel.value < 4 * 32 * options.num_warps:
+        return _generator.call_JitFunction(_scaled_by_itself, [byte, scale, *settings], {})
+    *numbers, widens = (setting.value for setting in settings)
+    count = 4 if widens and scale.dtype.is_bf16() else 2  # ptxas would take two instructions for every second one
+    wide = "shl.b32 $0, low, 16; and.b32 $1, low, 0xFFFF0000; shl.b32 $2, high, 16; and.b32 $3, high, 0xFFFF0000"
+    steps = [
+        ".reg .b32 four, pair, low, high, one, bias, nil",
+        *(f"mov.b32 {name}, ${number}" for number, name in enumerate(("four", "low", "high"), count)),
+        *_scaling_in_pairs(scale.dtype, *numbers),
+        wide if count == 4 else "mov.b32 $0, low; mov.b32 $1, high",
+    ]
+    ptx, dtype = f"{{ {'; '.join(steps)}; }}", tl.float32 if count == 4 else scale.dtype
+    result = tl.inline_asm_elementwise(ptx, "=r," * count + "r,r,r", [byte, scale], dtype, True, 4, _semantic=_semantic)
+    return _semantic.cast(result, tl.float32) if widens else result
+
+
+scaled_field.otherwise = _scaled_by_itself

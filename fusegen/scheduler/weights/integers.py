@@ -95,6 +95,16 @@ def _whole(value: Expr) -> _Whole:
     return _Whole(bitcast(bits, torch.float32), 2**23 - min(low, 0), bounds)
 
 
+def _in_pairs(whole: _Whole, scale: Expr, half: torch.dtype) -> Expr | None:
+    """Their product, rounded to the half type, if the field and its bias are both exact in that."""
+    if whole.biased.op != "field" or scale.op != "cast" or scale.args[0].dtype is not half or half.itemsize != 2:
+        return None
+    (byte,), (_, mask, flipped), zero = whole.biased.args, whole.biased.data, whole.bias - 2**23
+    base = _WHOLE_UP_TO[half] // 2
+    is_exact = mask | flipped < base and abs(base + zero) <= 2 * base and whole.fits(half) and scale.axes <= byte.axes
+    return node("scaled_field", half, (byte, scale.args[0]), data=(*whole.biased.data, zero)) if is_exact else None
+
+
 def with_quick_integers(loop: Loop) -> Loop:
     """Also drops the roundings that change no small whole number, and the checks that no small index can fail."""
     wholes: dict[Expr, _Whole] = {}
@@ -115,6 +125,10 @@ def with_quick_integers(loop: Loop) -> Loop:
         if old.op == "lt" and old.dtype is torch.bool and old.args[1].is_const(0) and old.args[0].dtype is torch.int64:
             low, high = bounds_of(old.args[0])
             return FALSE if low >= 0 else TRUE if high < 0 else None
+        if old.op == "cast" and old.dtype in _WHOLE_UP_TO and (factors := old.args[0]).op == "mul":
+            pairs = (_in_pairs(wholes[a], b, old.dtype) for a, b in (factors.args, factors.args[::-1]) if a in wholes)
+            if paired := next(filter(None, pairs), None):
+                return paired
         if old.dtype is torch.float32 and old.args and (whole := as_whole(old)) and whole.fits(torch.float32):
             wholes[new := whole.biased - float(whole.bias)] = whole
             return new
