@@ -46,12 +46,13 @@ import weakref
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import sympy
 import torch
 
 from fusegen.ir import dtypes
 from fusegen.ir.buffers import Buffer
 from fusegen.ir.dtypes import Number
-from fusegen.ir.index import Atom, Axis, Div, Index, Mod, index_of, volume
+from fusegen.ir.index import Atom, Axis, Div, Index, Mod, index_of, magnitude, volume
 from fusegen.ir.ops import OPS
 from fusegen.ir.sizes import Size, ceil_quotient
 
@@ -350,11 +351,13 @@ def _fold_logic(op: str, args: tuple[Expr, ...]) -> Expr | None:
     return None
 
 
-def _is_modest(size: Size) -> bool:
+def _is_modest(index: Index) -> bool:
     """The index algebra does not wrap around as int64 does, so it takes only numbers that stay far from that."""
-    if type(size) is int:
-        return abs(size) < 2**31
-    return all(abs(number) < 2**31 for number in size.atoms() if number.is_Number)
+    sizes = [size for part in index.parts() for size in (part.const, *(c for _, c in part.terms))]
+    numbers = (n for size in sizes for n in ([size] if type(size) is int else size.atoms(sympy.Number)))
+    reaches = map(sympy.sympify, map(magnitude, index.parts())) if index.divisions else ()
+    largest = (reach.xreplace(dict.fromkeys(reach.free_symbols, sympy.Integer(2**31))) for reach in reaches)
+    return all(abs(number) < 2**31 for number in numbers) and all(reach < 2**62 for reach in largest)
 
 
 def _is_plain_division(left: Index, right: Index) -> bool:
@@ -377,8 +380,7 @@ def _fold_indices(op: str, args: tuple[Expr, ...]) -> Expr | None:
         result = left // right.const if op == "int_div" else left % right.const
     else:
         return None
-    numbers = [result.const, *(c for _, c in result.terms)]
-    return value_of(result) if all(map(_is_modest, numbers)) else None
+    return value_of(result) if _is_modest(result) else None
 
 
 # Rounding a float64 result to float32 gives what float32 arithmetic would, for each of these.

@@ -36,6 +36,7 @@ HOLES = {
     "global tokens": lambda i, j: ((i - j < 40) & (j - i < 40)) | (i < 2) | (j >= 590),
     "every third block": lambda i, j: (i // 128 + j // 128) % 3 == 0,
     "small blocks": lambda i, j: (i // 64 - j // 32) % 7 == 0,
+    "shifted blocks": lambda i, j: (((j + 128) // 256 == 1) | (i // 128 == j // 128)) & (j // 128 != 3),
     "not in a band": lambda i, j: ~((i - j > 10) & (i - j < 400)),
 }
 
@@ -106,6 +107,7 @@ SINKS = {
     "first": (with_sink(slice(1, None), is_first=True), True),
     "stabilised": (with_sink(shift=lambda z: z - z.max(dim=-1, keepdim=True).values), True),
     "stabilised by amax": (with_sink(shift=lambda z: z - z.amax(-1, keepdim=True).detach()), True),
+    "detached by keyword": (with_sink(shift=lambda z: z - torch.detach(input=z.amax(-1, keepdim=True))), False),
     "the wrong column dropped": (with_sink(slice(1, None)), False),
     "less each column's peak": (with_sink(shift=lambda z: z - z.amax(-2, keepdim=True).clamp(min=0)), False),
     "scaled with its sink": (with_sink(shift=lambda z: z * 2), False),
@@ -123,6 +125,11 @@ def test_a_sink_that_is_not_finite(sink, device):
     args = *heads(device, grad=False), torch.tensor([sink, 0.5], device=device)
     got = torch.compile(with_sink(), backend="fusegen", options=FORCED)(*args)
     torch.testing.assert_close(got, with_sink()(*args), equal_nan=True)
+
+
+def test_a_sink_in_a_wider_type(device):
+    args = *heads(device, dtype=BF16), randn(device, 2, dtype=torch.float32, grad=True)
+    assert "attention" in strategies(assert_accurate(with_sink(), *args, times=4, **FORCED))
 
 
 def test_a_softmax_that_is_stabilised_by_hand(device):

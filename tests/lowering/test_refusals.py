@@ -87,6 +87,21 @@ def test_settings(fn, device):
     assert_refused(fn, [torch.rand(2, 4, device=device)])
 
 
+GEOMETRIES = {
+    "output_padding": lambda x, w: F.conv_transpose2d(x, w, stride=2, output_padding=2),
+    "no_dilation": lambda x, w: F.conv2d(x, w, dilation=0),
+    "depthwise": lambda x, w: F.conv2d(x, w[:, :1], dilation=0, groups=8),
+    "taller_gradient": lambda x, w: torch.nn.grad.conv2d_weight(x, w.shape, x[:, :, :4, :4]),
+    "more_items": lambda x, w: torch.nn.grad.conv2d_weight(x, w.shape, w.repeat(1, 1, 1, 2)[..., :4]),
+}
+
+
+@pytest.mark.parametrize("fn", GEOMETRIES.values(), ids=GEOMETRIES)
+def test_convolutions_of_no_valid_geometry(fn):
+    args = [torch.randn(shape) for shape in ((2, 8, 5, 6), (8, 8, 3, 3))]
+    assert_refused(fn, args, target="sm_90", products="generated")
+
+
 def test_the_largest_numbers_that_fit_are_generated(device):
     def fn(x):
         filled = [x.masked_fill(x > 0, value) for value in (torch.finfo(FP16).min, -math.inf, math.nan)]

@@ -17,6 +17,8 @@ CONVOLUTIONS = {
     "large": ((2, 8, 9, 14), (7, 7), {"padding": 3}),
     "large and strided": ((1, 4, 13, 12), (9, 7), {"stride": 2, "padding": 4, "dilation": (1, 2)}),
     "long": ((2, 8, 50), (35,), {"padding": 17}),
+    "long and strided": ((1, 4, 90), (70,), {"padding": 30, "stride": 2}),
+    "far apart": ((1, 8, 14, 15), (3, 3), {"padding": 6, "dilation": 6}),
     "volume": ((1, 4, 4, 5, 6), (3, 1, 3), {"padding": 1}),
 }
 
@@ -51,6 +53,13 @@ def test_dynamic_sizes(device):
     for dim in (0, 2, 3):
         torch._dynamo.maybe_mark_dynamic(x, dim)
     assert not assert_accurate(lambda *args: layer(*args, padding=1), x, weight, bias).library_calls
+
+
+def test_a_dilated_gradient_visits_only_its_taps():
+    args = inputs("cpu", (2, 64, 64, 64), (3, 3))
+    planned = plan(lambda *args: layer(*args, padding=36, dilation=36), *args, runs=False)
+    gradients = [nest for launch in planned.launches for nest in launch.nests if "input_grad" in nest.origins[-1].op]
+    assert gradients and not any(nest.combines for nest in gradients)
 
 
 def test_neighbouring_results_share_their_loads():

@@ -171,6 +171,22 @@ def test_positions_are_divided_as_in_eager(dynamic, device):
     torch.testing.assert_close(torch.compile(fn, backend="fusegen", dynamic=dynamic)(x), fn(x))
 
 
+@pytest.mark.parametrize(
+    ("factor", "modulus", "rounds"), [(1103515245, 2**31 - 1, 3), (997, 1009, 8), (2**30, 1000, 1)]
+)
+def test_a_hash_of_positions_wraps_as_in_eager(factor, modulus, rounds, device):
+    def fn(x):
+        at = torch.arange(len(x), device=x.device)
+        wrapped = (at * factor // 3 * factor // 7 * factor) % modulus
+        for _ in range(rounds):
+            at = (at * factor + 12345) % modulus
+        return x + at, x + wrapped
+
+    x = torch.arange(300, device=device)
+    for dynamic in (False, True):
+        torch.testing.assert_close(torch.compile(fn, backend="fusegen", dynamic=dynamic)(x), fn(x))
+
+
 def test_a_value_for_each_column_does_not_keep_a_long_reduction_from_being_split():
     def fn(x, mean):
         rounded = mean.bfloat16()

@@ -48,7 +48,7 @@ def _less_peak(node: fx.Node) -> list[fx.Node]:
     if name_of(node) != "sub" or len(node.args) != 2 or node.kwargs or not all(map(is_plain_tensor, node.args)):
         return []
     (x, peak), steps = node.args, [node]
-    while name_of(peak) == "detach" or (name_of(peak), peak.args[1:]) in (("getitem", (0,)), ("getattr", ("values",))):
+    while peak.args and (name_of(peak), *peak.args[1:]) in (("detach",), ("getitem", 0), ("getattr", "values")):
         steps.insert(0, peak)
         peak = peak.args[0]
     given = arguments_of(peak, "input", "dim", "keepdim") or {}
@@ -64,7 +64,7 @@ def _scores_and_sink(join: fx.Node, cut: fx.Node) -> tuple[fx.Node, fx.Node] | N
     """If a cat adds one column, and the slice drops it again."""
     given = arguments_of(join, "tensors", "dim") if name_of(join) in ("cat", "concat") else None
     parts, index = (given or {}).get("tensors"), cut.args[1]
-    if not given or not isinstance(parts, list | tuple) or len(parts) != 2 or not isinstance(index, tuple):
+    if not given or not isinstance(parts, list | tuple) or len(parts) != 2 or not (isinstance(index, tuple) and index):
         return None
     *leading, last = index
     is_open = all(each is ... or (isinstance(each, slice) and each == slice(None)) for each in leading)
@@ -75,7 +75,7 @@ def _scores_and_sink(join: fx.Node, cut: fx.Node) -> tuple[fx.Node, fx.Node] | N
     scores, sink = parts if last.start is None else parts[::-1]
     is_whole = example_of(join).requires_grad == any(example_of(part).requires_grad for part in parts)
     is_column = shape_of(scores) == shape_of(cut) and shape_of(sink) == [*(shape_of(cut) or [])[:-1], 1]
-    return (scores, sink) if is_whole and is_column and example_of(scores).dtype is example_of(join).dtype else None
+    return (scores, sink) if is_whole and is_column and all(example_of(x).is_floating_point() for x in parts) else None
 
 
 def softmax_beneath(weights: Any, dtype: torch.dtype) -> Softmax | None:

@@ -60,6 +60,30 @@ def _misfit_bias(given: Arguments) -> bool:
     return bias is not None and (bias.dim() != 1 or _differs(bias.shape[0], channels))
 
 
+def _each_side(given: Arguments, *names: str) -> list[tuple[Any, ...]]:
+    count = given["weight"].dim() - 2
+    return [*zip(*([*given[name]] * (count if len(given[name]) == 1 else 1) for name in names), strict=False)]
+
+
+def _bad_geometry(given: Arguments) -> bool:
+    return any(
+        _is_less(dilation, 1) or (given["transposed"] and _is_less(stride, extra + 1) and _is_less(dilation, extra + 1))
+        for stride, dilation, extra in _each_side(given, "stride", "dilation", "output_padding")
+    )
+
+
+def _misfit_gradient(given: Arguments) -> bool:
+    grad, x, (first, second, *window) = given["grad_output"], given["input"], given["weight"].shape
+    wanted = [x.shape[0], second * given["groups"] if given["transposed"] else first]
+    settings = _each_side(given, "stride", "padding", "dilation", "output_padding")
+    for side, taps, (stride, padding, dilation, extra) in zip(x.shape[2:], window, settings, strict=False):
+        margin = dilation * (taps - 1) - 2 * padding
+        wanted.append(
+            1 + ((side - 1) * stride + margin + extra if given["transposed"] else (side - margin - 1) // stride)
+        )
+    return grad.dim() != x.dim() or any(map(_differs, grad.shape, wanted))
+
+
 def _misfit_source(given: Arguments) -> bool:
     x, source = given["self"], given["source"]
     if not (x.dim() and source.dim()):
@@ -115,6 +139,8 @@ _RULES: Sequence[tuple[str, Rule]] = (
     ("mm bmm addmm baddbmm", _unlike("self", "mat1", "mat2", "batch1", "batch2")),
     ("convolution", _unlike("input", "weight", "bias")),
     ("convolution", _misfit_bias),
+    ("convolution convolution_backward", _bad_geometry),
+    ("convolution_backward", _misfit_gradient),
     ("index_add index_copy index_reduce index_put put heaviside", _unlike("self", "source", "values")),
     ("index_add", _misfit_source),
     ("linalg_cross", _unlike("self", "other")),

@@ -4,49 +4,18 @@ All are told in terms of the plain convolution, which takes an *image* to a *map
 """
 
 import functools
-import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from fusegen.ir.buffers import View
-from fusegen.ir.expr import INNER, TRUE, Expr, dot_product, in_range, is_negative, load, where
+from fusegen.ir.expr import INNER, TRUE, Expr, dot_product, in_range, load, where
 from fusegen.ir.index import Axis, Index, dot, index_of, unflatten
 from fusegen.ir.sizes import Size, exact_quotient, is_nonnegative, product
+from fusegen.lowering.ops.reducing.windows import Window
 from fusegen.lowering.registry import Unsupported
 
 Coords = Sequence[Index]
-
-
-class _Window(NamedTuple):
-    """Along one dimension."""
-
-    taps: Size
-    stride: int
-    padding: Size
-    dilation: int
-
-    def source(self, place: Index, tap: Index) -> Index:
-        """In the image, for a place in the map."""
-        return place * self.stride + tap * self.dilation - self.padding
-
-    @property
-    def period(self) -> int:
-        """Only one tap in so many reaches a given place of the image."""
-        return self.stride // math.gcd(self.stride, self.dilation)
-
-    @property
-    def readers(self) -> Size:
-        return self.taps if self.period == 1 else -(-self.taps // self.period)
-
-    def reader(self, place: Index, number: Index) -> tuple[Index, Index, Expr]:
-        """For a place in the image: one of the places in the map that read it, by which tap, and whether one does."""
-        common, padded = self.stride // self.period, place + self.padding
-        phase, reach = padded % self.stride, self.dilation // common
-        first = phase // common * pow(reach, -1, self.period) % self.period
-        number = -number + (self.readers - 1)  # so that memory is read forwards
-        tap, source = first + number * self.period, padded // self.stride - first * self.dilation // self.stride
-        return source - number * reach, tap, is_negative(phase % common - 1) & is_negative(tap - self.taps)
 
 
 def _element(view: View, coords: Coords, is_real: Expr = TRUE) -> Expr:
@@ -63,29 +32,30 @@ def _inner(*extents: Size) -> tuple[Axis, Sequence[Index]]:
     return axis, unflatten(index_of(axis), extents)
 
 
-def _to_map(at: Coords, image: View, weights: View, windows: Sequence[_Window], each: Size) -> Expr:
+def _to_map(at: Coords, image: View, weights: View, windows: Sequence[Window], each: Size) -> Expr:
     """Each group has so many of the map's channels."""
     axis, (*taps, channel) = _inner(*weights.shape[2:], width := weights.shape[1])
-    places = map(_Window.source, windows, at[2:], taps)
+    places = map(Window.source, windows, at[2:], taps)
     left = _element(image, [at[0], at[1] // each * width + channel, *places])
     return dot_product(left, _element(weights, [at[1], channel, *taps]), axis, "exact")
 
 
-def _to_image(at: Coords, map_: View, weights: View, windows: Sequence[_Window], each: Size) -> Expr:
+def _to_image(at: Coords, map_: View, weights: View, windows: Sequence[Window], each: Size) -> Expr:
     axis, (*numbers, channel) = _inner(*(window.readers for window in windows), each)
-    places, taps, are_taps = zip(*map(_Window.reader, windows, at[2:], numbers), strict=True)
+    backwards = (-number + (window.readers - 1) for window, number in zip(windows, numbers))  # reads memory forwards
+    places, taps, are_taps = zip(*map(Window.reader, windows, at[2:], backwards), strict=True)
     is_tap, channel = functools.reduce(operator.and_, are_taps), at[1] // weights.shape[1] * each + channel
     right = _element(weights, [channel, at[1] % weights.shape[1], *taps], is_tap)
     return dot_product(_element(map_, [at[0], channel, *places], is_tap), right, axis, "exact")
 
 
-def _to_weights(at: Coords, image: View, map_: View, windows: Sequence[_Window], each: Size, width: Size) -> Expr:
+def _to_weights(at: Coords, image: View, map_: View, windows: Sequence[Window], each: Size, width: Size) -> Expr:
     axis, (item, *places) = _inner(map_.shape[0], *map_.shape[2:])
-    left = _element(image, [item, at[0] // each * width + at[1], *map(_Window.source, windows, places, at[2:])])
+    left = _element(image, [item, at[0] // each * width + at[1], *map(Window.source, windows, places, at[2:])])
     return dot_product(left, _element(map_, [item, at[0], *places]), axis, "exact")
 
 
-def _windows(x: View, weights: View, geometry: Sequence[Sequence[Size]], groups: Size) -> tuple[list[_Window], Size]:
+def _windows(x: View, weights: View, geometry: Sequence[Sequence[Size]], groups: Size) -> tuple[list[Window], Size]:
     count, each = len(weights.shape) - 2, exact_quotient(weights.shape[0], groups)
     stride, padding, dilation = ([*numbers] * (count // len(numbers)) for numbers in geometry)
     is_fixed = all(type(n) is int for n in (*stride, *dilation, *(weights.shape[2:] if max(stride) != 1 else ())))
@@ -96,7 +66,7 @@ def _windows(x: View, weights: View, geometry: Sequence[Sequence[Size]], groups:
         or not x.buffer.dtype.is_floating_point
     ):
         raise Unsupported
-    return [*map(_Window, weights.shape[2:], stride, padding, dilation)], each
+    return [*map(Window, weights.shape[2:], stride, padding, dilation)], each
 
 
 def convolved(at: Coords, x: View, weights: View, bias: View | None, *settings: Any) -> Expr:

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import CallMethodKey, ConvertIntKey, DivideByKey
 
+from fusegen.capture.decompositions.refusals import is_refused
 from fusegen.capture.effects import CHECKS, LIBRARY_NAMES, effects_of, shares_memory
 from fusegen.capture.own_ops import own
 from fusegen.ir.buffers import Buffer
@@ -153,6 +154,7 @@ def emit_call(builder: Builder, node: fx.Node, callee: Callee, keep: Callable[[A
         random_state=_buffers_named(effects.random_state, callee),
         trusted_layout=node.target in _DIRECT or (shares_memory(node) and node.target is not operator.getitem),
     )
-    builder.operations.append(with_loop(call, target, builder))
+    product = with_loop(call, target, builder)
+    builder.operations.append(call if product.as_loop and is_refused(node) else product)
     builder.fences += effects.is_fence
     return received

@@ -58,6 +58,8 @@ def _half_plane(condition: Expr, blocks: Blocks) -> Index | None:
 
 def somewhere(condition: Expr, blocks: Blocks) -> Expr:
     """False only for a block in which the condition holds nowhere."""
+    if is_by_blocks(condition, blocks):  # this must be exact, since no range tests it again
+        return substitute(condition, {axis: index_of(block) * BLOCK for axis, block in blocks.items()})
     if len(parts := conjuncts(condition)) > 1:
         return functools.reduce(operator.and_, (somewhere(part, blocks) for part in parts))
     if condition.op == "or" or len(conjuncts(~condition)) > 1:

@@ -1,18 +1,20 @@
 """Index-set splitting: cuts a loop where a select on a coordinate flips, so each part of a cat gets its own loop."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from fusegen.ir.expr import rewrite
 from fusegen.ir.index import Axis, index_of
 from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Hints, Size, canon, is_nonnegative
-from fusegen.scheduler.cost.counts import access_bytes
+from fusegen.scheduler.cost.counts import access_bytes, least_microseconds
 from fusegen.scheduler.loops.normal_form import normalize
 from fusegen.scheduler.loops.unrolling import can_unroll, unrolled
 from fusegen.scheduler.plans import Context, Schedule
-from fusegen.scheduler.target import Target
+from fusegen.scheduler.target import Gpu, Target
+from fusegen.scheduler.tiling.nests import estimate_loop
+from fusegen.scheduler.tiling.proposals import FEW_LOADS
 from fusegen.scheduler.weights.packing import is_quantised
 
 MAX_PIECES = 8
@@ -46,6 +48,15 @@ def piece(loop: Loop, axis: Axis, starts: Iterable[Size], length: Size, hints: H
     return normalize(replace(loop, outer=outer, stores=tuple(stores)), hints)
 
 
+def _is_better_whole(loop: Loop, pieces: Sequence[Loop], hints: Hints, target: Target) -> bool:
+    """A stencil's interior keeps all of its loads, so a cut saves only masks. The pieces share one launch."""
+    is_stencil = len(loop.loads) > FEW_LOADS and any(len(each.loads) == len(loop.loads) for each in pieces)
+    if not is_stencil or not isinstance(target, Gpu):
+        return False
+    whole, *apart = (estimate_loop(each, hints, target) - least_microseconds(0, target) for each in (loop, *pieces))
+    return whole < sum(apart)
+
+
 def _pieces(loop: Loop, hints: Hints, target: Target) -> list[Loop]:
     """Those of one length share a loop, and with it the loads that they have in common."""
     for axis, ranges in cuts_of(loop, hints):
@@ -53,7 +64,8 @@ def _pieces(loop: Loop, hints: Hints, target: Target) -> list[Loop]:
         step = min(abs(hints(store.indices[0].coefficient(axis))) * store.dtype.itemsize for store in loop.stores)
         if all(hints(length) * step >= 2 * target.vector_bytes for _, length in ranges):
             lengths = dict.fromkeys(length for _, length in ranges)
-            return [piece(loop, axis, (start for start, own in ranges if own == n), n, hints) for n in lengths]
+            pieces = [piece(loop, axis, (start for start, own in ranges if own == n), n, hints) for n in lengths]
+            return [loop] if _is_better_whole(loop, pieces, hints, target) else pieces
     return [loop]
 
 

@@ -43,8 +43,9 @@ def _lies_as(x: Tensor, layout: torch.memory_format) -> bool:
 
 
 def _suits_any_layout(call: fx.Node) -> bool:
-    _, width, *window = map(hint, example(tensors_of(call)[-1]).shape)
-    return width == 1 and _groups_of(call) != 1 and math.prod(window) <= SMALL_WINDOW
+    channels, width, *window = map(hint, (weights := example(tensors_of(call)[-1])).shape)
+    fills_vectors = channels * weights.element_size() >= VECTOR_BYTES
+    return width == 1 and _groups_of(call) != 1 and (math.prod(window) <= SMALL_WINDOW or not fills_vectors)
 
 
 def _groups_of(call: fx.Node) -> Any:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from fusegen.capture.own_ops import own
 from fusegen.ir.buffers import Buffer, axes_of, coords_of
 from fusegen.ir.dtypes import widened
-from fusegen.ir.expr import FALSE, Expr, apply, combine, const, in_range, store, where
+from fusegen.ir.expr import FALSE, Expr, apply, combine, const, in_range, is_negative, store, substitute, where
 from fusegen.ir.index import ZERO, Axis, Index, index_of
 from fusegen.ir.sizes import Size
 from fusegen.lowering.builder import Builder
@@ -19,7 +19,8 @@ from fusegen.lowering.registry import Unsupported, lowers
 from fusegen.lowering.values import Value
 
 Coords = Sequence[Index]
-MAX_UNROLLED_ROW = 32  # taps
+Factors = Callable[[Coords, Coords], tuple[Expr, Expr] | None]  # of a result's coordinates and the numbers of a tap
+MAX_UNROLLED_ROW, PIECE = 32, 16  # taps
 
 
 def _windows(x: Value, result: Sequence[int], weight: Value, geometry: Sequence[Sequence[int]]) -> list[Sliding]:
@@ -46,11 +47,21 @@ def _count_looped(counts: Sequence[Size]) -> int:
     return next(n for n, limit in enumerate(limits) if math.prod(counts[n:]) <= limit)
 
 
-def _weighted_sum(
-    builder: Builder, counts: Sequence[Size], factors: Callable[[Coords, Coords], tuple[Expr, Expr] | None]
-) -> Value:
-    """`factors` takes a result's coordinates and the numbers of a tap."""
+def _in_pieces(counts: Sequence[Size], factors: Factors) -> tuple[list[Size], Factors]:
+    """With two numbers for a tap of the last dimension, so that a long row is unrolled piece by piece."""
+
+    def of_piece(coords: Coords, numbers: Coords) -> tuple[Expr, Expr] | None:
+        tap = numbers[-2] * PIECE + numbers[-1]
+        is_tap, pair = is_negative(tap - counts[-1]), factors(coords, [*numbers[:-2], tap])
+        return pair and tuple(where(is_tap, substitute(each, {}, is_tap), 0) for each in pair)  # type: ignore[return-value]
+
+    return [*counts[:-1], -(-counts[-1] // PIECE), PIECE], of_piece
+
+
+def _weighted_sum(builder: Builder, counts: Sequence[Size], factors: Factors) -> Value:
     shape, looped = builder.out.shape, _count_looped(counts)
+    if counts[-1] > MAX_UNROLLED_ROW:
+        return _weighted_sum(builder, *_in_pieces(counts, factors))
 
     def total(coords: Coords) -> Expr:
         found = const(0, widened(builder.out.dtype))

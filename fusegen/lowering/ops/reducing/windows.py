@@ -5,6 +5,7 @@ The second makes a gradient a gather, which needs no atomics and no zeroed buffe
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,36 @@ class Tap(NamedTuple):
     valid: Expr
 
 
+class Window(NamedTuple):
+    """It takes an *image* to a *map*."""
+
+    taps: Size
+    stride: int
+    padding: Size
+    dilation: int
+
+    def source(self, place: Index, tap: Index) -> Index:
+        """In the image, for a place in the map."""
+        return place * self.stride + tap * self.dilation - self.padding
+
+    @property
+    def period(self) -> int:
+        """Only one tap in so many reaches a given place of the image."""
+        return self.stride // math.gcd(self.stride, self.dilation)
+
+    @property
+    def readers(self) -> Size:
+        return self.taps if self.period == 1 else -(-self.taps // self.period)
+
+    def reader(self, place: Index, number: Index) -> tuple[Index, Index, Expr]:
+        """For a place in the image: one of the places in the map that read it, by which tap, and whether one does."""
+        common, padded = self.stride // self.period, place + self.padding
+        phase, reach = padded % self.stride, self.dilation // common
+        first = phase // common * pow(reach, -1, self.period) % self.period
+        tap, source = first + number * self.period, padded // self.stride - first * self.dilation // self.stride
+        return source - number * reach, tap, is_negative(phase % common - 1) & is_negative(tap - self.taps)
+
+
 @dataclass(frozen=True)
 class Sliding:
     """The windows of a pooling layer."""
@@ -38,31 +69,27 @@ class Sliding:
     dilation: int = 1
 
     @property
-    def span(self) -> int:
-        return (self.taps - 1) * self.dilation + 1
+    def window(self) -> Window:
+        return Window(self.taps, self.stride, self.padding, self.dilation)
 
     @property
     def readers(self) -> Size:
-        return ceil_quotient(self.span, self.stride)
+        return self.window.readers
 
     def start(self, output: Index) -> Index:
         return output * self.stride - self.padding
 
     def source(self, output: Index, tap: Index) -> Tap:
-        coord = self.start(output) + tap * self.dilation
+        coord = self.window.source(output, tap)
         return Tap(coord, in_range(coord, 0, self.inputs))
 
-    def _reach(self, source: Index, number: Index) -> Index:
-        return (source + self.padding) % self.stride + number * self.stride
-
     def reader(self, source: Index, number: Index) -> Tap:
-        output, reach = (source + self.padding) // self.stride - number, self._reach(source, number)
-        is_tap = is_negative(reach - self.span) & is_negative(reach % self.dilation - 1)
+        output, _, is_tap = self.window.reader(source, number)
         return Tap(output, is_tap & in_range(output, 0, self.outputs))
 
     def tap_of(self, source: Index, number: Index) -> Index:
         """Which of that reader's taps the source is."""
-        return self._reach(source, number) // self.dilation
+        return self.window.reader(source, number)[1]
 
     def length(self, output: Index, with_padding: bool = False) -> Expr:
         margin, start = self.padding * with_padding, self.start(output)
