@@ -151,7 +151,7 @@ def test_equal_layers_share_their_kernels():
             x = F.layer_norm(x @ w, w.shape[:1]).relu()
         return x
 
-    planned = plan(fn, empty(8, 16, dtype=torch.float32), empty(16, 16, dtype=torch.float32))
+    planned = plan(fn, empty(8, 16, dtype=torch.float32), empty(16, 16, dtype=torch.float32), products="library")
     assert (len(planned.launches), len(planned.binaries())) == (6, 1)
 
 

@@ -14,12 +14,12 @@ from fusegen.ir.index import MAX_DIVISIONS, volume
 from fusegen.ir.program import Call, Loop, Operation
 from fusegen.ir.sizes import next_power_of_2
 from fusegen.scheduler.collectives.ties import Ties
-from fusegen.scheduler.cost.counts import arguments, least_microseconds, traffic
+from fusegen.scheduler.cost.counts import arguments, buffer_bytes, least_microseconds, traffic
 from fusegen.scheduler.fusion import groups
 from fusegen.scheduler.fusion.vertical import MAX_NODES
 from fusegen.scheduler.loops.dependencies import without_dead_code
 from fusegen.scheduler.loops.guards import rare_operations
-from fusegen.scheduler.loops.inline import would_hold_memory
+from fusegen.scheduler.loops.inline import LARGE_BYTES, would_hold_memory
 from fusegen.scheduler.loops.normal_form import normalize
 from fusegen.scheduler.loops.split_ranges import cuts_of, piece
 from fusegen.scheduler.placement.order import Order
@@ -230,7 +230,8 @@ class _Placer:
     def _paired(self, pair: Sequence[Operation]) -> Offer | None:
         first, second = map(self._loop, pair)
         operands = [{operand for dot in loop.dots for operand in dot.args[:2]} for loop in (first, second)]
-        are_chunks = {*first.reads} == {*second.reads}  # of one product, which are apart to save memory
+        is_large = any(buffer_bytes(buffer, self.hints) >= LARGE_BYTES for buffer in first.writes)
+        are_chunks = is_large and {*first.reads} == {*second.reads}  # of one product, which are apart to save memory
         if are_chunks or first.is_chain or second.is_chain or self.rare.intersection(first.writes):
             return None
         if (first.outer, first.inner) != (second.outer, second.inner) or operands[0].isdisjoint(operands[1]):
