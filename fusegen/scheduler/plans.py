@@ -141,6 +141,7 @@ class Part:
     peel: Peel | None = None
     has_collisions: bool = False  # on a CPU: several programs may scatter to one address
     resident: int = 0  # on a GPU: the programs of each processor, if they loop and leave room for more
+    ragged: frozenset[Axis] = frozenset()  # those of its axes whose runs had an odd length in the example
     candidates: tuple[Candidate, ...] = field(default=(), compare=False)  # the cost model's best, this one first
 
     def resized(self, **sizes: Size) -> Part:

@@ -178,3 +178,13 @@ def test_lanes_are_adjacent_where_a_mask_or_a_stride_prevents_vectors():
     resize = plan(lambda x: F.interpolate(x, scale_factor=1.5, mode="bilinear"), empty(16, 64, 96, 96))
     (binary,) = resize.binaries().values()
     assert binary.metadata["shared"] == 0, "the gathers and the store have different layouts"
+
+
+def test_a_store_at_a_dynamic_quotient_keeps_the_layout_of_its_loads():
+    planned = plan(lambda x: F.interpolate(x, scale_factor=1.5, mode="bilinear"), empty(68, 128, 96, 96), dynamic=True)
+    assert [binary.metadata["shared"] for binary in planned.binaries().values()] == [0]
+
+
+def test_a_permutation_of_short_axes_writes_whole_sectors():
+    (launch,) = plan(lambda x: (x * 3).mT.contiguous(), empty(3_000_000, 3, 8), runs=False).launches
+    assert launch.nests[0].stores[0].indices[0].is_affine

@@ -11,7 +11,7 @@ from fusegen.codegen.triton import spelling
 from fusegen.codegen.triton.values import ValuePrinter
 from fusegen.ir.buffers import View
 from fusegen.ir.dtypes import FP8, NARROW_FLOATS
-from fusegen.ir.expr import Expr, rebuild
+from fusegen.ir.expr import Expr, divisors_of, rebuild
 from fusegen.ir.index import Axis, Index, index_of
 from fusegen.ir.kernel import statements as ir
 from fusegen.ir.kernel.values import as_load, position
@@ -157,12 +157,18 @@ class KernelPrinter(ValuePrinter):
     def _guard(self, node: Expr, dims: Dims) -> Code | None:
         return self.mask(dims, *self.values([node.mask] if node.mask else []))
 
+    def _is_seen_contiguous(self, access: Expr, dim: int) -> bool:
+        """Triton sees through a quotient only where it is the same for whole vectors."""
+        axis, is_scalar = self.tiles[dim].axis, self.tiles[dim].vector == 1
+        is_hidden = (is_scalar or axis in self.kernel.ragged) and divisors_of([access], axis)
+        return access.indices[0].is_contiguous_along(axis) and not is_hidden
+
     def _access(self, node: Expr, dims: Dims, *values: Code) -> tuple[Dims, list[str]]:
         """The dims and the arguments of a load or a store, whose pointer is a block along at least those given."""
         pointer, offset = Code(self.parameter(node.buffer.storage)), node.indices[0]
         code, mask = self.index(offset), self._guard(node, dims)
         has_gap = any(self.tiles[dim].gap for dim in code.dims)
-        if code.dims and (has_gap or not any(offset.is_contiguous_along(axis) for axis in offset.axes)):
+        if code.dims and (has_gap or not any(self._is_seen_contiguous(node, dim) for dim in code.dims)):
             # The constant comes last, so that a window's loads share one address and differ in their immediates.
             runs = [n for n, dim in enumerate(sorted(code.dims)) if offset.runs_along(self.tiles[dim].axis)]
             fast_dim = str(runs[0] if len(runs) == 1 and not has_gap else int(not self.kernel.is_column_major))

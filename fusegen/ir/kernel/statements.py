@@ -130,6 +130,7 @@ class Kernel:
     is_column_major: bool = False  # neighbouring threads take neighbouring rows
     looked_up: frozenset[Expr] = frozenset()  # loads that each thread makes for itself, once for each address
     overlapping: frozenset[Expr] = frozenset()  # loads whose lanes share sectors, and so want the first-level cache
+    ragged: frozenset[Axis] = frozenset()  # axes that indices divide by a size which is likely to be odd
     zipped: Mapping[Expr, Sequence[Expr]] = field(default_factory=dict)  # interleaved loads, which are made as one
 
     @cached_property

@@ -49,9 +49,8 @@ class RowBuilder(TileBuilder):
         rank = 2 if self.rows and self.nest.cols.extent != 1 and not self.tiling.is_stepped else 1
         order = sorted(self.order, key=lambda axis: (axis not in self.rows, axis == self.nest.cols))
         is_across = self.nest.layout is Layout.ACROSS
-        return Kernel(
-            tuple(order), tuple(self.body), rank, is_across, frozenset(looked_up), frozenset(self.overlapping), zipped
-        )
+        accesses = frozenset(looked_up), frozenset(self.overlapping), self.part.ragged, zipped
+        return Kernel(tuple(order), tuple(self.body), rank, is_across, *accesses)
 
     def build(self) -> None:
         self.body += prefetches(self.part) if self.tiling.prefetches and not self.launch.table else ()

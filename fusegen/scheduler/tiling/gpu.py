@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fusegen.ir.expr import divisors_of
 from fusegen.ir.sizes import (
     Hints,
     Size,
@@ -13,6 +14,7 @@ from fusegen.ir.sizes import (
     larger,
     next_power_of_2,
     quotient,
+    split_size,
 )
 from fusegen.scheduler.cost.counts import least_microseconds
 from fusegen.scheduler.plans import Candidate, Nest, Part, Tiling
@@ -27,6 +29,9 @@ ROOMY = 0.75  # of a processor's threads: with no more, each may have over 32 re
 
 def part_of(nest: Nest, tiling: Tiling, hints: Hints, gpu: Gpu, candidates: Sequence[Candidate] = ()) -> Part:
     part = Part(nest, tiling, peel_of(nest, hints, gpu) if tiling.is_peeled else None, candidates=tuple(candidates))
+    runs = ((axis, run) for axis in (nest.rows, nest.cols) for run in divisors_of(nest.nodes, axis))
+    odd = (axis for axis, run in runs if type(run) is not int and (hints(run) % 2 or split_size(run)[2] % 2))
+    part = replace(part, ragged=frozenset(odd))
     if type(part.programs) is not int or not tiling.is_looped or nest.multiplies:
         return part
     each = -(-part.programs // gpu.processors)
