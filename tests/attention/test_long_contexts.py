@@ -116,7 +116,8 @@ SINKS = {
 
 @pytest.mark.parametrize(("fn", "is_attention"), SINKS.values(), ids=SINKS)
 def test_a_sink_column(fn, is_attention, device):
-    report = assert_accurate(fn, *heads(device), randn(device, 2, dtype=torch.float32, grad=True), times=4, **FORCED)
+    sinks = randn(device, 12, dtype=torch.float32, grad=True)  # enough that eager is not exact by luck
+    report = assert_accurate(fn, *heads(device, (2, 12, 40, 16)), sinks, times=4, **FORCED)
     assert ("attention" in strategies(report)) == is_attention
 
 

@@ -262,7 +262,7 @@ def sinkhorn(logits, x, target):
 
 
 def square(logits, x, target):
-    return F.cross_entropy(logits + logits.T @ (x @ x.T), target)
+    return F.cross_entropy(logits + logits.T @ (x @ x.T), target, reduction="none")
 
 
 NEAR_MISSES = {
