@@ -54,6 +54,12 @@ def is_elementwise(node: fx.Node) -> bool:
     return is_tagged and isinstance(node.meta.get("val"), torch.Tensor) and is_pure(node)
 
 
+def bytes_of(node: fx.Node) -> int:
+    """At the example's sizes. 0 unless it is a tensor."""
+    value = node.meta.get("val")
+    return hint(value.numel()) * value.element_size() if isinstance(value, torch.Tensor) else 0
+
+
 def shape_of(node: fx.Node) -> tuple[Size, ...]:
     """Of its first result."""
     tensor = example(node) if isinstance(example(node), torch.Tensor) else example(node)[0]

@@ -9,7 +9,17 @@ from collections.abc import Callable, Hashable, Iterator
 import torch
 from torch import fx
 
-from fusegen.capture.nodes import example, following, hint, insert, is_elementwise, late_sources, shape_of, with_sources
+from fusegen.capture.nodes import (
+    bytes_of,
+    example,
+    following,
+    hint,
+    insert,
+    is_elementwise,
+    late_sources,
+    shape_of,
+    with_sources,
+)
 from fusegen.torch_internals.aot_autograd import tangents_of
 
 aten = torch.ops.aten
@@ -24,10 +34,6 @@ MAX_DEPTH = 32  # of the pointwise ops between two batches
 SAVED_LAUNCHES = 2  # for each member: its own, and as much again in processors that idle at its start and its end
 
 _BATCHED = {aten.mm.default: aten.bmm.default, aten.addmm.default: aten.baddbmm.default}
-
-
-def _bytes(node: fx.Node) -> int:
-    return hint(example(node).numel()) * example(node).element_size()
 
 
 def _is_tensor(arg: object) -> bool:
@@ -163,11 +169,11 @@ def batch_products(graph: fx.Graph, launch_bytes: Callable[[torch.device], float
     for products in _groups(graph):
         first = products[0]
         sides = [*map(hint, (*example(first).shape, example(first.args[-1]).shape[0]))]
-        is_small = sides[0] * sides[1] * sides[2] <= MOST_MULTIPLIES and len(products) * _bytes(first) <= MOST_BYTES
+        is_small = sides[0] * sides[1] * sides[2] <= MOST_MULTIPLIES and len(products) * bytes_of(first) <= MOST_BYTES
         if not is_small or min(sides) < THINNEST:
             continue
         saved = SAVED_LAUNCHES * (len(products) - 1) * launch_bytes(example(first).device)
-        copied = sum(2 * _bytes(node) for members in batcher.copied(products) for node in members)
+        copied = sum(2 * bytes_of(node) for members in batcher.copied(products) for node in members)
         if saved > copied and (late := late_sources(products, products)) is not None:
             anchor = min(products)
             for node in late:

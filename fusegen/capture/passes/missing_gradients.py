@@ -3,7 +3,7 @@
 import torch
 from torch import fx
 
-from fusegen.capture.nodes import example, hint, is_elementwise
+from fusegen.capture.nodes import bytes_of, example, hint, is_elementwise
 from fusegen.torch_internals.aot_autograd import has_plain_inputs, tangents_of
 from fusegen.torch_internals.operators import base_name
 
@@ -23,7 +23,7 @@ def _can_repeat(tangent: fx.Node) -> bool:
     tensor = example(tangent)
     strides = [hint(stride) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if hint(size) > 1]
     has_rows = strides[1:] and strides.count(1) == 1 and all(strides)
-    is_large = hint(tensor.numel()) * tensor.element_size() >= LEAST_BYTES
+    is_large = bytes_of(tangent) >= LEAST_BYTES
     return bool(has_rows and is_large and not tensor.is_complex() and _is_read_by_element(tangent))
 
 

@@ -87,6 +87,9 @@ class TilePrinter(ValuePrinter):
     def _element(self, array: _Array) -> Code:
         return call(f"{array.name}.get", self._place(array))
 
+    def _put(self, array: _Array, value: Code) -> None:
+        add_call(self.lines, f"{array.name}.put(", [self._place(array).text, value.text], ");")
+
     @contextlib.contextmanager
     def _sweeping(self, axes: Sequence[Axis]) -> Iterator[None]:
         *outer, last = (self.blocks[axis] for axis in axes)
@@ -104,7 +107,7 @@ class TilePrinter(ValuePrinter):
     def _fill(self, array: _Array, value: Expr) -> _Array:
         self._prepare([value])
         with self._sweeping(array.axes):
-            add_call(self.lines, f"{array.name}.put(", [self._place(array).text, self.value(value).text], ");")
+            self._put(array, self.value(value))
         return array
 
     def _stored(self, value: Expr, wish: str) -> _Array:
@@ -126,8 +129,7 @@ class TilePrinter(ValuePrinter):
         if self.axis in fold.axes:
             array = self._new(f"row_{fold.data}", neutral, [self.axis])
             with self._sweeping(self._held(term)):
-                merged = call(by, self._element(array), self.value(term))
-                add_call(self.lines, f"{array.name}.put(", [self._place(array).text, merged.text], ");")
+                self._put(array, call(by, self._element(array), self.value(term)))
             return self._element(array)
         total = self.declare(vector_name(fold.dtype), fold.data, start := self.value(neutral))
         with self._sweeping(self._held(term)):

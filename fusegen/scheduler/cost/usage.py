@@ -176,9 +176,8 @@ class _Tally:
         by_warp = [minimum(sides[dim].lanes * sides[dim].vector, self.filled[dim]) for dim in access.dims]
         lines = minimum(_touched(access, *_footprint(access, by_warp), LINE_BYTES), self.gpu.warp_size)
         events["lines"] += count * maximum(lines - 1, 0) * (access.atomic_share or 1) * ~is_staged
-        if (
-            access.op == "store" and not access.atomic_share
-        ):  # the cache takes each instruction's part of a sector alone
+        if access.op == "store" and not access.atomic_share:
+            # The cache takes each instruction's part of a sector alone.
             sectors = minimum(_touched(access, *_footprint(access, by_warp), SECTOR_BYTES), self.gpu.warp_size)
             filled = self.gpu.warp_size * vector * access.itemsize / SECTOR_BYTES
             events["partial_sectors"] += count * maximum(sectors - filled - 1, 0) * self.warps

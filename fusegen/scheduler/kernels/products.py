@@ -96,6 +96,9 @@ class ProductBuilder(RowBuilder):
         axes = (*store.axes, *(axis for node in reductions for axis in node.combined_axes))
         return next((axis for axis in axes if axis in self.nest.dot_axes), None)
 
+    def _cols_of(self, dot: Expr) -> Axis:
+        return next((axis for axis in dot.axes if axis in self.nest.dot_axes), self.nest.cols)
+
     def _beneath(self, axis: Axis) -> list[Expr]:
         """The dots whose columns it is."""
         return [dot for dot in self.nest.dots if axis in dot.axes]
@@ -190,7 +193,7 @@ class ProductBuilder(RowBuilder):
         blocks = {nest.cols: self.tiling.col_block} | {a: n for d, n in self.steps.items() for a in d.combined_axes}
         for dot in (dot for dot in nest.dots if self.tiling.copies_loads and not is_bounded(dot)):
             (inner,), step = dot.combined_axes, self.steps[dot]
-            own = next((axis for axis in dot.axes if axis in nest.dot_axes), nest.cols)
+            own = self._cols_of(dot)
             shapes = ((nest.rows, inner), (rows, step)), ((inner, own), (step, blocks[own]))
             for operand, (axes, sides) in zip(dot.args, shapes):
                 for load in (each for each in walk([operand], nest.dots) if each.op == "load"):
@@ -254,7 +257,7 @@ class ProductBuilder(RowBuilder):
         (inner,), value = dot.combined_axes, dot.args[side]
         (made,) = self.at([value]) if is_bounded(dot) else self._made([value])
         made = made if self.unpacks else as_load(made) or made
-        cols = next((axis for axis in dot.axes if axis in self.nest.dot_axes), self.nest.cols)
+        cols = self._cols_of(dot)
         self.overlapping.update([made] * _overlaps_itself(made, (inner, cols if side else self.nest.rows)))
         filled = made if made.op == "copy" else fill(made, 0, [inner])
         return spread(filled, [cols] if side else self.rows)

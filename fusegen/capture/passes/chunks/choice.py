@@ -8,6 +8,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from fusegen.capture.nodes import (
     IsGpu,
+    bytes_of,
     can_spell,
     example,
     following,
@@ -40,10 +41,6 @@ _PLACING |= {aten.slice_backward.default}
 _MULTIPLYING = (*PRODUCTS, aten.bmm.default, aten.baddbmm.default)
 
 
-def _bytes(node: fx.Node) -> int:
-    return elements(node) * example(node).element_size() if isinstance(node.meta.get("val"), torch.Tensor) else 0
-
-
 def _multiplies(product: fx.Node) -> int:
     return elements(product) * hint(example(product.args[-2]).shape[-1])
 
@@ -51,7 +48,12 @@ def _multiplies(product: fx.Node) -> int:
 def _chunk_count(product: fx.Node) -> int:
     (rows, cols), inner = map(hint, example(product).shape), hint(example(product.args[-1]).shape[0])
     is_wide = cols >= LEAST_GROWTH * inner and example(product).is_floating_point()
-    return min(MAX_CHUNKS, rows // LEAST_ROWS, _bytes(product) // LEAST_BYTES) * is_wide
+    return min(MAX_CHUNKS, rows // LEAST_ROWS, bytes_of(product) // LEAST_BYTES) * is_wide
+
+
+def _kept(region: Region, backward: Collection[fx.Node]) -> set[fx.Node]:
+    """The forward pass's narrow results, which the backward pass reads whole."""
+    return {node for node in region.rows if node not in region.wide and node not in backward}
 
 
 def _can_write(region: Region, rim: Sequence[fx.Node], whole: Collection[fx.Node] = ()) -> bool:
@@ -76,9 +78,9 @@ def _recomputing_pays(region: Region, backward: Collection[fx.Node], count: int)
     graph = region.products[0].graph
     products = [node for node in graph.nodes if node.target in _MULTIPLYING]
     held = [*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes]
-    memory = sum(map(_bytes, [*held, *(node for node in products if node not in backward)]))
+    memory = sum(map(bytes_of, [*held, *(node for node in products if node not in backward)]))
     time = 1 + sum(map(_multiplies, region.products)) / sum(map(_multiplies, products))
-    return time**TIME_WEIGHT * (1 - sum(map(_bytes, region.products)) * (1 - 1 / count) / memory) < 1
+    return time**TIME_WEIGHT * (1 - sum(map(bytes_of, region.products)) * (1 - 1 / count) / memory) < 1
 
 
 def _may_be_early(region: Region, rim: Sequence[fx.Node], backward: Collection[fx.Node]) -> bool:
@@ -88,14 +90,13 @@ def _may_be_early(region: Region, rim: Sequence[fx.Node], backward: Collection[f
         weight = weight.args[0]
     casts = [weight, *(user for user in readers_of(weight) if elements(user) >= elements(weight))]
     uses = sum(node.target in PRODUCTS and node not in backward for cast in casts for node in readers_of(cast))
-    is_shared = uses > len(region.products) and 2 * sum(map(_bytes, rim)) > _bytes(product)
+    is_shared = uses > len(region.products) and 2 * sum(map(bytes_of, rim)) > bytes_of(product)
     return not is_shared and not any("recompute" in node.meta for node in region.wide)
 
 
 def _write_early(region: Region, rim: Sequence[fx.Node], backward: Collection[fx.Node], count: int) -> bool:
     """The backward pass keeps the whole region, for the rare case. The scheduler stores nothing wide of that."""
-    narrow = {node for node in region.rows if node not in region.wide and node not in backward}
-    wide = [node for node in region.needed(rim, narrow) if node in region.wide]
+    wide = [node for node in region.needed(rim, _kept(region, backward)) if node in region.wide]
     is_pointwise = all(is_elementwise(node) or is_view(node) or node.target in _PLACING for node in wide)
     if not (is_pointwise and _may_be_early(region, rim, backward) and (found := scale_of(rim, backward))):
         return False
@@ -121,7 +122,7 @@ def _write_early(region: Region, rim: Sequence[fx.Node], backward: Collection[fx
 
 def _write(region: Region, backward: Collection[fx.Node], count: int, may_generate: bool) -> bool:
     forward, rim = ([node for node in region.rim if (node in backward) == side] for side in (False, True))
-    narrow = {node for node in region.rows if node not in region.wide and node not in backward}
+    narrow = _kept(region, backward)
     if all(node.target in PRODUCTS for node in forward) or any(node in backward for node in region.products):
         return False  # it is no loss, but a layer
     if region.escapes:  # where the caller holds the result, its gradient has no memory to take over

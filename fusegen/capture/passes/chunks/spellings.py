@@ -125,8 +125,8 @@ def _log_softmax_gradient(add: Add, grad: fx.Node, y: fx.Node, dim: int, dtype: 
     return cast(add, add(aten.sub.Tensor, grad, shares), dtype)
 
 
-def _contiguous(add: Add, new: Any) -> Any:
-    """As the result that it stands for, on whose strides views rely."""
+def contiguous(add: Add, new: Any) -> Any:
+    """Views rely on the strides of the result that it stands for."""
     is_alike = not isinstance(new, fx.Node) or example(new).is_contiguous()
     return new if is_alike else add(aten.clone.default, new, memory_format=torch.contiguous_format)
 
@@ -150,10 +150,10 @@ def spelled_out(add: Add, node: fx.Node, rows: Rows, wide: Container[fx.Node], h
     if isinstance(example(node), torch.Tensor) and not example(node).is_contiguous():
         return None
     if op in _SPELLINGS and all(len(shape_of(source)) > 1 for source in node.all_input_nodes if source in wide):
-        return _contiguous(add, _SPELLINGS[op](add, *node.args))
+        return contiguous(add, _SPELLINGS[op](add, *node.args))
     if op is aten.gather.default and x in wide and picks_one(node):
         (dim,) = dims_of(node)
-        return _contiguous(add, _picked(add, x, dim, args[1], rows, wide))
+        return contiguous(add, _picked(add, x, dim, args[1], rows, wide))
     if op not in _FOLDS or has_step:
         return None
     is_spelled = op is _FOLDS[op] and node.args[2:] == (True,) and set(dims_of(node)) <= set(rows.dims)

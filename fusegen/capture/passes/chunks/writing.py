@@ -13,7 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from fusegen.capture.nodes import example, is_elementwise, is_pure, late_sources, shape_of
 from fusegen.capture.passes.chunks.regions import Region, elements
 from fusegen.capture.passes.chunks.rows import PERMUTES, PRODUCTS, Rows, is_reshape, works_apart
-from fusegen.capture.passes.chunks.spellings import cast
+from fusegen.capture.passes.chunks.spellings import cast, contiguous
 from fusegen.ir.sizes import Size, canon, product
 from fusegen.torch_internals.operators import FloorDiv
 
@@ -59,12 +59,8 @@ class _Writer:
         if shape_of(x) == tuple(shape):
             return x
         if [n for n in shape_of(x) if n != 1] != [n for n in shape if n != 1]:
-            x = self.contiguous(x)
+            x = contiguous(self.add, x)
         return self.add(aten.view.default, x, list(shape))
-
-    def contiguous(self, x: fx.Node) -> fx.Node:
-        is_so = example(x).is_contiguous()
-        return x if is_so else self.add(aten.clone.default, x, memory_format=torch.contiguous_format)
 
     def permuted(self, x: fx.Node, order: list[int]) -> fx.Node:
         return x if order == sorted(order) else self.add(aten.permute.default, x, order)
@@ -89,7 +85,7 @@ class _Writer:
         if rows.cut:
             whole, place, before, after = rows.cut
             x = self.add(aten.slice.Tensor, self.reshaped(x, [*whole, *rest]), place, before, whole[place] - after)
-        return self.contiguous(self.permuted(self.reshaped(x, [*rows.sizes, *rest]), back))
+        return contiguous(self.add, self.permuted(self.reshaped(x, [*rows.sizes, *rest]), back))
 
     def merged(self, node: fx.Node, parts: Sequence[fx.Node]) -> Any:
         rows, add, self.source = self.region.steps[node].made, self.add, node
@@ -169,7 +165,7 @@ class _Chunk:
         order = _rows_first(self.region.rows[base], 2)[0]
         if base not in self.laid_out:
             part = self.part(base, self.region.rows[base], 2)
-            self.laid_out[base] = self.writer.contiguous(self.writer.permuted(part, order))
+            self.laid_out[base] = contiguous(self.add, self.writer.permuted(part, order))
         return self.writer.permuted(self.laid_out[base], _rows_first(rows, 2)[0])
 
     def _gathered(self, node: fx.Node, rows: Rows) -> fx.Node:
