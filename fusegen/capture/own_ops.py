@@ -127,6 +127,19 @@ def regrouped(x: Tensor, dim: int, groups: int, width: int) -> Tensor:
     return padded.flatten(dim, dim + 1).clone(memory_format=torch.contiguous_format)
 
 
+def _fake_spread(x: Tensor, sides: Sequence[int], *_: Any) -> Tensor:
+    return x.new_empty([*x.shape[:2], *sides])
+
+
+@define("(Tensor x, SymInt[] sides, int[] stride, int[] padding) -> Tensor", _fake_spread)
+def spread(x: Tensor, sides: Sequence[int], stride: Sequence[int], padding: Sequence[int]) -> Tensor:
+    """An image of zeros with those sides, in which pixel i of `x` stands at `i * stride - padding`."""
+    padded = x.new_zeros([*x.shape[:2], *(side + 2 * margin for side, margin in zip(sides, padding, strict=True))])
+    padded[..., *(slice(0, count * step, step) for count, step in zip(x.shape[2:], stride, strict=True))] = x
+    image = padded[..., *(slice(margin, margin + side) for side, margin in zip(sides, padding, strict=True))]
+    return torch.empty_permuted(image.shape, x.dim_order(), dtype=x.dtype, device=x.device).copy_(image)
+
+
 @functools.lru_cache(maxsize=256)
 def step_of(source: str) -> Callable[..., Sequence[Tensor]]:
     """The function `step` that the source defines, in ATen's ops."""

@@ -28,7 +28,7 @@ _CHEAP_NAMES = """
     silu leaky_relu hardtanh rsub
 """.split()
 _CHEAP = {*(getattr(aten, name) for name in _CHEAP_NAMES), prims.convert_element_type, prims.iota}
-_CHEAP |= {own.normalize, own.regrouped}
+_CHEAP |= {own.normalize, own.regrouped, own.spread}
 _GATHERS = (aten.index.Tensor, aten.index_select.default, aten.gather.default)
 _LAST_RESORT = 2**60
 LARGE_STATES, LEAST_STATES = 4, 2**26  # times a loop's inputs, and bytes

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fusegen.ir.program import Call
 from tests.gpu_code import plan, with_gpu_passes
 from tests.products.checks import BF16, assert_accurate, randn, strategies
 
@@ -14,6 +15,7 @@ GENERATED = {"products": "generated", "target": "auto" if torch.cuda.is_availabl
 GEOMETRIES = {
     "same": ((2, 8, 7, 9), (10, 8, 3, 3), {"padding": 1}),
     "pointwise": ((2, 16, 5, 6), (8, 16, 1, 1), {}),
+    "pointwise and strided": ((2, 16, 5, 6), (8, 8, 1, 1), {"stride": (2, 3), "padding": (1, 0), "groups": 2}),
     "patches": ((2, 3, 8, 12), (8, 3, 4, 4), {"stride": 4}),
     "strided": ((1, 5, 11, 9), (6, 5, 3, 2), {"stride": (2, 3), "padding": (1, 0)}),
     "dilated": ((2, 4, 12, 11), (8, 4, 3, 3), {"dilation": 2, "stride": (2, 3), "padding": 2}),
@@ -115,6 +117,12 @@ def planned(convolve, shape, weights, products="auto", **settings):
 def test_a_strided_transpose_multiplies_only_the_taps_of_each_phase():
     (nest,) = planned(F.conv_transpose2d, (8, 32, 63, 63), (32, 16, 4, 4), stride=2, padding=1).launches[-1].nests
     assert (nest.batch.extent, *(axis.extent for axis in nest.dots[0].combined_axes)) == (4, 2 * 2 * 32)
+
+
+def test_a_strided_transpose_with_one_tap_stores_no_zeros_for_its_readers():
+    (graph,) = planned(F.conv_transpose2d, (8, 32, 63, 63), (32, 16, 1, 1), "library", stride=2).graphs
+    (call,) = (step for step in graph.schedule.steps if isinstance(step, Call))
+    assert call.writes[0].shape == (8, 16, 63, 63)
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from fusegen.capture.passes.chunks.choice import chunk_rows
 from fusegen.capture.passes.complex_pairs import split_complex
 from fusegen.capture.passes.convolutions.calls import split_convolutions
 from fusegen.capture.passes.convolutions.depthwise import replace_depthwise
+from fusegen.capture.passes.convolutions.gaps import leave_gaps
 from fusegen.capture.passes.convolutions.layouts import lay_out_convolutions
 from fusegen.capture.passes.cumprod import replace_cumprod
 from fusegen.capture.passes.host_constants import make_constants_on_the_gpu
@@ -87,6 +88,8 @@ GRAPH_PASSES = (
     GraphPass(find_summed_products, _WHOLE),
     # Before the layouts of convolutions are chosen, so that the sum of the bias's gradient joins the conversion.
     GraphPass(split_convolutions, _WHOLE, takes="is_gpu"),
+    # Once each result has a call of its own.
+    GraphPass(leave_gaps, _WHOLE, takes="is_gpu"),
     # These two need both halves, so that the forward and the backward pass can share one padded or converted copy.
     GraphPass(pad_matmuls, _WHOLE, takes="is_gpu"),
     GraphPass(lay_out_convolutions, _WHOLE, takes="is_gpu"),

@@ -40,8 +40,8 @@ def _in_memory_order(axes: Axes, operand: Expr, hints: Hints) -> list[Axis]:
     return sorted(axes, key=lambda axis: ([-abs(hints(offset.coefficient(axis))) for offset in offsets], -axis.id))
 
 
-def _divided(loop: Loop, axis: Axis, by: int) -> tuple[Loop, Axis]:
-    """With two axes for one, of which the second result is the quotient. Points beyond the old end are masked."""
+def _divided(loop: Loop, axis: Axis, by: int) -> tuple[Loop, Axis, Axis]:
+    """With the quotient and the remainder for one axis, and those two. Points beyond the old end are masked."""
     high, low = Axis(loop.fresh_id, ceil_quotient(axis.extent, by)), Axis(loop.fresh_id + 1, by)
     place = index_of(high) * by + index_of(low)
     is_inside = is_negative(place - axis.extent)
@@ -51,18 +51,19 @@ def _divided(loop: Loop, axis: Axis, by: int) -> tuple[Loop, Axis]:
             return None
         return rebuild(new, (*new.args[: new.op != "load"], (new.mask or TRUE) & is_inside), new.indices)
 
-    return loop.rewritten(masked, {axis: place}, outer=(*(a for a in loop.outer if a != axis), high, low)), high
+    return loop.rewritten(masked, {axis: place}, outer=(*(a for a in loop.outer if a != axis), high, low)), high, low
 
 
 def _in_phases(loop: Loop, hints: Hints) -> Loop:
-    """Where a right operand needs only an axis's remainder, as a strided transpose's does, the quotient is a row."""
-    shared = frozenset(loop.outer).intersection(*(_axes_of(operand, loop) for operand in loop.outer_dots[0].args[:2]))
-    for atom in atoms_of(walk(loop.outer_dots[0].args[:2])):
-        for axis in atom.index.axes & shared if isinstance(atom, Div | Mod) and type(atom.by) is int else ():
-            if hints(axis.extent) > atom.by:  # type: ignore[union-attr]
-                divided, high = _divided(loop, axis, atom.by)  # type: ignore[union-attr]
-                if high not in _axes_of(divided.outer_dots[0].args[1], divided):
-                    return _in_phases(normalize(divided, hints), hints)
+    """Divides an axis of which a right operand needs only the remainder, as in a strided transpose, or of which the
+    operands need only the quotient. The quotient is then a row."""
+    operands = loop.outer_dots[0].args[:2]
+    for atom in (a for a in atoms_of(walk(operands)) if isinstance(a, Div | Mod) and type(a.by) is int):
+        for axis in (axis for axis in loop.outer if axis in atom.index.axes and hints(axis.extent) > hints(atom.by)):
+            divided, high, low = _divided(loop, axis, hints(atom.by))
+            left, right = (_axes_of(operand, divided) for operand in divided.outer_dots[0].args[:2])
+            if (low in right and high in left - right) or low not in left | right:
+                return _in_phases(normalize(divided, hints), hints)
     return loop
 
 

@@ -31,6 +31,7 @@ def any_convolution(d):
     taps, stride, dilation = (
         [d.pick(*each) for _ in range(rank)] for each in ((1, 2, 3, 3, largest), (1, 1, 2, 2, 3), (1, 1, 1, 2))
     )
+    taps = [1] * rank if d.chance(0.15) else taps
     padding = [d.pick(0, n // 2, 1) if not is_transposed else d.pick(0, n // 2) for n in taps]
     least = [(n - 1) * step + 2 for n, step in zip(taps, dilation)]
     sides = [d.size((n, n + 4), (n, n + {1: 3000, 2: 90, 3: 20}[rank]), least=n) for n in least]

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from fusegen.capture.own_ops import own
 from fusegen.ir.buffers import coords_of
 from fusegen.ir.expr import Expr, apply, in_range, is_negative, value_of, where
-from fusegen.ir.index import Index, Loaded, index_of
+from fusegen.ir.index import ZERO, Index, Loaded, index_of
 from fusegen.ir.sizes import Size, canon, larger
 from fusegen.lowering.builder import Builder
-from fusegen.lowering.ops.reducing.windows import Tap, locate, sum_taps
+from fusegen.lowering.ops.reducing.windows import Sliding, Tap, locate, sum_taps
 from fusegen.lowering.registry import aten, lowers
 from fusegen.lowering.values import Value, replaced
 
@@ -100,3 +100,10 @@ def regrouped(builder: Builder, x: Value, dim: int, groups: int, width: int) -> 
     is_real = is_negative(coords[dim] % width - old)
     place = coords[dim] // width * old + coords[dim] % width
     return Value(builder.out.shape, where(is_real, x.at(replaced(coords, dim, place), is_real), 0))
+
+
+@lowers(own.spread)
+def spread(builder: Builder, x: Value, sides: Sequence[Size], stride: Sequence[int], padding: Sequence[int]) -> Value:
+    coords, windows = coords_of(builder.out.shape), map(Sliding, sides, x.shape[2:], [1] * len(sides), stride, padding)
+    place, is_real = locate(coords, (window.reader(at, ZERO) for window, at in zip(windows, coords[2:], strict=True)))
+    return Value(builder.out.shape, where(is_real, x.at(place, is_real), 0))
