@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fusegen.errors import blame
-from fusegen.ir.expr import SOFTMAX_WALKS, node, rewrite, where
+from fusegen.ir.expr import SOFTMAX_WALKS, node, rewrite
 from fusegen.ir.index import Axis, volume
 from fusegen.ir.program import Loop, Operation
 from fusegen.ir.sizes import Hints
-from fusegen.lowering.ops.attention.masks import conditions_of, kept_by
+from fusegen.lowering.ops.attention.masks import conditions_of
 from fusegen.scheduler.attention.ranges import RangeFinder
 from fusegen.scheduler.cost.untiled import least_microseconds_of
 from fusegen.scheduler.loops.normal_form import split_divided_axes
@@ -56,10 +56,8 @@ def _tile_axes(loop: Loop) -> list[Axis]:
 def _with_ranges(loop: Loop, finder: RangeFinder, hints: Hints) -> Loop:
     """Each walk along a row gets the row's range as its last operands."""
     (walked,), conditions = loop.walks[0].combined_axes, conditions_of(loop.walks)
-    if loop.walks[0].op == "sweep" and {axis.id for axis in loop.axes} >= {0, 1}:  # over the batch, so it skips nothing
-        masked = {w: node(w.op, w.dtype, (where(kept_by(w), w.args[0], 0),), w.indices) for w in loop.walks}
-        return replace(loop, stores=rewrite(loop.stores, known=masked))
-    if not conditions:
+    is_over_batch = loop.walks[0].op == "sweep" and {axis.id for axis in loop.axes} >= {0, 1}  # so it skips nothing
+    if is_over_batch or not conditions:
         return loop
     rows = _tile_axes(loop)[: None if loop.walks[0].op == "sweep" else -1]
     is_long = all(type(axis.extent) is not int or axis.extent >= LONG for axis in (*rows, walked))

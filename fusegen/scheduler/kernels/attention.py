@@ -203,7 +203,8 @@ class AttentionBuilder:
         )
         loop, sums = self._loop(items, self.formulas, self._empty_sums())
         rows = self._hold_rows(first_row, self.tiling.row_block)
-        return [*head, rows, cols, *self._invariants(), loop, *self._stores(sums)]
+        again, careful = self._loop(items._replace(stages=1), self._masked(), self._empty_sums())
+        return [*head, rows, cols, *self._invariants(), loop, *self._unless_nan(sums, again, *self._stores(careful))]
 
     def _unmasked(self) -> dict[Expr, Expr]:
         """Each formula as it reads where all the conditions hold."""
@@ -250,21 +251,22 @@ class AttentionBuilder:
                 loops.append(loop._replace(likely=(0, 0)) if loops else loop)  # the first stands for both
         return loops, sums, (position(0), length)
 
-    def _again(self, first_row: Expr, limits: tuple[Expr, Expr]) -> For:
-        """In the smallest tiles and with no pipeline. With larger ones, ptxas gives the whole kernel more registers."""
-        masked = {formula: formula for formula in self.formulas} | {
+    def _masked(self) -> dict[Expr, Expr]:
+        return {formula: formula for formula in self.formulas} | {
             each.args[0]: where(kept_by(each), each.args[0], -math.inf if each.op in SOFTMAX_WALKS else 0)
             for each in self.nest.walks
         }
-        loop, sums = self._loop(
-            self._over_columns(*limits, SMALLEST_BLOCK, 1), masked, self._empty_sums(), is_careful=True
-        )
+
+    def _again(self, first_row: Expr, limits: tuple[Expr, Expr]) -> For:
+        """In the smallest tiles and with no pipeline. With larger ones, ptxas gives the whole kernel more registers."""
+        head = self._over_columns(*limits, SMALLEST_BLOCK, 1)
+        loop, sums = self._loop(head, self._masked(), self._empty_sums(), is_careful=True)
         stop_row = apply("minimum", first_row + self.tiling.row_block, position(self.nest.rows.extent))
         body = self._hold_rows(position(ROW_START), SMALLEST_BLOCK), *self._invariants(), loop, *self._stores(sums)
         return For("first_row", ROW_START, first_row, stop_row, position(SMALLEST_BLOCK), body, stages=1)
 
     def _along_rows(self) -> list[Statement]:
-        nest, (body, first_row) = self.nest, self._find_rows(position(PROGRAM))
+        body, first_row = self._find_rows(position(PROGRAM))
         if self.ranges[3:]:
             loops, sums, limits = self._in_runs(first_row)
         else:
@@ -272,13 +274,15 @@ class AttentionBuilder:
                 self._within_ranges(self.ranges, self._empty_sums()) if self.ranges else self._everywhere()
             )
         body += [self._hold_rows(first_row, self.tiling.row_block), *self._invariants(), *loops]
+        return [*body, *self._unless_nan(sums, self._again(first_row, limits))]
+
+    def _unless_nan(self, sums: Sums, *again: Statement) -> Sequence[Statement]:
+        """Stores the sums, or else walks again."""
+        nest = self.nest
         if all(kept_by(each) is TRUE and self.formulas[each.args[0]] is each.args[0] for each in nest.walks):
-            return [*body, *self._stores(sums)]
+            return self._stores(sums)
         total = functools.reduce(operator.add, [sums[each] for each in nest.walks if each in sums] or [sums["total"]])
         for axis in (axis for axis in (nest.cols, self.rows) if axis in total.axes):
             total = fold("sum", total, axis)
         note = "a NaN may have come from beneath the mask, or from huge scores"
-        return [
-            *body,
-            If(total.ne(total), (self._again(first_row, limits),), self._stores(sums), note=note, is_rare=True),
-        ]
+        return [If(total.ne(total), again, self._stores(sums), note=note, is_rare=True)]
