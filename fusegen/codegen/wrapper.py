@@ -19,6 +19,7 @@ from fusegen.ir.effects import Effects
 from fusegen.ir.program import Call, Constant
 from fusegen.ir.sizes import Formula
 from fusegen.scheduler.cost.counts import traffic
+from fusegen.scheduler.launches.cuda_graphs import pinned_inputs
 from fusegen.scheduler.plans import Allocate, Free, Launch, Schedule
 
 PRINTERS = {"triton": print_triton, "cpp": print_cpp}
@@ -92,6 +93,12 @@ class _Wrapper:
         imports = ["import math"] * any("math." in line for line in (*numbers, *body))
         head = [*imports, HEAD, str(self.top), "", *numbers, *["@runtime.below_autograd"] * self.is_untracked]
         signature = f"def call(args{', loaded=None' * bool(self.numbers.loaded)}):"
+        if self.is_replayed:
+            (facts := Lines()).add("", "", "# A CUDA graph can follow replaced inputs, except for the pinned ones.")
+            facts.add_call("call.pinned = [", list(map(str, pinned_inputs(self.schedule))), "]")
+            tables = {name: len(each.table.buffers) for each, name in self.generated.kernel_of.items() if each.table}
+            facts.add_call("call.address_columns = {", [f"{name}: {count}" for name, count in tables.items()], "}")
+            body += facts.lines
         self.generated.files["wrapper.py"] = "\n".join([*head, signature, *body, ""])
         return self.generated
 

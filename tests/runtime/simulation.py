@@ -16,6 +16,8 @@ import torch
 from fusegen import backend
 from fusegen.runtime.cuda_graphs import pool, recording, replay
 from fusegen.runtime.cuda_graphs.pool import LARGEST_SMALL, UNIT
+from fusegen.runtime.tensors import span_of
+from fusegen.runtime.triton import driver
 
 
 class Thread(threading.local):
@@ -78,7 +80,28 @@ class Allocator:
         ]
 
 
+class Node:
+    """One kernel that is passed all of a graph's inputs."""
+
+    def __init__(self, graph):
+        self.graph = graph
+        self.positions = [n for n, arg in enumerate(graph.inputs) if isinstance(arg, torch.Tensor)]
+        self.addresses = [graph.inputs[n].data_ptr() for n in self.positions]
+
+    def update(self, addresses):
+        for n, address in zip(self.positions, addresses, strict=True):
+            old = self.graph.inputs[n]
+            storage = unowned(address, span_of(old) * old.itemsize)
+            self.graph.inputs[n] = old.new_empty(0).set_(storage, 0, old.shape, old.stride())
+
+
 class Graph:
+    def __init__(self, keep_graph=False):
+        self.is_instantiated = not keep_graph
+
+    def instantiate(self):
+        self.is_instantiated = True
+
     def capture_begin(self, pool, capture_error_mode):
         self.pool, thread.graph = pool, self
 
@@ -111,6 +134,7 @@ class Graph:
         return list(results.values())
 
     def replay(self):
+        assert self.is_instantiated
         _, results = self.compute()
         for storage in self.scratch:
             storage.fill_(255)
@@ -131,6 +155,7 @@ def simulated_gpu():
     replayer = replay.Replayer.__init__
 
     def capturable(self, call, *rest):
+        @functools.wraps(call)
         def run(args, **named):
             return thread.graph.capture(functools.partial(call, **named), args) if thread.graph else call(args)
 
@@ -154,6 +179,7 @@ def simulated_gpu():
             "device": contextlib.nullcontext,
         },
         backend: {"plan_replay": lambda *_: replay.Replay()},
+        driver: {"updates_graphs": lambda: True, "kernel_nodes": lambda graph, device: [Node(graph)]},
         pool: {"Storage": lambda size, device: thread.pool.allocate(size), "_allocating_from": _allocating_from},
         recording: {"on_gpu": is_tensor},
         replay: {"on_gpu": is_tensor, "current_stream": lambda device: 0},

@@ -6,7 +6,7 @@ graphs made its inputs.
 
 import itertools
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,11 +19,18 @@ address = torch.Tensor.data_ptr
 _numbers = itertools.count()
 
 
+def storages_of(args: list[Any], positions: Iterable[int]) -> dict[int, Storage]:
+    return {n: args[n].untyped_storage() for n in positions}
+
+
 class Owner:
     """One set of parameters, by their places among a graph's inputs. It does not keep them alive."""
 
     def __init__(self, storages: Mapping[int, Storage]) -> None:
         self.number = next(_numbers)
+        self.watch(storages)
+
+    def watch(self, storages: Mapping[int, Storage]) -> None:
         self.places = {n: (weakref.ref(storage), storage.data_ptr()) for n, storage in storages.items()}
 
     def lost(self) -> list[int]:
@@ -60,7 +67,7 @@ class Sorter:
 
     def owners(self, args: list[Any]) -> list[Owner]:
         if self.parameters:
-            return [Owner({n: args[n].untyped_storage() for n in self.parameters})]
+            return [Owner(storages_of(args, self.parameters))]
         return [owner for owner in self.key(args) if owner]
 
     def narrowed(self, args: list[Any], lost: Collection[int]) -> "Sorter":

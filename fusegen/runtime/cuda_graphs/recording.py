@@ -9,6 +9,7 @@ from torch import UntypedStorage as Storage
 
 from fusegen.runtime.cuda_graphs.owners import Owner, address, marked
 from fusegen.runtime.cuda_graphs.pool import Loan, Output, Pool, alias, placed, surrendered
+from fusegen.runtime.cuda_graphs.rebinding import Bindings, is_rebindable
 from fusegen.runtime.cuda_graphs.segments import Outcome, Segments
 from fusegen.runtime.tensors import span_of
 from fusegen.torch_internals.tensors import copy_all, set_lazy_bits, storage_id, storage_id_of
@@ -61,6 +62,8 @@ class Caller(NamedTuple):
     outputs: defaultdict[int, Output]
     owner: Owner | None
     parameters: Collection[int]  # inputs whose addresses led to this layer, and so need no check
+    wrapper: Wrapper
+    device: int
 
 
 class Recording:
@@ -76,7 +79,8 @@ class Recording:
         occupied: dict[Loan, Storage],
         outcomes: list[Outcome],
     ) -> None:
-        self.pool, self.segments, self.replays = pool, Segments(), 0
+        may_rebind = bool(caller.parameters) and is_rebindable(caller.wrapper)
+        self.pool, self.segments, self.replays = pool, Segments(keeps_nodes=may_rebind), 0
         self.staged, self.owner = staged, caller.owner
         fixed = [n for n in range(len(args)) if on_gpu(args[n]) and n not in staged]
         self.checked = sorted(set(fixed).difference(caller.parameters))
@@ -97,6 +101,8 @@ class Recording:
         for loan in self.loans:
             marked(loan.storage, self.owner)
             loan.mark_idle()
+        graphs = self.segments.graphs
+        self.bindings = Bindings(caller.wrapper, args, fixed, graphs, caller.device) if may_rebind else None
 
     def _capture(
         self, call: Wrapper, args: list[Any], outputs: defaultdict[int, Output], occupied: dict[Loan, Storage]
@@ -148,6 +154,13 @@ class Recording:
 
     def finds_inputs(self, args: list[Any]) -> bool:
         return [address(args[n]) for n in self.checked] == self.addresses
+
+    def can_follow(self, args: list[Any]) -> bool:
+        return self.bindings is not None and self.bindings.can_follow(args)
+
+    def follow(self, args: list[Any]) -> bool:
+        self.addresses = [address(args[n]) for n in self.checked]
+        return self.bindings is not None and self.bindings.follow(args)
 
     def endangered(self, args: list[Any]) -> set[Loan]:
         """The loans that callers still hold, and that a replay could overwrite."""

@@ -2,7 +2,8 @@
 
 Inputs that move are copied to a fixed place. Outputs are lent where they lie, unless the caller has been seen to keep
 them too long: those are copied. A recording that could write over memory that a caller holds is made again.
-Layers that share a compiled graph are treated as if each had a graph of its own.
+Layers that share a compiled graph are treated as if each had a graph of its own. A layer whose tensors have been
+replaced keeps the recordings that can follow them.
 """
 
 import contextlib
@@ -19,7 +20,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from fusegen.runtime.cuda_graphs.numbers import Numbers, Slots
-from fusegen.runtime.cuda_graphs.owners import Owner, Sorter, address, marked
+from fusegen.runtime.cuda_graphs.owners import Owner, Sorter, address, marked, storages_of
 from fusegen.runtime.cuda_graphs.pool import Lane, Loan, Output, lane_of, lies_in_a_pool, make_workspaces
 from fusegen.runtime.cuda_graphs.recording import Caller, Recording, Wrapper, memory_of, on_gpu
 from fusegen.runtime.cuda_graphs.segments import Outcome, is_between_graphs, observing
@@ -136,6 +137,16 @@ class _Layer:
         current = sum(site.recording.replays for site in self.sites.values() if site.recording)
         return self.replays + current >= WORTHWHILE_REPLAYS
 
+    def follow(self, keys: list[tuple[Any, ...]], args: list[Any]) -> None:
+        """Keeps only these sites, now for the new tensors. The owner stays, so later graphs still know the layer."""
+        assert self.owner
+        self.owner.watch(storages_of(args, self.owner.places))
+        sites, self.sites = {key: self.sites[key] for key in keys}, {}
+        for key, site in sites.items():
+            if site.recording and site.recording.follow(args):
+                site.addresses = {n: address(args[n]) for n in site.addresses}
+                self.sites[key] = site
+
     def evict(self) -> None:
         site = self.sites.pop(min(self.sites, key=lambda key: self.sites[key].recording is not None))
         if site.recording:
@@ -199,6 +210,8 @@ class Replayer:
         stale = [key for key in lost if lost[key]]
         if (sorter := self.sorter.narrowed(args, {n for key in stale for n in lost[key]})) is not self.sorter:
             self.sorter, stale = sorter, list(self.layers)
+        elif heir := self._inherited(stale, args):
+            return heir
         elif not stale and len(self.layers) >= MAX_LAYERS:
             stale = [next(iter(self.layers))]
         dropped = [self.layers.pop(key) for key in stale]
@@ -206,6 +219,19 @@ class Replayer:
         self.wasted += bool(dropped) and not any(layer.was_worthwhile() for layer in dropped)
         layer = self.layers[self.sorter.key(args)] = _Layer(self.sorter.owners(args))
         return layer
+
+    def _inherited(self, stale: list[tuple[Any, ...]], args: list[Any]) -> _Layer | None:
+        """The first of these layers with recordings that can follow the call. The others may suit the next calls."""
+        stream = current_stream(self.facts.device)
+        for old in stale:
+            recordings = {key: site.recording for key, site in self.layers[old].sites.items() if key[0] == stream}
+            if keys := [key for key, recording in recordings.items() if recording and recording.can_follow(args)]:
+                layer = self.layers.pop(old)
+                with torch.cuda.device(self.facts.device):
+                    layer.follow(keys, args)
+                self.layers[self.sorter.key(args)] = layer
+                return layer
+        return None
 
     def _replay(self, site: _Site, args: list[Any], numbers: Numbers) -> Sequence[Any]:
         assert site.recording
@@ -280,7 +306,7 @@ class Replayer:
             return self._give_up("its sizes or its inputs' addresses keep changing", args)
         if sum(memory_of(args[n]).nbytes for n in moving) > MAX_COPIED_BYTES:
             return self._give_up("copying its inputs to fixed addresses would cost more than replaying saves", args)
-        caller = Caller(layer.outputs, layer.owner, self.sorter.parameters)
+        caller = Caller(layer.outputs, layer.owner, self.sorter.parameters, self.call, self.facts.device)
         if numbers.loaded:
             site.slots = site.slots or Slots(numbers)
             call = functools.partial(call, loaded=site.slots.tensors)

@@ -188,11 +188,16 @@ class _Finish(NamedTuple):
 
 
 class Segments:
-    """CUDA graphs, with a call on the host between each and the next."""
+    """CUDA graphs, with a call on the host between each and the next. If it `keeps_nodes`, those can be updated."""
 
-    def __init__(self) -> None:
-        self.first = torch.cuda.CUDAGraph()
+    def __init__(self, keeps_nodes: bool = False) -> None:
+        self.keeps_nodes, self.graphs = keeps_nodes, list[torch.cuda.CUDAGraph]()
+        self.first = self._add_graph()
         self.steps: list[Any] = [self.first]
+
+    def _add_graph(self) -> torch.cuda.CUDAGraph:
+        self.graphs.append(torch.cuda.CUDAGraph(keep_graph=self.keeps_nodes))
+        return self.graphs[-1]
 
     def replay(self) -> None:
         for step in self.steps:
@@ -208,7 +213,7 @@ class Segments:
 
         def on_host(step: Any) -> None:
             pool.end_capture(self.steps[-1])
-            self.steps += [step, torch.cuda.CUDAGraph()]
+            self.steps += [step, self._add_graph()]
             pool.begin_capture(self.steps[-1])
 
         def divide(op: Callable[..., Any], role: Role, args: Any, kwargs: Any) -> Any:
@@ -231,3 +236,5 @@ class Segments:
                 yield
             finally:
                 pool.end_capture(self.steps[-1])
+        for graph in self.graphs if self.keeps_nodes else ():
+            graph.instantiate()

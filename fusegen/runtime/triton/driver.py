@@ -1,4 +1,7 @@
-"""Launches binaries through NVIDIA's driver, which is quicker than Triton's launcher and needs no C compiler."""
+"""Launches binaries through NVIDIA's driver, which is quicker than Triton's launcher and needs no C compiler.
+
+A launch that a CUDA graph has captured can be given other addresses.
+"""
 
 import contextlib
 import ctypes
@@ -20,6 +23,9 @@ _DEPENDENT_LAUNCH = (ctypes.c_uint64 * 9)(6, 1)  # a CUlaunchAttribute: programm
 _COOPERATIVE_LAUNCH = (ctypes.c_uint64 * 9)(2, 1)  # and one that makes all programs resident at once, or else fails
 _CAPTURES_DEPENDENT_LAUNCH = 12030  # the first driver whose graphs do
 _SLOTS = {"i32": "i4x", "i64": "q", "fp32": "f4x", "fp64": "d"}
+_KERNEL_NODE = 0
+
+_parameter_types: dict[int | None, Sequence[str]] = {}  # by the handle of each function. No function is ever unloaded
 
 
 class Binary(NamedTuple):
@@ -107,6 +113,7 @@ def load(
         raise RuntimeError(
             f"fusegen: this GPU lacks the {binary.shared_bytes} bytes of shared memory for {binary.name}"
         )
+    _parameter_types[function.value] = types
     spilled = ctypes.c_int()
     _check(_driver().cuFuncGetAttribute(ctypes.byref(spilled), _LOCAL_BYTES, function))
     layout = struct.Struct(f"={_CONFIG}{''.join(_SLOTS.get(kind, 'Q') for kind in types)}")
@@ -148,3 +155,62 @@ def load(
         launch(stream, x, y, *arguments)
 
     return launch_product, spilled.value
+
+
+class _NodeParameters(ctypes.Structure):
+    """CUDA_KERNEL_NODE_PARAMS_v2."""
+
+    _fields_ = (
+        ("function", ctypes.c_void_p),
+        ("grid_block_and_shared_bytes", ctypes.c_uint * 7),
+        ("arguments", ctypes.POINTER(ctypes.c_void_p)),
+        ("extra", ctypes.c_void_p),
+        ("kernel", ctypes.c_void_p),
+        ("context", ctypes.c_void_p),
+    )
+
+
+class KernelNode:
+    """A captured launch of a loaded binary. `addresses` are its pointer arguments, as they were captured."""
+
+    def __init__(self, executable: int, node: ctypes.c_void_p, parameters: _NodeParameters, device_index: int) -> None:
+        if not parameters.arguments:
+            raise RuntimeError("The driver does not list a kernel's arguments")
+        types = _parameter_types[parameters.function]
+        sizes = [4 if kind in ("i32", "fp32") else 8 for kind in types] + [8] * _SCRATCH_POINTERS
+        self.values = (ctypes.c_uint64 * len(sizes))()  # a copy, since the node owns its arguments
+        first = ctypes.addressof(self.values)
+        self.pointers = (ctypes.c_void_p * len(sizes))(*range(first, first + 8 * len(sizes), 8))
+        for position, size in enumerate(sizes):
+            ctypes.memmove(first + 8 * position, parameters.arguments[position], size)
+        parameters.arguments, parameters.extra = self.pointers, None
+        self.call = ctypes.c_void_p(executable), node, ctypes.byref(parameters)
+        self.device_index = device_index
+        self.positions = [position for position, kind in enumerate(types) if kind[0] == "*"]
+        self.addresses: list[int] = [self.values[position] for position in self.positions]
+
+    def update(self, addresses: Sequence[int]) -> None:
+        """For later replays. Those in flight are not affected, nor are the node's edges."""
+        for position, address in zip(self.positions, addresses, strict=True):
+            self.values[position] = address
+        _enter_context(self.device_index)
+        _check(_driver().cuGraphExecKernelNodeSetParams_v2(*self.call))
+
+
+def updates_graphs() -> bool:
+    return not torch.version.hip and hasattr(_driver(), "cuGraphExecKernelNodeSetParams_v2")
+
+
+def kernel_nodes(graph: torch.cuda.CUDAGraph, device_index: int) -> Iterator[KernelNode]:
+    """Those that launch a loaded binary. The graph must have been made with `keep_graph`, and be instantiated."""
+    _enter_context(device_index)
+    template, count, kind = ctypes.c_void_p(graph.raw_cuda_graph()), ctypes.c_size_t(), ctypes.c_int()
+    _check(_driver().cuGraphGetNodes(template, None, ctypes.byref(count)))
+    if nodes := (ctypes.c_void_p * count.value)():
+        _check(_driver().cuGraphGetNodes(template, nodes, ctypes.byref(count)))
+    for node in map(ctypes.c_void_p, nodes):
+        _check(_driver().cuGraphNodeGetType(node, ctypes.byref(kind)))
+        if kind.value == _KERNEL_NODE:
+            _check(_driver().cuGraphKernelNodeGetParams_v2(node, ctypes.byref(parameters := _NodeParameters())))
+            if parameters.function in _parameter_types:
+                yield KernelNode(graph.raw_cuda_graph_exec(), node, parameters, device_index)

@@ -63,6 +63,7 @@ class Kernel:
         self._builds: dict[tuple[Variant, Card], Future[Any]] = {}
         self._factors: dict[int, int] = {}  # by position: what divides each size of the first launch
         self._loaded: dict[Any, Callable[..., None]] = {}
+        self.captured_tables: dict[int, torch.Tensor] = {}  # by address: those that it was passed in CUDA graphs
         self.launch: Callable[..., None] = self._make_launcher()
 
     def multiples(self, args: Sequence[Any]) -> tuple[tuple[int, int], ...]:
@@ -149,13 +150,18 @@ class Kernel:
         return interpret(grid, ({everything},))
     if 0 not in grid:
         {"a0.zero_()" * self.settings.is_cooperative}
+        {"if is_capturing(): tables[a0.data_ptr()] = a0" * (self.parameters[:1] == ["table"])}
         {"; ".join(f"{name} = {name}.data_ptr()" for name in pointers)}
         key = {", ".join(key)}
         run = loaded.get(key) or load(key, ({everything},))
         run(stream, grid[0], grid[1] if len(grid) > 1 else 1, {passed})
 """
         scope = {"interpret": self._interpret, "loaded": self._loaded, "load": self._load, "device": current_device}
-        scope["aligned"] = aligned
+        scope |= {
+            "aligned": aligned,
+            "tables": self.captured_tables,
+            "is_capturing": torch.cuda.is_current_stream_capturing,
+        }
         exec(compile(source, f"<launcher of {self.name}>", "exec"), scope)
         return scope["launch"]  # type: ignore[return-value]
 

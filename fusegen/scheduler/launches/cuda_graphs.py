@@ -8,7 +8,7 @@ from fusegen.ir.buffers import Buffer
 from fusegen.ir.program import Call, Constant, Loop, Program, views_in
 from fusegen.ir.sizes import symbols_in
 from fusegen.runtime.cuda_graphs.replay import Replay
-from fusegen.scheduler.plans import Schedule
+from fusegen.scheduler.plans import Allocate, Launch, Schedule
 
 
 def _is_attention(call: Call) -> bool:
@@ -58,6 +58,14 @@ def plan_replay(program: Program, records_collectives: bool) -> Replay:
         draws=any(call.effects.draws or (call.effects.is_opaque and call.effects.waits != "yes") for call in calls),
         records_collectives=records_collectives,
     )
+
+
+def pinned_inputs(schedule: Schedule) -> list[int]:
+    """Those that a call or a cooperative launch touches, or whose memory is reused. No recording can follow them."""
+    works = (s for s in schedule.steps if isinstance(s, Call) or (isinstance(s, Launch) and s.steps))
+    pinned = {buffer.storage for work in works for buffer in (*work.reads, *work.writes)}
+    pinned |= {step.reuses for step in schedule.steps if isinstance(step, Allocate) and step.reuses}
+    return [n for n, given in enumerate(schedule.program.inputs) if given.value in pinned]
 
 
 def _free_symbols(program: Program) -> set[sympy.Symbol]:
