@@ -37,6 +37,11 @@ def _like(memory: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     return tensor.data.set_(memory.untyped_storage(), 0, tensor.shape, tensor.stride())
 
 
+def _is_its_memory(tensor: torch.Tensor) -> bool:
+    """Whether `memory_of` changes only its shape."""
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg() or tensor.dtype in _COPIED_AS)
+
+
 def _byte_offset(tensor: torch.Tensor) -> int:
     return tensor.storage_offset() * tensor.itemsize
 
@@ -82,6 +87,9 @@ class Recording:
         may_rebind = bool(caller.parameters) and is_rebindable(caller.wrapper)
         self.pool, self.segments, self.replays = pool, Segments(keeps_nodes=may_rebind), 0
         self.staged, self.owner = staged, caller.owner
+        # Most inputs are copied as they are, which saves a view of each at every call.
+        self.plain = {n for n in staged if _is_its_memory(args[n])}
+        self.targets = [place.view(args[n].shape) if n in self.plain else place for n, place in staged.items()]
         fixed = [n for n in range(len(args)) if on_gpu(args[n]) and n not in staged]
         self.checked = sorted(set(fixed).difference(caller.parameters))
         self.addresses = [address(args[n]) for n in self.checked]
@@ -168,7 +176,7 @@ class Recording:
 
     def replay(self, args: list[Any], mutated: Collection[int]) -> list[Any]:
         if self.staged:
-            copy_all(list(self.staged.values()), [memory_of(args[n]) for n in self.staged])
+            copy_all(self.targets, [args[n] if n in self.plain else memory_of(args[n]) for n in self.staged])
         self.segments.replay()
         self.replays += 1
         for n in self.staged:
