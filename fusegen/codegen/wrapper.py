@@ -94,7 +94,7 @@ class _Wrapper:
         head = [*imports, HEAD, str(self.top), "", *numbers, *["@runtime.below_autograd"] * self.is_untracked]
         signature = f"def call(args{', loaded=None' * bool(self.numbers.loaded)}):"
         if self.is_replayed:
-            (facts := Lines()).add("", "", "# A CUDA graph can follow replaced inputs, except for the pinned ones.")
+            (facts := Lines()).add("", "", "# A CUDA graph follows replaced inputs. Pin any that a call touches.")
             facts.add_call("call.pinned = [", list(map(str, pinned_inputs(self.schedule))), "]")
             tables = {name: len(each.table.buffers) for each, name in self.generated.kernel_of.items() if each.table}
             facts.add_call("call.address_columns = {", [f"{name}: {count}" for name, count in tables.items()], "}")
