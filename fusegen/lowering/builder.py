@@ -56,7 +56,6 @@ class Builder:
         self.returned: set[Buffer] = set()  # and those that the graph returns
         self.batch_sums: dict[Buffer, Expr] = {}  # of scores' gradients, with their elements
         self.checked: dict[Expr, Expr] = {}  # positions that a loop has checked and stored, with their reads
-        self.top_k: dict[Buffer, int] = {}  # the results of top-k, with their k
         self.orders: dict[Buffer, Buffer] = {}  # for a vector of positions: the order that sorts it
         self.in_flight: dict[Buffer, tuple[Buffer, ...]] = {}  # by a collective's result: the inputs that it holds
         self._taken = set(_RESERVED)

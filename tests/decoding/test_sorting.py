@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fusegen
+from fusegen.backend import compile_graph
 from fusegen.lowering.ops.reducing import sorting
 
 TRITON = {"cpu_target": "interpreter"}
@@ -56,6 +57,7 @@ def assert_sorted(result, x, dim, descending):
 def short_chunks(monkeypatch):
     monkeypatch.setattr(sorting, "HELD", 32)
     monkeypatch.setattr(sorting, "QUICK", 32)
+    monkeypatch.setattr(sorting, "ROOM", 8)
 
 
 @pytest.mark.parametrize("descending", [False, True])
@@ -97,6 +99,43 @@ def test_a_long_row_after_top_ks_mask(count, dtype, descending, device, short_ch
     x = torch.cat([torch.randn(2, count, device=device).to(dtype), awkward(device, dtype, 2, count)])
     x = torch.cat([x, x[:1].clamp(max=0), x[:1].sign(), torch.full_like(x[:1], -math.inf)])
     assert_sorted(generated(lambda x: masked(x).sort(descending=descending), x).result, masked(x), -1, descending)
+
+
+CUTS = {
+    "min-p": lambda x: x.softmax(-1) < 0.05 * x.softmax(-1).amax(-1, keepdim=True),
+    "a least probability": lambda x: x.softmax(-1) < 0.001,
+    "a margin": lambda x: x < x.max(-1, keepdim=True).values - 5,
+}
+
+
+@pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.parametrize("is_dropped", CUTS.values(), ids=CUTS)
+def test_a_long_row_after_any_cut_below_its_peak(is_dropped, descending, device, short_chunks):
+    def masked(x):
+        return x.masked_fill(is_dropped(x), -math.inf) / 2
+
+    kept = torch.tensor([1, 8, 9, 32, 33, 100], device=device)[:, None]  # on either side of each room
+    x = torch.rand(6, 100, device=device) - 50 * (torch.randperm(100, device=device) >= kept)
+    assert_sorted(generated(lambda x: masked(x).sort(descending=descending), x).result, masked(x), -1, descending)
+
+
+@pytest.mark.parametrize("is_dropped", [lambda x: x < 0, lambda x: x < x.mean(-1, keepdim=True)])
+def test_a_mask_that_may_leave_many_keeps_the_librarys_sort(is_dropped, device):
+    sort = fusegen.explain(lambda x: x.masked_fill(is_dropped(x), -math.inf).sort(), options=TRITON)
+    assert [str(call) for call in sort(torch.randn(2, 5000, device=device)).fallbacks] == ["aten.sort.default"]
+
+
+@pytest.mark.parametrize(("experts", "dtype"), [(256, torch.uint8), (257, torch.int16)])
+@pytest.mark.parametrize("choose", [lambda x: x.topk(2)[1], lambda x: x.argmax(1), lambda x: x.T.min(0)[1][1:]])
+def test_positions_are_sorted_as_narrow_keys(choose, experts, dtype, device):
+    def fn(x):
+        return choose(x).flatten().sort(stable=True)
+
+    x, graphs = torch.randn(4100, experts, device=device), []
+    got = torch.compile(fn, backend=lambda *args: compile_graph(*args, observer=graphs.append))(x)
+    torch.testing.assert_close(tuple(got), tuple(fn(x)))
+    (sort,) = graphs[0].graph.graph.find_nodes(op="call_function", target=torch.ops.aten.sort.stable)
+    assert sort.args[0].meta["val"].dtype is dtype
 
 
 @pytest.mark.parametrize("dim", [0, 1])

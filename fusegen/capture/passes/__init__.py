@@ -38,7 +38,7 @@ from fusegen.capture.passes.rewrites import (
     route_by_offsets,
     share_seeds,
 )
-from fusegen.capture.passes.shared_sorts import share_sorts
+from fusegen.capture.passes.sorts import narrow_sorts, share_sorts
 from fusegen.capture.passes.summed_products import find_summed_products
 from fusegen.capture.recurrences.passes import compile_loops, decompose_steps
 
@@ -82,6 +82,8 @@ GRAPH_PASSES = (
     GraphPass(mask_relu_from_norm, _WHOLE),
     GraphPass(drop_unread_statistics, _WHOLE),
     GraphPass(route_by_offsets, _WHOLE),
+    # Before the choice of what to save, so that the wide keys need not be.
+    GraphPass(narrow_sorts, _WHOLE),
     # Needs both halves, and adds to what the backward pass reads.
     GraphPass(share_sorts, ("joint",), takes="would_sort"),
     # After autograd, whose gradients of such a sum are such sums too.

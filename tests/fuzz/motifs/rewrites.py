@@ -131,8 +131,14 @@ def sorting(d):
     d.trains, m, n = False, d.size((1, 6), (1, 64), least=1), d.size((10, 200), (64, 200000), least=10)
     x, k = d.tensor(m, n), d.pick(1, 5, 10)
     best = d.let(f"{x}.topk({k})")
-    masked = d.let(f"{x}.masked_fill({x} < {best}[0][:, -1:], -math.inf)")
-    forms = f"{x}.sort(descending={d.chance(0.5)})[0]", f"{masked}.sort(descending=True)[0][:, :{k}]"
+    least = d.pick(f"{best}[0][:, -1:]", f"{x}.amax(1, keepdim=True).floor() - {d.pick(0, 2, 4)}")
+    masked = d.let(f"{x}.masked_fill({x} < {least}, -math.inf)")
+    chosen = f"{x}.reshape(-1, 1).mul(torch.tensor([1, -1], device=DEVICE)).argmax(1)"
+    forms = (
+        f"{x}.sort(descending={d.chance(0.5)})[0]",
+        f"{masked}.sort(descending=True)[0][:, :{k}]",
+        f"torch.stack({chosen}.sort(stable=True))",
+    )
     return [d.let(f"{best}[0]"), d.let(f"{x}.gather(1, {best}[1])"), d.let(d.pick(*forms))]
 
 

@@ -1,6 +1,6 @@
 """Sorts and top-k along one dimension. A row of keys that fits in registers goes through a bitonic network.
 
-A longer one is generated only where few of its keys need sorting: for top-k, and after a mask that top-k has made.
+A longer one is generated only where few of its keys need sorting: for top-k, and where all but the largest are masked.
 The library's radix sort takes half as long as a network and merges over all of them.
 """
 
@@ -14,6 +14,7 @@ import torch
 from fusegen.ir.buffers import Buffer, axes_of, coords_of
 from fusegen.ir.expr import TRUE, Expr, apply, combine, const, is_negative, store, value_of, walk, where
 from fusegen.ir.index import ZERO, Index, Loaded, index_of
+from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Size, next_power_of_2
 from fusegen.lowering.builder import Builder
 from fusegen.lowering.ops.elementwise.arithmetic import is_nan
@@ -27,7 +28,8 @@ QUICK = 1024  # and that it sorts sooner than the library, unless they are many 
 FEW = 2**19  # elements, whose network takes about as long as a few launches
 WAYS = 4  # runs that a pass merges
 MOST_PAIRS = 2**22  # that are compared where elements are too wide for a key
-TIES = 4  # room for so many times k elements, among which top-k's mask is expected to leave its ties
+ROOM = 512  # for the elements that a mask leaves, which are sorted sooner if they fit
+_PEAKS = ("max", "argmax", "exponentials", "sort")  # the combiners that find a row's largest elements
 
 
 def _in_chunks(keys: Value, length: int) -> Value:
@@ -153,37 +155,47 @@ class _Sorter:
         shape, key, place = _merged(keys, length, last)
         self._finish(shape, place, coding.results(key), needed(shape))
 
-    def past_the_masked(self, room: int) -> None:
+    def past_the_masked(self) -> None:
         """Those that are -inf are in order already. The others are gathered and sorted, if there is room for them."""
         builder, x, count, (keys, coding) = self.builder, self.x, self.count, self._keys()
         is_open = x.widen().map(lambda element: element.ne(-math.inf))
         (running,) = builder.scan("sum", [is_open.to(torch.int32)], x.rank - 1)
         opened = running.reindex([*self.leading, 1], lambda at: [*at[:-1], index_of(count - 1)])
         *row, position = coords_of(x.shape)
-        few, earlier = builder.temporary([*self.leading, room], keys.dtype, "keys"), running.expr - 1
-        slot = few.offset([*row, index_of(Loaded(earlier, room))])
-        self._emit(x.shape, [store(few, slot, keys.expr, is_open.expr & (earlier < room))])
+        few, earlier = builder.temporary([*self.leading, HELD], keys.dtype, "keys"), running.expr - 1
+        slot = few.offset([*row, index_of(Loaded(earlier, HELD))])
+        self._emit(x.shape, [store(few, slot, keys.expr, is_open.expr & (earlier < HELD))])
         place = value_of(position).to(torch.int32) - running.expr
         place = place + opened.expr if self.is_descending else place
         found = const(-math.inf, x.dtype), value_of(position)
         self._finish(x.shape, index_of(Loaded(place, count)), found, ~is_open.expr)
 
-        number = value_of(coords_of(few.shape)[-1]).to(torch.int32)
-        is_used = number < opened.expr
-        gathered = Value.of(few).map(lambda key: where(is_used, key, torch.iinfo(key.dtype).min))
-        at = index_of(Loaded(number if self.is_descending else number + (count - opened.expr), count))
-        self._finish(few.shape, at, coding.results(_sorted(gathered, room)), is_used & (opened.expr <= room))
-        self._by_merging(opened.map(lambda total: total > room))
+        is_many = opened.expr > ROOM
+        for room, fits in (ROOM, ~is_many), (HELD, apply("rarely", is_many & (opened.expr <= HELD))):
+            *row, slot = coords_of(shape := (*self.leading, room))
+            is_used = (number := value_of(slot).to(torch.int32)) < opened.expr
+            gathered = Value(shape, where(is_used, Value.of(few).at([*row, slot]), torch.iinfo(keys.dtype).min))
+            at = index_of(Loaded(number if self.is_descending else number + (count - opened.expr), count))
+            self._finish(shape, at, coding.results(_sorted(gathered, room)), is_used & fits)
+        self._by_merging(opened.map(lambda total: total > HELD))
 
 
-def _expected_open(builder: Builder, x: Value) -> int | None:
-    """The k of a top-k whose result has gone into a mask of this tensor. It is only a hint."""
-    nodes, elements = list[Expr](), [x.expr]
-    for _ in range(4):
-        nodes += (found := walk(elements))
+def _formula(builder: Builder, elements: Sequence[Expr]) -> list[Expr]:
+    """Their nodes, and those of the pointwise values that they read."""
+    nodes: dict[Expr, None] = {}
+    while found := walk(elements, nodes):
+        nodes |= dict.fromkeys(found)
         elements = [builder.computed[n.buffer] for n in found if n.op == "read" and n.buffer in builder.computed]
-    counts = (builder.top_k[n.buffer] for n in nodes if n.op == "read" and n.buffer in builder.top_k)
-    return next(counts, None) if any(node.is_const(-math.inf) for node in nodes) else None
+    return [*nodes]
+
+
+def _is_cut(builder: Builder, x: Value) -> bool:
+    """True if elements became -inf by a comparison with their row's largest. Few are then expected to be left."""
+    selects = (node for node in _formula(builder, [x.expr]) if node.op == "where")
+    tests = [node.args[0] for node in selects if any(side.is_const(-math.inf) for side in node.args[1:])]
+    sources = {node.buffer for node in _formula(builder, tests) if node.op == "read"}
+    writers = (loop for loop in builder.operations if isinstance(loop, Loop) and not sources.isdisjoint(loop.writes))
+    return any(node.data in _PEAKS for loop in writers for node in loop.nodes if node.op in ("reduce", "scan"))
 
 
 def _groups(count: int, kept: int) -> list[int]:
@@ -213,8 +225,8 @@ def _first(builder: Builder, x: Value, dim: int, kept: Size | None, is_descendin
         sorter.by_leaders(groups)
     elif count <= (QUICK // 2 if kept == count and x.dtype.itemsize > 2 and elements > FEW else QUICK):
         sorter.by_network()
-    elif count > HELD and (expected := _expected_open(builder, x)) and TIES * expected <= HELD:
-        sorter.past_the_masked(next_power_of_2(TIES * expected))
+    elif count > HELD and _is_cut(builder, x):
+        sorter.past_the_masked()
     else:
         raise Unsupported
     return sorter.results
@@ -227,6 +239,4 @@ def sort(builder: Builder, x: Value, dim: int = -1, descending: bool = False, st
 
 @lowers(aten.topk.default)
 def topk(builder: Builder, x: Value, k: Size, dim: int = -1, largest: bool = True, sorted: bool = True) -> list[Buffer]:
-    results = _first(builder, x, dim, k, largest)
-    builder.top_k |= dict.fromkeys(results, int(k))
-    return results
+    return _first(builder, x, dim, k, largest)

@@ -1,5 +1,6 @@
-"""Saves the order of a vector of positions, if both passes would sort it for their scatters."""
+"""Makes the library's sorts of positions cheaper: narrow keys, and one sort for the scatters of both passes."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
@@ -7,13 +8,58 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from fusegen.capture.nodes import example, insert, is_view
+from fusegen.capture.nodes import example, hint, insert, is_view
 from fusegen.capture.own_ops import own
 
 aten = torch.ops.aten
 
 WouldSort = Callable[[Sequence[fx.Node]], bool]  # asks the scheduler about a graph of just those nodes
 _BROADCASTS = (aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default, aten.expand.default)
+
+_NARROW = {torch.uint8: 2**8, torch.int16: 2**15, torch.int32: 2**31}  # with the number of positions that each holds
+# The ops whose last result is positions along a dimension, each with the place and the default of that argument.
+_GIVE_POSITIONS = {
+    aten.topk.default: (2, -1),
+    aten.max.dim: (1, None),
+    aten.min.dim: (1, None),
+    aten.argmax.default: (1, None),
+}
+LEAST_NARROWED = 4096  # keys. Fewer are sorted by one program, whatever their type
+
+
+def _narrowed(before: fx.Node, positions: fx.Node, extent: int | torch.SymInt | None) -> fx.Node:
+    """A radix sort takes a pass for each byte of its keys."""
+    dtype = next((dtype for dtype, most in _NARROW.items() if type(extent) is int and extent <= most), None)
+    return insert(before, aten._to_copy.default, positions, dtype=dtype) if dtype else positions
+
+
+def _extent_of(positions: fx.Node) -> int | torch.SymInt | None:
+    """Of the dimension along which they were chosen, if that is where they come from."""
+    while (is_view(positions) and positions.target is not aten.view.dtype) or positions.target is aten.clone.default:
+        positions = positions.args[0]
+    call = positions.args[0] if positions.target is operator.getitem and positions.args[1] == 1 else positions
+    if call.target not in _GIVE_POSITIONS or not (shape := example(call.args[0]).shape):
+        return None
+    place, default = _GIVE_POSITIONS[call.target]
+    dim = call.args[place] if call.args[place:] else call.kwargs.get("dim", default)
+    return shape.numel() if dim is None else shape[dim]
+
+
+def narrow_sorts(graph: fx.Graph) -> None:
+    """Of the experts that tokens were routed to, for one."""
+    for call in (node for node in graph.nodes if node.target in (aten.sort.default, aten.sort.stable)):
+        given = example(wide := call.args[0])
+        if given.dtype is not torch.int64 or given.dim() != 1 or hint(given.numel()) < LEAST_NARROWED:
+            continue
+        if (keys := _narrowed(call, wide, _extent_of(wide))) is not wide:
+            new = insert(call, call.target, keys, *call.args[1:], **call.kwargs)
+            for old in [*call.users]:
+                item = insert(call, operator.getitem, new, old.args[1])
+                old.replace_all_uses_with(
+                    item if old.args[1] else insert(call, aten._to_copy.default, item, dtype=torch.int64)
+                )
+                graph.erase_node(old)
+            graph.erase_node(call)
 
 
 class _Scatter(NamedTuple):
@@ -51,11 +97,9 @@ def _order_for(scatter: _Scatter) -> fx.Node:
     """Of a scatter in the forward pass. A negative position sorts with the one that it stands for."""
     user = scatter.nodes[-1]
     extent = example(user).shape[scatter.dim]
-    is_small = type(extent) is int and extent < 2**31
-    extent = extent if type(extent) is int else insert(user, aten.sym_size.int, user.args[0], scatter.dim)
-    keys = insert(user, aten.remainder.Scalar, scatter.vector, extent)
-    keys = insert(user, aten._to_copy.default, keys, dtype=torch.int32) if is_small else keys
-    return insert(user, own.order_of.default, keys)
+    size = extent if type(extent) is int else insert(user, aten.sym_size.int, user.args[0], scatter.dim)
+    keys = insert(user, aten.remainder.Scalar, scatter.vector, size)
+    return insert(user, own.order_of.default, _narrowed(user, keys, extent))
 
 
 def _give_order(scatter: _Scatter, order: fx.Node) -> None:
