@@ -116,8 +116,8 @@ def conditions_of(walks: Sequence[Expr]) -> tuple[Expr, ...]:
     return functools.reduce(_both, (_conditions(each, reads_biases=False) for each in walks)) or ()
 
 
-def is_unmasked(logit: Expr) -> Expr:
-    return _all(_above_minus_infinity(logit, True))
+def is_unmasked(logit: Expr, reads_biases: bool = True) -> Expr:
+    return _all(_above_minus_infinity(logit, reads_biases))
 
 
 def kept_by(each: Expr) -> Expr:

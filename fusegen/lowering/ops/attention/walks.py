@@ -23,6 +23,7 @@ from fusegen.ir.expr import (
 from fusegen.ir.index import ZERO, Axis, Index, index_of, unflatten
 from fusegen.ir.sizes import canon, product
 from fusegen.lowering.builder import Builder
+from fusegen.lowering.ops.attention.finite_masks import finite_mask_of, in_any_of_block
 from fusegen.lowering.ops.attention.formulas import (
     MAX_DOTS,
     TILE,
@@ -51,8 +52,8 @@ def _walked(builder: Builder, weights: Sequence[Value], values: Value) -> tuple[
     return elements, operand_of(builder, values, [*leading, index_of(walked), col], shape[-2]), walked
 
 
-def _emit(builder: Builder, results: dict[Buffer, Expr]) -> None:
-    stores = (store(b, b.offset(coords_of(b.shape)), element.to(b.dtype)) for b, element in results.items())
+def _emit(builder: Builder, results: dict[Buffer, Expr], mask: Expr | None = None) -> None:
+    stores = (store(b, b.offset(coords_of(b.shape)), element.to(b.dtype), mask) for b, element in results.items())
     builder.emit(axes_of(next(iter(results)).shape), (), list(stores))
 
 
@@ -102,7 +103,11 @@ def weights(builder: Builder, logits: Value, peak: Value, exponent: Value, scale
             return where(apply("rarely", shift.ne(shift)), exact, apply("fma", logit, rate, shift))
 
         power = combine_values(either, logits, builder.named(combine_values(merged, peak, exponent), "shift"), power)
-    builder.scored.add(result := builder.define(power.map(lambda x: apply("quick_exp2", x)), builder.out))
+    shares = power.map(lambda x: apply("quick_exp2", x))
+    if mask := finite_mask_of(builder, logits, scale):
+        counts = mask.keep | in_any_of_block(builder, peak.map(mask.is_void))
+        shares = shares.map(lambda share: where(counts, share, 0))
+    builder.scored.add(result := builder.define(shares, builder.out))
     return result
 
 
@@ -151,11 +156,24 @@ def attend(
 ) -> list[Buffer]:
     (logit, factor), value, walked = _walked(builder, [logits, factors or Value((), const(1, torch.float32))], values)
     along, logit, rate = (index_of(walked),), logit.widen(), const(scale, torch.float32)
-    mixed = node("attend", torch.float32, (logit, value, factor, rate), along, _precision(builder, value.dtype))
-    peak, total = (node(op, torch.float32, (logit, rate), along) for op in ("peak", "total"))
+
+    def outputs(logit: Expr) -> tuple[Expr, Expr, Expr]:
+        mixed = node("attend", torch.float32, (logit, value, factor, rate), along, _precision(builder, value.dtype))
+        peak, total = (node(op, torch.float32, (logit, rate), along) for op in ("peak", "total"))
+        normalized = node("where", torch.float32, (total.eq(0), const(empty, torch.float32), mixed * (1 / total)))
+        return normalized, peak, apply("log", total)
+
     results = [builder.result_buffer(spec) for spec in builder.out]
-    normalized = node("where", torch.float32, (total.eq(0), const(empty, torch.float32), mixed * (1 / total)))
-    _emit(builder, dict(zip(results, (normalized, peak, apply("log", total)), strict=True)))
+    if not (mask := finite_mask_of(builder, logits, scale)):
+        _emit(builder, dict(zip(results, outputs(logit), strict=True)))
+        return results
+    # The kept keys come first. A second loop redoes, with all their keys, the rows in which the others may count.
+    keep = Value(logits.shape, mask.keep).at([*coords_of(results[0].shape)[:-1], *along])
+    _, peak, log_total = of_kept = outputs(where(keep, logit, -math.inf))
+    flags = builder.temporary(results[1].shape, torch.bool, "is_void")
+    _emit(builder, dict(zip(results, of_kept, strict=True)) | {flags: mask.is_void(peak) | ~(log_total > -math.inf)})
+    is_void, results = in_memory(Value.of(flags).expr), [builder.next_version(result) for result in results]
+    _emit(builder, dict(zip(results, outputs(where(is_void, logit, -math.inf)), strict=True)), is_void)
     return results
 
 
