@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fusegen.capture.attention.matching import generate_attention
+from fusegen.capture.attention.relative import look_up_by_diagonal
 from fusegen.capture.attention.simplify import simplify_attention
 from fusegen.capture.collectives import drop_second_waits, reduce_in_memory_order
 from fusegen.capture.passes.batching import batch_products
@@ -78,6 +79,8 @@ GRAPH_PASSES = (
     GraphPass(share_seeds, _WHOLE),
     # After autograd, whose formulas are complex too, and before the choice of what to save, which must see real ops.
     GraphPass(split_complex, _WHOLE),
+    # Needs both halves, and leaves the backward pass a vector to read where it would have saved a matrix.
+    GraphPass(look_up_by_diagonal, _WHOLE),
     # These three change what the backward pass reads, so they must precede the choice of what to save.
     GraphPass(mask_relu_from_norm, _WHOLE),
     GraphPass(drop_unread_statistics, _WHOLE),

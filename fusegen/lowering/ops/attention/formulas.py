@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from fusegen.capture.attention.relative import LARGE_BYTES
 from fusegen.ir.buffers import Buffer, axes_of
-from fusegen.ir.expr import Expr, as_index, load, node, rewrite, substitute, value_of, walk, where
+from fusegen.ir.expr import TRUE, Expr, as_index, load, node, rewrite, substitute, value_of, walk, where
 from fusegen.ir.index import Axis, Index, index_of, magnitude, volume
 from fusegen.ir.ops import cost_of
 from fusegen.ir.sizes import Size, is_nonnegative
@@ -19,7 +20,6 @@ MAX_INSTRUCTIONS = 32  # of a mask, a bias or an operand that is computed and no
 MAX_DOTS = 3
 TILE = 64  # about the side of a tile of scores
 FEW = 8  # times fewer queries than keys, as in decoding
-LARGE_BYTES = 2**27  # of the gradient of a bias, beyond which it is not stored on its way to a table
 
 
 def _at(read: Expr, definition: Expr) -> Expr:
@@ -151,19 +151,25 @@ def operand_of(builder: Builder, side: Value, coords: Sequence[Index], other_row
     return in_memory(element)
 
 
-def _gradient_beneath(builder: Builder, element: Expr) -> tuple[Expr, Expr] | None:
-    """Through views and casts: the read of a gradient of the scores or of its sum over the batch, and its formula."""
+def _gradient_beneath(builder: Builder, element: Expr, passes: Expr = TRUE) -> tuple[Expr, Expr, Expr] | None:
+    """Through views, casts and masks: the read of a gradient of the scores or of its sum over the batch, its formula,
+    and where the masks let it pass."""
     while element.op == "cast" and element.dtype.is_floating_point and element.dtype.itemsize > 1:
         element = element.args[0]
+    if element.op == "where":
+        test, yes, no = element.args
+        for holds, kept, other in ((test, yes, no), (~test, no, yes)):
+            if with_scores(builder, other).is_const(0):
+                return _gradient_beneath(builder, kept, passes & holds)
     if element.op != "read" or element.mask or element.buffer in builder.successor:
         return None
     if total := builder.batch_sums.get(element.buffer):
-        return (element, total) if _is_intact(builder, total) else None
+        return (element, total, passes) if _is_intact(builder, total) else None
     if element.buffer not in builder.scored:
         found = _definition(builder, element.buffer)
-        return _gradient_beneath(builder, _at(element, found)) if found else None
+        return _gradient_beneath(builder, _at(element, found), passes) if found else None
     term = formula_of(builder, Value.of(element.buffer)).expr.to(torch.float32)
-    return (element, where(kept_by(node("sweep", term.dtype, (term,))), term, 0)) if dots_in(term) else None
+    return (element, where(kept_by(node("sweep", term.dtype, (term,))), term, 0), passes) if dots_in(term) else None
 
 
 def as_scattered(builder: Builder, offset: Index, source: Value, count: Size) -> tuple[Index, Value]:
@@ -174,10 +180,12 @@ def as_scattered(builder: Builder, offset: Index, source: Value, count: Size) ->
     is_large = builder.hints(source.numel) * source.dtype.itemsize > LARGE_BYTES and builder.scored
     if not (is_large and builder.runs_triton(builder.device)) or not (found := _gradient_beneath(builder, source.expr)):
         return offset, source
-    (read, element), shape = found, found[0].buffer.shape
+    (read, element, passes), shape = found, found[0].buffer.shape
     own = {index: index_of(axis) for index, axis in zip(read.indices, axes_of(shape), strict=True) if axis.extent != 1}
     moved = {axis: own.pop(index_of(axis), None) for axis in axes_of(source.shape) if axis.extent != 1}
     if own or None in moved.values() or builder.hints(count) < builder.hints(shape[-1]):
         return offset, source
-    place = as_index(substitute(in_memory(with_scores(builder, value_of(offset))), moved))  # type: ignore[arg-type]
-    return (place, Value(shape, element)) if place else (offset, source)
+    spelled = (in_memory(with_scores(builder, each)) for each in (value_of(offset), passes))
+    position, passes = rewrite([*spelled], axes=moved)  # type: ignore[arg-type]
+    place = None if dots_in(passes) else as_index(position)
+    return (place, Value(shape, where(passes, element, 0))) if place else (offset, source)
