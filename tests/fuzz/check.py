@@ -8,8 +8,10 @@ from unittest import mock
 
 import torch
 
+from fusegen.capture.attention import relative
 from fusegen.capture.passes import missing_gradients
 from fusegen.capture.passes.chunks import choice, writing
+from fusegen.lowering.ops.attention import finite_masks, formulas, walks
 from tests.compare import assert_same, observe, significant_strides
 from tests.fuzz import reach
 from tests.fuzz.memory import GuardedMemory
@@ -172,6 +174,17 @@ def _with_small_chunks(program):
     return stack
 
 
+def _with_short_contexts(program):
+    """So that short attention is planned as a long one would be, in most programs."""
+    stack = contextlib.ExitStack()
+    if len(program.lines) % 4:
+        stack.enter_context(mock.patch.object(finite_masks, "LEAST_SCORES", 0))
+        for module in (relative, formulas):
+            stack.enter_context(mock.patch.object(module, "LARGE_BYTES", 0))
+        stack.enter_context(mock.patch.object(walks, "PROGRAMS", 1))
+    return stack
+
+
 def judge(program, device):
     """A verdict: "passed", "failed", "invalid", or "untraceable" if it fails under aot_eager too."""
     memory, backwards = GuardedMemory(), "1" * (len(program.lines) % 2)  # races show in one order or the other
@@ -180,6 +193,7 @@ def judge(program, device):
         mock.patch.dict(os.environ, FUSEGEN_TEST_REVERSE_PROGRAMS=backwards),
         mock.patch("torch.nn.attention.flex_attention._validate_device", lambda *_: None),  # for gradients on a CPU
         _with_small_chunks(program),
+        _with_short_contexts(program),
         torch._functorch.config.patch(enable_autograd_cache=False),
         torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
     ):

@@ -29,6 +29,7 @@ IN_SOURCE = {
     "table of weights": "fg.look_up",
     "skipped blocks": "fg.block_ranges",
     "runs of blocks": r"for run\w* in",
+    "finite mask": "is_void",
     "pages": "position_ptr",
     "second walk": "from beneath the mask",
     "sum of scores": r"sweep\w* =",

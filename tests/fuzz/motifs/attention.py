@@ -3,6 +3,7 @@
 import torch
 
 ALIGNED_LAYOUTS = (None, None, "heads_inside", "heads_inside", "padded")
+ZERO = "torch.zeros((), dtype=WORK, device=DEVICE)"
 
 
 class _Heads:
@@ -182,4 +183,49 @@ def flex(d):
     return [(d.let(f"{found}[0]"), a.shape), *statistics]
 
 
-MOTIFS = {scaled_dot_product: 1, written_out: 1, flex: 1}
+def _with_bias(d, a, q, k, v, bias):
+    """The library's gradients are wrong in a row that has only the lowest number, so a plain form is the reference."""
+    plain = f"({q}.to(WIDE) @ {k}.to(WIDE).mT * 0.2 + {bias}).softmax(-1) @ {v}.to(WIDE)"
+    if d.dtype is not torch.float32 and d.chance(0.5):
+        return d.let(f"F.scaled_dot_product_attention({q}, {k}, {v}, {bias}, scale=0.2)", f"({plain}).to(WORK)")
+    return d.let(f"({q} @ {k}.mT * 0.2 + {bias}).softmax(-1) @ {v}")
+
+
+def finite_mask(d):
+    """Some rows keep no key, and some masks are too weak or are undone."""
+    a, lows = _Heads(d, is_wild=False), ["torch.finfo(WORK).min"] * 3 + ["-1e4", "-20.0"]
+    (k, v), keep, low = a.repeated(), a.mask(), d.pick(*lows, *["-1e9"] * (d.dtype is not torch.float16))
+    if d.chance(0.3):
+        keep = d.given(f"(torch.rand({a.batch}, 1, {d.pick(1, a.rows)}, {a.cols}) < {d.pick(0.02, 0.7)}).long()")
+    mask = d.let(d.pick(f"torch.where({keep}.bool(), {ZERO}, {low})", f"(1 - {keep}.to(WORK)) * {low}"))
+    if d.chance(0.5):
+        return [(_with_bias(d, a, a.q, k, v, d.let(f"{mask} + {a.bias()}") if d.chance(0.3) else mask), a.shape)]
+    scores = d.let(f"{a.q} @ {k}.mT * 0.2")
+    forms = (
+        *[f"{scores}.masked_fill(~{keep}.bool(), {low})"] * 2,
+        f"({scores} + {a.bias()}).masked_fill(~{keep}.bool(), {low})",
+        f"({scores} / 4).tanh() * 4 + {mask}",
+        f"({scores} + {mask} / 2) / 2",
+        f"({scores} + {mask}).clamp(min=-3)",
+        f"{scores} + ({mask} - {mask})",
+    )
+    return [(d.let(f"({d.pick(*forms)}).softmax(-1) @ {v}"), a.shape)]
+
+
+def relative_bias(d):
+    """Layers share a bias that is looked up by the distance, or by something else."""
+    a = _Heads(d, is_wild=False)
+    (k, v), table = a.repeated(), d.tensor(16, a.heads, dtype=d.pick("WORK", "WIDE"))
+    i, j = (f"torch.arange({x}.shape[2], device=DEVICE)" for x in (a.q, k))
+    forms = "{j} - {i}", "{j} - {i}", "{i} + 5 - {j}", "2 * {j} - 2 * {i}", "{j} + {i} - 30", "{j} // 2 - {i} // 2"
+    distance = d.let(d.pick(*forms).format(i=f"{i}[:, None]", j=f"{j}[None]"))
+    buckets = f"({distance} > 0) * 8 + ({distance}.abs() + 1.5).log2().long().clamp(max=7)"
+    ids = d.let(d.pick(buckets, buckets, f"{distance}.clamp(-8, 7) + 8", f"({distance} % 16 + {j}) % 16"))
+    bias = d.let(d.pick(f"F.embedding({ids}, {table}).permute(2, 0, 1)[None]", f"{table}.T[:, {ids}]") + ".to(WORK)")
+    keep, low = d.let(f"{a.mask()} | (grid({a.q}, {a.k})[3] == 0)"), d.pick("-math.inf", "torch.finfo(WORK).min")
+    bias = d.let(d.pick(bias, f"torch.where({keep}, {bias}, {low})", f"{bias} + torch.where({keep}, {ZERO}, {low})"))
+    queries = a.q, d.let(f"{a.q}.sin()"), d.let(f"{a.q}.cos()")
+    return [(d.let(" + ".join(_with_bias(d, a, q, k, v, bias) for q in queries[: d.pick(1, 2, 3)])), a.shape)]
+
+
+MOTIFS = {scaled_dot_product: 1, written_out: 1, flex: 1, finite_mask: 1, relative_bias: 1}
