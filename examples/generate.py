@@ -1,6 +1,7 @@
 """Generates text with transformers' own `generate` and a static cache, and prints each backend's tokens per second."""
 
 import argparse
+import copy
 import time
 
 import torch
@@ -48,6 +49,8 @@ def main(argv=None):
     parser.add_argument("--random-weights", action="store_true", help="a Llama of SmolLM2-135M's sizes; no download")
     parser.add_argument("--backends", nargs="+", default=["eager", "inductor", "fusegen"])
     parser.add_argument("--tokens", type=int, default=128, help="how many to generate")
+    parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--runs", type=int, default=5, help="how many to time, after two that compile and record")
     parser.add_argument("--dtype", default="bfloat16" if device == "cuda" else "float32")
     args = parser.parse_args(argv)
 
@@ -61,11 +64,12 @@ def main(argv=None):
         prompt = tokenizer(PROMPT, return_tensors="pt").input_ids
     model, prompt = model.to(device).eval(), prompt.to(device)
 
-    for backend in args.backends:
-        torch.compiler.reset()
-        (first, _), *later = (timed(model, prompt, backend, args.tokens) for _ in range(4))
-        best, tokens = min(later)
-        print(f"{backend:10}{args.tokens / best:8.1f} tokens/s, after a first call of {first:.1f} s")
+    # A model keeps one compiled call. Runs take turns, because the host's pace drifts.
+    models, prompt = {backend: copy.deepcopy(model) for backend in args.backends}, prompt.repeat(args.batch, 1)
+    runs = [{name: timed(own, prompt, name, args.tokens) for name, own in models.items()} for _ in range(2 + args.runs)]
+    for backend, (first, tokens) in runs[0].items():
+        rates = " ".join(f"{args.batch * args.tokens / run[backend][0]:7.1f}" for run in runs[2:])
+        print(f"{backend:10}{rates} tokens/s, after a first call of {first:.1f} s")
         if tokenizer:
             print(f"{'':10}{tokenizer.decode(tokens)!r}")
 

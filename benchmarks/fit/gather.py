@@ -19,6 +19,7 @@ from fusegen.scheduler.target import TARGETS
 from fusegen.scheduler.tiling import ranking
 from fusegen.scheduler.tiling.product_nests import product_nests
 from fusegen.scheduler.tiling.proposals import proposals
+from fusegen.scheduler.weights.packing import unpacks
 
 MOST_NESTS, MOST_CALLS = 10, 4  # of one program
 # Of these programs only the products are kept.
@@ -103,6 +104,8 @@ def cases_of(name, workload, is_generated, seen):
     draw = random.Random(name)
     if name.startswith(ONLY_PRODUCTS):
         nests = [(nest, call) for nest, call in nests if nest.dots and (_is_direct(nest) or draw.random() < 0.25)]
+    if name.startswith("quantised_rows"):
+        nests = [(nest, call) for nest, call in nests if nest.dots and unpacks(nest)]
     calls = _calls(graphs, Hints({})) if is_static else []
     chosen = draw.sample(nests, min(len(nests), MOST_NESTS)) + draw.sample(calls, min(len(calls), MOST_CALLS))
     if name.startswith("tf32"):  # on CPU tensors, products are never lowered so

@@ -1,6 +1,7 @@
 """The programs whose nests are timed: the benchmarks' workloads, and products and attention at drawn shapes."""
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass, replace
 
@@ -125,6 +126,26 @@ def quantised(draw):
     return replace(workload, args=(workload.args[0], *(layers[:1] for layers in workload.args[1:])))
 
 
+def quantised_rows(draw):
+    workload = skinny(
+        draw.on, draw.choice([2, 8, 16, 32, 64]), draw.size(2048, 32768) // 64 * 64, draw.choice([4, 4, 8])
+    )
+    return replace(workload, args=(workload.args[0], *(layers[:1] for layers in workload.args[1:])))
+
+
+def quantised_cache(draw):
+    """A step of decoding, with a scale for each key and each value."""
+    batch, length, width = draw.size(4, 32), draw.choice([2048, 4096, 8192]), draw.choice([64, 128, 128])
+    caches = (torch.empty(batch, length, 8, width, dtype=torch.int8) for _ in range(2))
+    scales = (torch.empty(batch, length, 8, 1, dtype=torch.bfloat16) for _ in range(2))
+
+    def fn(q, *stored):
+        k, v = ((cache.to(q.dtype) * scale).transpose(1, 2) for cache, scale in zip(stored, stored[2:]))
+        return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+
+    return Workload(fn, (torch.empty(batch, 32, 1, width, dtype=torch.bfloat16), *caches, *scales))
+
+
 def depthwise(draw):
     side, channels = draw.size(14, 112), draw.size(32, 512) // 16 * 16
     x = draw.main(channels, side, side).contiguous(memory_format=torch.channels_last).requires_grad_()
@@ -188,6 +209,22 @@ def dropped_attention(draw):
     shapes = [(8192 // length, 12, length, 64)] * 3 + [(12, length, length)]
     args = tuple(torch.empty(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes)
     return Workload(lambda q, k, v, bias: F.scaled_dot_product_attention(q, k, v, bias, 0.1), args, train=True)
+
+
+def narrow_attention(draw):
+    """Short rows, with biases that are added op by op, as in a protein model."""
+    length, width = draw.choice([128, 256, 384, 512]), draw.choice([16, 32, 32, 64])
+    shapes = [(draw.size(2**24, 2**26) // length**2, 4, length, width)] * 3 + [(4, length, length)]
+    args = tuple(torch.empty(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes)
+    mask = torch.empty(shapes[0][0], 1, 1, length, dtype=torch.bfloat16)
+    return Workload(lambda q, k, v, bias: (q @ k.mT * 0.2 + bias + mask).softmax(-1) @ v, args, train=True)
+
+
+def chain(draw):
+    widths = [draw.choice([16, 32, 64, 64, 128]) for _ in range(draw.choice([3, 4, 5]))]
+    shapes = (draw.size(2**17, 2**21), widths[0]), *itertools.pairwise(widths)
+    act, args = draw.choice([F.relu, F.gelu]), tuple(torch.empty(shape, dtype=torch.bfloat16) for shape in shapes)
+    return Workload(lambda x, *weights: functools.reduce(lambda y, w: act(y @ w), weights, x), args)
 
 
 def long_rows(draw):
@@ -314,7 +351,7 @@ def programs():
     counts |= {vector_product: 8, quantised: 12, depthwise: 4, long_rows: 10, sorted_rows: 4, pooled_depthwise: 12}
     counts |= {broadcast_product: 6, log_probabilities: 6, dropped_attention: 3, recurrence: 24, triangular_solve: 6}
     counts |= {any_convolution: 70, network_layer: 40, tf32_convolution: 8, float32_product: 36, large_depthwise: 8}
-    counts |= {summed_epilogue: 20}
+    counts |= {summed_epilogue: 20, narrow_attention: 8, chain: 8, quantised_rows: 12, quantised_cache: 6}
     for family, count in counts.items():
         for name in (f"{family.__name__}_{number}" for number in range(count)):
             yield name, functools.partial(family, Draw(name, Unfilled("cpu"))), True

@@ -44,6 +44,7 @@ class Parameters:
 
     def __init__(self, names: Names, written: Iterable[Buffer] = ()) -> None:
         self.names, self.passed, self.written = names, dict[Any, str](), {buffer.storage for buffer in written}
+        self.aligned: set[Buffer] = set()  # the inputs that must be, for a tensor descriptor or a load of words
 
     def _wish(self, thing: Any) -> str:
         if isinstance(thing, Buffer):

@@ -256,8 +256,8 @@ def pick(whole: Expr, position: int) -> Expr:
 def dot_product(left: Expr, right: Expr, inner: Axis, precision: str, bounds: tuple[Expr, ...] = ()) -> Expr:
     """The sum of left * right over `inner`, or over the part of it from a start to a stop, in float32 or int32.
 
-    The precision is "exact"; for float32 "tf32", or "split" to take each operand as three pieces of bfloat16; or "fast"
-    to let fp8 sums lose bits.
+    The precision is "exact"; for float32 "tf32", "split" to take each operand as three pieces of bfloat16, or "plain"
+    to keep off the tensor cores; or "fast" to let fp8 sums lose bits.
     """
     dtype = torch.float32 if left.dtype.is_floating_point else torch.int32
     return node("dot", dtype, (left, right, *bounds), (index_of(inner),), precision)

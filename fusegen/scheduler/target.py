@@ -71,6 +71,7 @@ class Gpu(Target):
     def with_overlap(self) -> "Gpu":
         """A kernel's programs start as those of the one before it end, and wait on the GPU. No kernel lets the next
         start sooner: its programs would crowd on the processors that are free first, which costs more than it gains.
+        Nor does it pay to prefetch the next kernel's weights into the cache.
         """
         if self.card and (self.card.backend != "cuda" or int(self.card.arch) < 90):
             return self

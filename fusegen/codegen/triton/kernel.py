@@ -1,7 +1,7 @@
 """Prints a launch as a kernel file: one body, several side by side or in turn, or one with its arguments in a table."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -67,7 +67,6 @@ def _load_free_numbers(launch: Launch, parameters: Parameters) -> list[str]:
 class _Function(NamedTuple):
     lines: list[str]
     parameters: Parameters
-    described: Collection[Buffer] = ()  # the inputs that it makes tensor descriptors of
     columns: tuple[Size, ...] = ()  # the numbers that it loads from a table
 
 
@@ -91,7 +90,9 @@ def _body(part: Part, launch: Launch, is_kernel: bool) -> _Function:
     printer.constants = {n: parameters(Constexpr(name, n)) for name, n in settings.items() if type(n) is not int}
     printer.known[STEP] = Code("step")
     printer.write(Code(_program_id(printer.index_type) if is_kernel else "program"), part.nest.device)
-    return _Function(lines.lines, parameters, {node.data.buffer for node in kernel.nodes if node.op == "copy"})
+    parameters.aligned |= {n.buffer.storage for n in kernel.nodes if n.op == "load" and n.dtype is not n.buffer.dtype}
+    parameters.aligned |= {node.data.buffer for node in kernel.nodes if node.op == "copy"}
+    return _Function(lines.lines, parameters)
 
 
 def _define(out: Lines, name: str, parameters: Sequence[str], body: Sequence[str]) -> None:
@@ -107,6 +108,7 @@ def _define_parts(launch: Launch, out: Lines, parameters: Parameters, *leading: 
         if (key := (*_declared(body.parameters), *body.lines)) not in names:
             names[key] = parameters.names.fresh(f"part_{len(names)}")
             _define(out, names[key], [*leading, *_declared(body.parameters)], [*body.lines, "", ""])
+        parameters.aligned |= body.parameters.aligned
         calls.append((names[key], [parameters(thing) for thing in body.parameters.ordered()]))
     return calls
 
@@ -202,7 +204,7 @@ def print_kernel(launch: Launch) -> Printed:
     settings += ["is_persistent=True"] * bool(stages and launch.is_alone) + ["is_cooperative=True"] * bool(launch.steps)
     settings += ["starts_early=True"] * launch.starts_early
     settings += [f"resident={first.resident}"] * (launch.is_alone and first.resident > 0)
-    if described := [position for position, thing in enumerate(things) if thing in main.described]:
+    if described := [position for position, thing in enumerate(things) if thing in main.parameters.aligned]:
         settings.append(f"described={described}")
     out.add_call("@kernel(", settings, ")")
     _define(out, NAME, declared, first_lines + main.lines)

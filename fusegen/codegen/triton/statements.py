@@ -166,6 +166,8 @@ class KernelPrinter(ValuePrinter):
     def _access(self, node: Expr, dims: Dims, *values: Code) -> tuple[Dims, list[str]]:
         """The dims and the arguments of a load or a store, whose pointer is a block along at least those given."""
         pointer, offset = Code(self.parameter(node.buffer.storage)), node.indices[0]
+        if node.dtype is not node.buffer.dtype:
+            pointer = pointer.to(f"tl.pointer_type({spelling.type_name(node.dtype)})")
         code, mask = self.index(offset), self._guard(node, dims)
         has_gap = any(self.tiles[dim].gap for dim in code.dims)
         if code.dims and (has_gap or not any(self._is_seen_contiguous(node, dim) for dim in code.dims)):

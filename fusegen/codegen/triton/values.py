@@ -157,6 +157,8 @@ class ValuePrinter(Printer):
     def print_relabel(self, node: Expr) -> Code:
         code, old, new = self.value(node.args[0]), self.dim(node.combined_axes), self.dim(node.args[1].axes)
         order = [new if dim == old else dim for dim in sorted(code.dims)]
+        if (size := self.tiles[new].size) != self.tiles[old].size:
+            code = call("fg.repeat", code, self.size(size), str(order.index(new)))
         return self.turned(code._replace(dims=frozenset(order)), order)
 
     # Sizes and indices

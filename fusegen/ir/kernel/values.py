@@ -17,6 +17,7 @@
 | ceil_div     | two positions          |                            |                       |
 
 Beyond an axis's stop, lanes hold anything. A fold, a scan or a matmul takes them all, so its operands are filled first.
+A load of a wider type than its buffer's counts its offset in that type.
 To fill a load with zero also fills the lanes that its own mask rules out.
 A *position* is an int64 that says where a tile lies. It is computed in the kernel's index type, which may be narrower.
 """
@@ -140,7 +141,7 @@ def rounded(operand: Expr, precision: str) -> Expr:
 
 
 def relabel(value: Expr, old: Axis, new: Axis) -> Expr:
-    """Its lanes along one axis, taken as those of another that has a block of the same size."""
+    """Its lanes along one axis, taken as those of another. If that has a longer block, each lane is repeated."""
     return value if old == new else node("relabel", value.dtype, (value, position(new)), (index_of(old),))
 
 

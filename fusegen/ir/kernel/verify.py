@@ -7,7 +7,7 @@ from typing import Any
 from fusegen.ir.expr import STEP, WALKS, Expr, walk
 from fusegen.ir.index import Axis
 from fusegen.ir.kernel.statements import GRID, Body, Descriptor, For, If, Kernel, Tile, Unpack, values_of
-from fusegen.ir.sizes import Size
+from fusegen.ir.sizes import Size, divides
 from fusegen.ir.verify import InvalidProgram
 
 _OVER_WHOLE_AXES = frozenset(("read", "reduce", "dot", "segment", *WALKS))
@@ -47,7 +47,7 @@ class _Bound:
             _require(node.args[0].dtype.itemsize == node.args[1].dtype.itemsize, "a matmul's operands differ in width")
         if node.op == "relabel":
             (old,), (new,) = node.combined_axes, node.args[1].axes
-            _require(self.held[old] == self.held[new], "a relabel's axes differ in their blocks")
+            _require(divides(self.held[old], self.held[new]), "a relabel cannot shorten a block")
 
     def check(self, roots: Iterable[Expr]) -> None:
         for node in walk(roots, self.known):

@@ -1,5 +1,6 @@
 """Spells each product or convolution that goes to a library as a loop too. The scheduler takes one or the other."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -111,9 +112,9 @@ def _is_plain(buffer: Buffer) -> bool:
     return buffer.is_strided and buffer.dtype in dtypes.SUPPORTED and not buffer.is_neg
 
 
-def _in_tf32(old: Expr) -> Expr | None:
+def _in_precision(precision: str, old: Expr) -> Expr | None:
     is_single = old.op == "dot" and old.args[0].dtype is torch.float32
-    return node("dot", old.dtype, old.args, old.indices, "tf32") if is_single else None
+    return node("dot", old.dtype, old.args, old.indices, precision) if is_single else None
 
 
 def with_loop(call: Call, op: Any, builder: Builder) -> Call:
@@ -139,5 +140,9 @@ def with_loop(call: Call, op: Any, builder: Builder) -> Call:
         return call
     axes = tuple(axis for axis in axes_of(result.shape) if axis.extent != 1)
     loop = Loop(axes, (), (store(result, result.offset(at), element),), call.origins, call.position, call.fences)
-    uses_tf32 = builder.support.convolves_in_tf32 if op in _CONVOLUTIONS else builder.uses_tf32
-    return replace(call, as_loop=loop.rewritten(_in_tf32) if uses_tf32(result.device) else loop)
+    # Tensor cores truncate their terms. In split precision that shows in a sum over all pixels, as a batch norm's is.
+    uses_tf32, otherwise = (
+        (builder.support.convolves_in_tf32, "plain") if op in _CONVOLUTIONS else (builder.uses_tf32, "exact")
+    )
+    precision = "tf32" if uses_tf32(result.device) else otherwise
+    return replace(call, as_loop=loop.rewritten(functools.partial(_in_precision, precision)))

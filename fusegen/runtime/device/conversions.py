@@ -170,13 +170,22 @@ def _twice(value, half):
     return f"0x{bits.hex() * 2}"
 
 
-def _scaling_in_pairs(half, shift, mask, flipped, zero):
-    """PTX from the four bytes in `four`, and their scales in `low` and `high`, to the products in those two."""
+def _scaling_in_pairs(half, shift, mask, flipped, zero, is_word):
+    """PTX from the bytes or words in `packed`, and their scales in `low` and `high`, to the products in those two."""
     base, fma = (128, "fma.rn.bf16x2") if half.is_bf16() else (1024, "fma.rn.f16x2")
     yield from (f"mov.b32 {name}, {_twice(n, half)}" for name, n in (("one", 1), ("bias", -base - zero), ("nil", -0.0)))
-    yield f"shr.b32 four, four, {shift}; lop3.b32 four, four, {mask * 0x01010101}, {flipped * 0x01010101}, 0x6A"
-    for result, picks in (("low", "0x5150"), ("high", "0x5352")):
-        yield f"prmt.b32 pair, four, {_twice(base, half)}, {picks}"
+
+    def masked(result, source, mask, bits, each=0x00010001, exponent=0):
+        return f"lop3.b32 {result}, {source}, {mask * each}, {bits * each ^ exponent}, 0x6A"  # source & mask ^ bits
+
+    yield f"shr.b32 packed, packed, {shift}"
+    is_masked, exponent = not is_word and mask < base, int(_twice(base, half), 16)
+    yield from [masked("packed", "packed", mask, flipped, 0x01010101)] * is_masked
+    for result, picks in [("low", None)] if is_word else [("low", "0x5150"), ("high", "0x5352")]:
+        yield f"prmt.b32 pair, packed, {exponent}, {picks}" if picks else "mov.b32 pair, packed"
+        if mask >= base:  # the top bit has no room, so it chooses between a bias of -128 and one of -256
+            yield masked("bias", "pair", base, flipped, exponent=int(_twice(-2 * base, half), 16))
+        yield from [masked("pair", "pair", mask % base, flipped % base, exponent=exponent)] * (not is_masked)
         yield f"{fma} pair, pair, one, bias; {fma} {result}, pair, {result}, nil"
 
 
@@ -184,23 +193,27 @@ def _scaling_in_pairs(half, shift, mask, flipped, zero):
 def scaled_field(byte, scale, shift, mask, flipped, zero, widens=False, _semantic=None, _generator=None):
     """(((byte >> shift & mask) ^ flipped) - zero) * scale, rounded to the scale's half type, two at a time.
 
-    The field goes into the mantissa of 128 in bfloat16, or of 1024 in float16, where it must fit.
+    The field goes into the mantissa of 128 in bfloat16, or of 1024 in float16, where it must fit, unless it is a
+    whole byte with a zero of 128. It may also be of a 16-bit word.
     """
     options, settings = _semantic.builder.options, [*map(tl.constexpr, (shift, mask, flipped, zero, widens))]
     has_pairs = options.backend_name == "cuda" and int(options.arch.removeprefix("sm")) >= 80
-    if not has_pairs or byte.numel.value < 4 * 32 * options.num_warps:
-        return _generator.call_JitFunction(_scaled_by_itself, [byte, scale, *settings], {})
     *numbers, widens = (setting.value for setting in settings)
-    count = 4 if widens and scale.dtype.is_bf16() else 2  # ptxas would take two instructions for every second one
-    wide = "shl.b32 $0, low, 16; and.b32 $1, low, 0xFFFF0000; shl.b32 $2, high, 16; and.b32 $3, high, 0xFFFF0000"
+    pack = 32 // byte.dtype.primitive_bitwidth
+    if not has_pairs or byte.numel.value < pack * 32 * options.num_warps:
+        return _generator.call_JitFunction(_scaled_by_itself, [byte, scale, *settings], {})
+    pairs, is_wide = ("low", "high")[: pack // 2], widens and scale.dtype.is_bf16()
+    count = pack if is_wide else len(pairs)  # ptxas would take two instructions to widen every second one
+    wide = (f"shl.b32 ${2 * n}, {name}, 16; and.b32 ${2 * n + 1}, {name}, 0xFFFF0000" for n, name in enumerate(pairs))
     steps = [
-        ".reg .b32 four, pair, low, high, one, bias, nil",
-        *(f"mov.b32 {name}, ${number}" for number, name in enumerate(("four", "low", "high"), count)),
-        *_scaling_in_pairs(scale.dtype, *numbers),
-        wide if count == 4 else "mov.b32 $0, low; mov.b32 $1, high",
+        ".reg .b32 packed, pair, low, high, one, bias, nil",
+        *(f"mov.b32 {name}, ${number}" for number, name in enumerate(("packed", *pairs), count)),
+        *_scaling_in_pairs(scale.dtype, *numbers, is_word=pack == 2),
+        *(wide if is_wide else (f"mov.b32 ${number}, {name}" for number, name in enumerate(pairs))),
     ]
-    ptx, dtype = f"{{ {'; '.join(steps)}; }}", tl.float32 if count == 4 else scale.dtype
-    result = tl.inline_asm_elementwise(ptx, "=r," * count + "r,r,r", [byte, scale], dtype, True, 4, _semantic=_semantic)
+    ptx, registers = f"{{ {'; '.join(steps)}; }}", ",".join(["=r"] * count + ["r"] * (1 + len(pairs)))
+    dtype = tl.float32 if is_wide else scale.dtype
+    result = tl.inline_asm_elementwise(ptx, registers, [byte, scale], dtype, True, pack, _semantic=_semantic)
     return _semantic.cast(result, tl.float32) if widens else result
 
 

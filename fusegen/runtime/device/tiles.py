@@ -60,6 +60,20 @@ def unzip(block, axis: tl.constexpr):
 
 
 @triton.jit
+def repeat(block, length: tl.constexpr, axis: tl.constexpr):
+    """Each element so often that the axis has this length."""
+    if len(block.shape) == 1:
+        result = tl.reshape(repeat(block[None, :], length, 1), [length])
+    elif axis == 1:
+        rows: tl.constexpr = block.shape[0]
+        cols: tl.constexpr = block.shape[1]
+        result = tl.reshape(tl.broadcast_to(block[:, :, None], [rows, cols, length // cols]), [rows, length])
+    else:
+        result = tl.trans(repeat(tl.trans(block), length, 1))
+    return result
+
+
+@triton.jit
 def sort(keys, needed: tl.constexpr):
     """Each row from its largest key down. After the first `needed` it may repeat those."""
     cols: tl.constexpr = keys.shape[len(keys.shape) - 1]

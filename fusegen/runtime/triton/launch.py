@@ -43,7 +43,7 @@ class Settings(NamedTuple):
     checks_bounds: bool = False
     stages: int = 1  # of the pipelines that feed its dots. It gets fewer if shared memory runs out
     is_persistent: bool = False  # any number of programs does all of the work
-    described: Sequence[int] = ()  # the positions of the inputs whose tensor descriptors need aligned addresses
+    described: Sequence[int] = ()  # the positions of the inputs that must be aligned, as for a tensor descriptor
     starts_early: bool = False  # while the kernel before it runs, so it must call fg.wait_for_earlier_kernels
     # It is persistent, and its programs wait for each other. Its first parameter is their counter, which starts at 0.
     is_cooperative: bool = False

@@ -51,7 +51,7 @@ def kind_of(node: Expr) -> str:
 
 def is_plain_product(dtype: torch.dtype, precision: str) -> bool:
     """True if it runs without tensor cores."""
-    return dtype.itemsize == WORD_BYTES and precision == "exact"
+    return dtype.itemsize == WORD_BYTES and precision in ("exact", "plain")
 
 
 def least_microseconds(moved_bytes: int, gpu: Gpu) -> float:

@@ -146,7 +146,8 @@ class _Reader:
         self.masks = {
             n for load in self.operands if load.op == "load" for n in walk(load.args) if n.dtype is torch.bool
         }
-        self.direct = {n for side in sides if (load := _beneath_fills(side)).op in _ACCESSES for n in (side, load)}
+        plain = ((side, load) for side in sides if (load := _beneath_fills(side)).op in _ACCESSES)
+        self.direct = {n for side, load in plain if load not in kernel.zipped for n in (side, load)}
         self.atomics = sum(node.op == "store" and bool(node.data[1]) for node in kernel.nodes)
 
     def read(self) -> Profile:

@@ -218,6 +218,7 @@ class _Tally:
             events["conflicting_reads" if matmul.is_along_inner[1] else "plain_reads"] += side * self.threads
             return
         is_small = rows < GROUP_ROWS  # for a warp group's asynchronous multiply, so each warp takes the older one
+        events["multiplies"] += 1
         events["products"] += products * itemsize / 2
         events["small_products"] += products * itemsize / 2 * is_small
         events["small_steps"] += is_small * inner * itemsize / 32
@@ -225,9 +226,10 @@ class _Tally:
         events["operand_bytes"] += left * (not matmul.is_computed[0]) + right * maximum(rows // GROUP_ROWS, 1)
         is_turned = [itemsize != 2 and not along for along in matmul.is_along_inner]  # tensor cores turn the others
         events["transposed_elements"] += (is_turned[0] * left + is_turned[1] * right) / (itemsize * self.threads)
-        is_stored = (matmul.is_computed[1] or is_turned[1]) and not matmul.shares_right
+        is_stored = ((matmul.is_computed[1] & ~is_small) | is_turned[1]) & (not matmul.shares_right)
         events["rewritten_words"] += right * is_stored / (WORD_BYTES * self.threads)
-        self.kept = self.kept + right * is_stored  # only a left operand stays in registers
+        events["fences"] += is_stored
+        self.kept = self.kept + right * is_stored  # a warp group takes only a left operand from registers
 
     def _count_accesses(self, stretch: Stretch, times: Numbers, entries: Numbers, unroll: Numbers) -> Numbers:
         """Gives whether some loads are prefetched."""
@@ -256,6 +258,7 @@ class _Tally:
         events["window_loads"] += (
             sum(a.op == "load" and not a.bytes for a in stretch.accesses) ** 0.5 * waits * (1 - tilings.prefetches)
         )
+        events["stalls"] += waits & is_pipelined  # the other loads have filled the queues ahead of these
         events["near_trips"] += trips * tilings.prefetches
         events["prefetched_trips"] += is_pipelined / maximum(tilings.stages - stretch.chain, 0.5)
         events["pipeline_starts"] += is_pipelined * (1 - tilings.is_flat) * entries / times * bool(stretch.loops)

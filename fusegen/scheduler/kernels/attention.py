@@ -30,13 +30,14 @@ from fusegen.ir.expr import (
     where,
 )
 from fusegen.ir.index import Axis, Loaded, index_of, volume
-from fusegen.ir.kernel.statements import PROGRAM, UNBOUNDED, Carry, For, If, Kernel, Let, Statement, Tile, Unpack
+from fusegen.ir.kernel.statements import PROGRAM, UNBOUNDED, Carry, Fetch, For, If, Kernel, Let, Statement, Tile, Unpack
 from fusegen.ir.kernel.values import count_of, fill, fold, inside, matmul, narrow, position, quotient, spread, tile
 from fusegen.ir.sizes import divides, next_power_of_2
 from fusegen.lowering.ops.attention.masks import conditions_of, kept_by, usual_form
 from fusegen.scheduler.kernels.descriptors import SMALLEST_BLOCK
 from fusegen.scheduler.kernels.tiles import COUNTERS, held_rows
 from fusegen.scheduler.plans import Nest, Part
+from fusegen.scheduler.weights.packing import from_words
 
 BAND_BYTES = 16 * 2**20  # of the operands of those heads whose programs run together, which the cache should hold
 FEATURES = 2000  # added to a head's width, the id of its axis
@@ -105,7 +106,7 @@ class AttentionBuilder:
         """A block of the rows' queries, keys, values or gradients, and one of the columns'."""
         (inner,), sides = dot.combined_axes, dot.args if self.cols in dot.args[1].axes else dot.args[::-1]
         feature = self.features.setdefault(inner.extent, Axis(FEATURES + inner.extent, inner.extent))
-        left, right = (substitute(side, {inner: index_of(feature)}) for side in sides)
+        left, right = rewrite([substitute(side, {inner: index_of(feature)}) for side in sides], from_words)
         return fill(left, 0, (self.rows, feature)), fill(right, 0, (self.cols, feature))
 
     def _invariants(self) -> list[Statement]:
@@ -145,7 +146,7 @@ class AttentionBuilder:
         return placed, weights, {key: sum * rescale for key, sum in sums.items()} | {"peak": peak, "total": total}
 
     def _mixed(self, each: Expr, weights: Expr, total: Expr, is_careful: bool) -> Expr:
-        values = fill(each.args[1], 0, (self.cols, self.nest.cols))
+        values = fill(rewrite(each.args[1:2], from_words)[0], 0, (self.cols, self.nest.cols))
         if is_careful:
             kept = fill(spread(where(kept_by(each), weights, math.nan), [self.rows]), math.nan, [self.cols])
             total = matmul(kept, values, self.cols, total, "infinite")
@@ -156,7 +157,11 @@ class AttentionBuilder:
         """`formulas` has each as it reads in this block."""
         scores, first = (self.rows, self.cols), self.nest.walks[0]
         formula = dict(zip(formulas, rewrite([*formulas.values()], known=self.scores), strict=True))
-        body: list[Statement] = [Let(score, "scores") for score in self.scores.values()]
+        # No pipeline takes the values' scales, and no load passes the barriers of a fold.
+        beside = walk(each.args[1] for each in self.nest.walks if each.op == "attend")
+        scales = tuple(n for n in beside if n.op == "load" and self.cols in n.axes and self.nest.cols not in n.axes)
+        body: list[Statement] = [Fetch(scales)] if scales and self.tiling.stages > 1 else []
+        body += [Let(score, "scores") for score in self.scores.values()]
         if first.op in SOFTMAX_WALKS:
             placed, shares, sums = self._softmax_step(formula[first.args[0]], sums)
             body += placed
@@ -218,8 +223,9 @@ class AttentionBuilder:
         first, first_whole, stop_whole, stop = limits = _scalars("first", "first_whole", "stop_whole", "stop")
         args = *(spread(value, [self.rows]) for value in ranges), inside(self.rows), position(block)
         whole = self._over_columns(first_whole, stop_whole, block, stages, is_inside=True)
-        # A range that moves with the row is taken to be causal.
-        share = 0.5 if any(self.nest.rows in value.axes for value in self.ranges) else 1
+        # A range that moves with the row is taken to be causal, and one that moves with the batch to be padded.
+        axes = {axis for value in self.ranges for axis in value.axes}
+        share = 0.5 if self.nest.rows in axes else 0.75 if self.nest.batch in axes else 1
         whole, sums = self._loop(whole._replace(likely=(share, -0.5)), self._unmasked(), sums)
         gap, edge = narrow(stop_whole - first_whole), position(COL_START)
         start = narrow(edge + where(edge < first_whole, 0, gap))
@@ -273,8 +279,11 @@ class AttentionBuilder:
             loops, sums, limits = (
                 self._within_ranges(self.ranges, self._empty_sums()) if self.ranges else self._everywhere()
             )
-        body += [self._hold_rows(first_row, self.tiling.row_block), *self._invariants(), *loops]
-        return [*body, *self._unless_nan(sums, self._again(first_row, limits))]
+        work = *self._invariants(), *loops, *self._unless_nan(sums, self._again(first_row, limits))
+        if guard := self.nest.guard:
+            is_needed = fill(spread(guard, [self.rows]).to(torch.int32), 0, [self.rows])
+            work = (If(fold("max", is_needed, self.rows).ne(0), work),)
+        return [*body, self._hold_rows(first_row, self.tiling.row_block), *work]
 
     def _unless_nan(self, sums: Sums, *again: Statement) -> Sequence[Statement]:
         """Stores the sums, or else walks again."""

@@ -45,6 +45,9 @@ class CpuBuilder(RowBuilder):
     def guard_in(self, cols: Columns | None) -> None:
         return None
 
+    def early_loads(self) -> list[Expr]:
+        return []
+
     # Vectors along the columns
 
     def columns(self, first: Expr, segment: int = 0, is_reread: bool | None = None) -> Columns:

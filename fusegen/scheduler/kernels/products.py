@@ -1,24 +1,38 @@
 """Builds the kernel of a nest with dots. Each program takes tile after tile, and treats each as any other nest does."""
 
+import functools
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
 
 from fusegen.ir.combiners import PRIMITIVE, State
-from fusegen.ir.expr import SEGMENT, Expr, apply, as_index, const, divisors_of, rewrite, walk
-from fusegen.ir.index import Axis, volume
+from fusegen.ir.expr import SEGMENT, Expr, apply, as_index, const, divisors_of, rewrite, substitute, walk
+from fusegen.ir.index import Axis, index_of, volume
 from fusegen.ir.kernel.statements import PROGRAM, PROGRAMS, Carry, Descriptor, For, If, Tile, Unpack
-from fusegen.ir.kernel.values import as_load, copy, count_of, fill, matmul, position, quotient, rounded, spread, tile
+from fusegen.ir.kernel.values import (
+    as_load,
+    copy,
+    count_of,
+    fill,
+    matmul,
+    position,
+    quotient,
+    relabel,
+    rounded,
+    spread,
+    tile,
+)
 from fusegen.ir.row_passes import picked_column
-from fusegen.ir.sizes import Size, divides, is_nonnegative, next_power_of_2
+from fusegen.ir.sizes import Size, ceil_quotient, divides, is_nonnegative, next_power_of_2
 from fusegen.scheduler.cost.counts import SECTOR_BYTES
 from fusegen.scheduler.kernels.descriptors import SMALLEST_BLOCK, block_of
 from fusegen.scheduler.kernels.rows import RowBuilder
 from fusegen.scheduler.kernels.tiles import Columns
 from fusegen.scheduler.plans import Launch, Nest, Part
 from fusegen.scheduler.target import WIDEST_TILE
-from fusegen.scheduler.weights.packing import unpacks
+from fusegen.scheduler.weights.packing import from_words, unpacking_loads, unpacks
 
 CACHED_WEIGHTS = 2**21  # elements
 
@@ -75,12 +89,23 @@ def _chunk(dot: Expr) -> Size | None:
     return start and stop and (stop - start).const
 
 
+def _added_up(dots: Sequence[Expr], nest: Nest) -> dict[Expr, list[Expr]]:
+    """By their total: the dots that are only added to each other, and so can share their registers."""
+    uses, totals = Counter(source for each in nest.nodes for source in each.inputs), {dot: [dot] for dot in dots}
+    for each in nest.nodes:
+        if each.op == "add" and all(arg in totals and uses[arg] == 1 for arg in each.args):
+            totals[each] = [dot for arg in each.args for dot in totals.pop(arg)]
+    return totals
+
+
 class ProductBuilder(RowBuilder):
     def __init__(self, part: Part, launch: Launch) -> None:
         super().__init__(part, launch)
         nest, self.whole = self.nest, _whole_axes(self.nest)
         self.loops, self.unpacks = inner_loops(nest.outer_dots), unpacks(nest)
-        self.steps = {d: self.whole.get(*d.combined_axes) or _step_of(d, part.tiling.inner_block) for d in nest.dots}
+        self.steps = {
+            d: self.whole.get(next(iter(d.combined_axes))) or _step_of(d, part.tiling.inner_block) for d in nest.dots
+        }
         self.copies: dict[Expr, Expr] = {}  # by access: the copy engine's form of it
         self.kept: dict[tuple[Expr, int], Expr] = {}  # by dot and side: the operands that outlast a loop around it
         self.all_cols: Columns | None = None  # if one block has them for every tile
@@ -209,7 +234,7 @@ class ProductBuilder(RowBuilder):
     def columns(self, first: Expr, segment: int = 0, is_reread: bool | None = None) -> Columns:
         cols = self.all_cols or super().columns(self.named("first_col", first))
         for dots in self.loops:
-            cols.known.update(zip(dots, self._multiply(dots, cols.axes), strict=True))
+            cols.known.update(self._multiply(dots, cols.axes))
         return cols
 
     def _is_one_step(self, dot: Expr) -> bool:
@@ -241,11 +266,21 @@ class ProductBuilder(RowBuilder):
         (inner,) = dot.combined_axes
         if inner not in self.whole:
             self.hold(Tile("k", inner, first, self.steps[dot], stop, is_aligned=not is_bounded(dot)))
+        self._hold_scales(inner, first, self.steps[dot], is_bounded(dot))
         for dots in inner_loops(self._beneath(inner)):
-            self.known.update(zip(dots, self._multiply(dots, [inner]), strict=True))
+            self.known.update(self._multiply(dots, [inner]))
         for whole in (node for node in self.nest.nodes if node.op == "reduce" and inner in node.combined_axes):
             self._finish(whole, [self._collapse(whole.data, self._made(whole.args), [inner])])
         self.body += self._made([*map(self.as_made, self.between[inner])])
+
+    def _hold_scales(self, inner: Axis, first: Expr, step: int, is_unaligned: bool) -> None:
+        """Where a step spans several groups, their scales are a short block, which a pipeline can load ahead."""
+        for scale, length in unpacking_loads(self.nest, inner).scales.items() if self.unpacks else ():
+            if length < step and not is_unaligned:
+                groups = Axis(self.counter().id, ceil_quotient(inner.extent, length))
+                self.hold(tile("group", groups, step // length, quotient(first, position(length))))
+                (short,) = self.at([substitute(scale, {inner: index_of(groups) * length})])
+                self.known[scale] = self.let(relabel(short, groups, inner), "scales")
 
     def _made(self, values: Sequence[Expr]) -> Sequence[Expr]:
         loads = {access: made for access, made in self.copies.items() if access.op == "load"}
@@ -256,7 +291,7 @@ class ProductBuilder(RowBuilder):
             return self.kept[dot, side]
         (inner,), value = dot.combined_axes, dot.args[side]
         (made,) = self.at([value]) if is_bounded(dot) else self._made([value])
-        made = made if self.unpacks else as_load(made) or made
+        made = rewrite([made], from_words)[0] if self.unpacks else as_load(made) or made
         cols = self._cols_of(dot)
         self.overlapping.update([made] * _overlaps_itself(made, (inner, cols if side else self.nest.rows)))
         filled = made if made.op == "copy" else fill(made, 0, [inner])
@@ -269,7 +304,7 @@ class ProductBuilder(RowBuilder):
             return self.let(apply("fma", matmul(left, right, inner, None, dot.data), 1.0, total), "product")
         return self.let(matmul(left, right, inner, total, dot.data), "product")
 
-    def _multiply(self, dots: Sequence[Expr], cols: Sequence[Axis]) -> list[Expr]:
+    def _multiply(self, dots: Sequence[Expr], cols: Sequence[Axis]) -> dict[Expr, Expr]:
         """The dots that share one loop over their inner axis."""
         first, (inner,), outer = dots[0], dots[0].combined_axes, set(self.nest.axes)
         apart = {*self.known, *self.copies, *self.nest.dots}
@@ -280,11 +315,12 @@ class ProductBuilder(RowBuilder):
         if self._is_one_step(first):
             if (first, 0) not in self.kept:
                 self._hold_inner(first, position(0), self._stop(first))
-            return [self._product(dot, const(0, dot.dtype)) for dot in dots]
+            return {dot: self._product(dot, const(0, dot.dtype)) for dot in dots}
         for beneath in inner_loops(self._beneath(inner)):
             self._keep_left(beneath)
         counter, stop = self.counter(), self._stop(first)
-        sums = [self.carry("product", const(0, dot.dtype), (*self.rows, *cols)) for dot in dots]
+        terms = _added_up(dots, self.nest)
+        sums = {total: self.carry("product", const(0, total.dtype), (*self.rows, *cols)) for total in terms}
         start, end = position(0), position(_chunk(first) or inner.extent)
         if is_bounded(first):
             start, end = apply("maximum", self.at(first.args[2:3])[0].to(torch.int64), 0), stop or end
@@ -292,11 +328,13 @@ class ProductBuilder(RowBuilder):
             is_split = first.args[2:] and not is_bounded(first)
             at = self.named("chunk_k", first.args[2] + position(counter)) if is_split else position(counter)
             self._hold_inner(first, at, stop)
-            sums = [carry._replace(next=self._product(dot, carry.var)) for dot, carry in zip(dots, sums, strict=True)]
-        loop = For("first_k", counter, start, end, position(self.steps[first]), tuple(body), tuple(sums))
+            for total, carry in sums.items():
+                new = functools.reduce(lambda sum, dot: self._product(dot, sum), terms[total], carry.var)
+                sums[total] = carry._replace(next=new)
+        loop = For("first_k", counter, start, end, position(self.steps[first]), tuple(body), (*sums.values(),))
         groups = self.nest.batch.extent  # which share the axis out, if the dot has bounds
         self.body.append(loop._replace(likely=(1 / groups, 0)) if first.args[2:] and type(groups) is int else loop)
-        return [carry.result for carry in sums]
+        return {total: carry.result for total, carry in sums.items()}
 
     # Reductions
 

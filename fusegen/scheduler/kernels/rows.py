@@ -41,7 +41,7 @@ class RowBuilder(TileBuilder):
             self.build()
         zipped, looked_up = dict[Expr, Sequence[Expr]](), set[Expr]()
         for axis in {axis for dot in self.nest.dots for axis in dot.combined_axes} or [self.nest.cols]:
-            groups, coarse = unpacking_loads(self.nest, axis)
+            groups, coarse, _ = unpacking_loads(self.nest, axis)
             for cols in (*self.held, None) if groups or coarse else ():
                 looked_up.update(self.at(list(coarse), cols))
                 for group in dict.fromkeys(map(tuple, groups.values())):
@@ -156,6 +156,8 @@ class RowBuilder(TileBuilder):
             for edge in self.held[self.segments :]:
                 loads = self.at([load for load in self.nest.loads if self._is_plain(load)], edge)
                 self.body.append(Fetch(tuple(loads)))
+            if early := self.early_loads():
+                self.body += [Fetch(tuple(self.at(early, cols))) for cols in self.held[: self.segments]]
         for cols in self.held:
             for scan in self._scans([*reductions, *stores], cols):
                 cols.known.update({pick(scan, n): part for n, part in enumerate(self.scanned(scan, cols))})
@@ -165,6 +167,13 @@ class RowBuilder(TileBuilder):
             self._finish(reduction, [[self._fold_blocks(reduction, alike)] for alike in (blocks, edges) if alike])
         for cols in self.held:
             self._store(stores, cols)
+
+    def early_loads(self) -> list[Expr]:
+        """No load passes the barrier of a fold, so one trip to memory serves all of them only if it comes first."""
+        nest, folds = self.nest, [node for node in self.nest.nodes if node.op == "reduce"]
+        single = (load for load in nest.loads if nest.cols not in load.axes and load.buffer.device == nest.device)
+        loads = (*(node for node in walk(folds) if node.op == "load"), *single) if folds and not nest.dots else ()
+        return [x for x in loads if not any(n.op in ("reduce", "scan", "state") for n in walk([x]))]
 
     def _is_plain(self, load: Expr) -> bool:
         return self.nest.cols in load.axes and not any(node.op in ("reduce", "scan", "state") for node in walk([load]))

@@ -9,7 +9,7 @@ from fractions import Fraction
 
 from fusegen.errors import blame
 from fusegen.ir.buffers import Buffer
-from fusegen.ir.expr import Expr, divisions_in, walk
+from fusegen.ir.expr import Expr, divisions_in, rewrite, walk
 from fusegen.ir.index import MAX_DIVISIONS, volume
 from fusegen.ir.program import Call, Loop, Operation
 from fusegen.ir.sizes import next_power_of_2
@@ -30,6 +30,7 @@ from fusegen.scheduler.target import Gpu
 from fusegen.scheduler.tiling.product_nests import product_nests
 from fusegen.scheduler.tiling.proposals import powers
 from fusegen.scheduler.tiling.split import MAX_UNROLLED, Workspace, split, split_axis, with_own_origins
+from fusegen.scheduler.weights.packing import interleaved_operands, staged
 
 MAX_DOTS = 4  # in one kernel; each needs registers for its sums
 LONGEST_CHAIN = 8
@@ -299,6 +300,17 @@ class _Placer:
         if call in self.calls:
             self._settle([Offer([call], {self._loop(call): self.order.rank[call]})])
 
+    def stage_operands(self, product: Operation) -> None:
+        """For all the products that would each take them apart."""
+        if not isinstance(product, Nest) or not (operands := interleaved_operands(product)):
+            return
+        ranks, readers = self.order.rank, self.order.readers[operands[0].buffer]
+        alike = [reader for reader in readers if isinstance(reader, Nest) and interleaved_operands(reader) == operands]
+        if product is min(alike, key=ranks.__getitem__) and len({operand.axes for operand in operands}) == 1:
+            copying, loads = staged(operands, product)
+            new = {replace(self._loop(each), stores=rewrite(each.stores, known=loads)): ranks[each] for each in alike}
+            self._settle([Offer(alike, {normalize(copying, self.hints): self.order.just_before(product)} | new)])
+
     def split_for_readers(self, product: Operation) -> None:
         """A product that would leave the card idle, or would need a launch to add up its chunks."""
         nest = self.calls.get(product, product)
@@ -323,6 +335,7 @@ ROUNDS: tuple[Round, ...] = (
     _Placer.take_in_products,  # again, for the products that only their prologues have made worth generating
     _Placer.chain,  # once each product has its epilogue, which a chain could not take
     _Placer.pair_with_sibling,
+    _Placer.stage_operands,
     _Placer.split_for_readers,
 )
 

@@ -27,6 +27,10 @@ class Order:
     def operations(self) -> list[Operation]:
         return sorted(self.rank, key=self.rank.__getitem__)
 
+    def just_before(self, operation: Operation) -> Fraction:
+        own = self.rank[operation]
+        return (max((rank for rank in self.rank.values() if rank < own), default=own - 1) + own) / 2
+
     def place(self, old: Sequence[Operation], new: Operation) -> Fraction | None:
         """A rank for an operation that replaces the old ones, as near to the last of those as can be."""
         reads = _with_aliases(new.reads)

@@ -87,7 +87,7 @@ def _for_atomics(nest: Nest, gpu: Gpu) -> Nest:
 
 def _for_unpacking(nest: Nest, gpu: Gpu) -> Nest:
     """A thread takes the weights for one vector of the other operand, so that the two have the same layout."""
-    zipped, looked_up = unpacking_loads(nest, nest.cols)
+    zipped, looked_up, _ = unpacking_loads(nest, nest.cols)
     loads = [load for load in nest.loads if nest.cols in load.axes and load not in looked_up]
     widest = max((load.dtype.itemsize * len(zipped.get(load, [load])) for load in loads), default=1)
     return replace(nest, vector_limit=max(gpu.vector_bytes // widest, 1)) if nest.layout is Layout.ALONG else nest

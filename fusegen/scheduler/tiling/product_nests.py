@@ -4,12 +4,14 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+import torch
+
 from fusegen.ir.expr import TRUE, WALKED, Expr, atoms_of, is_negative, node, rebuild, walk
 from fusegen.ir.index import Axis, Div, Mod, index_of, volume
 from fusegen.ir.kernel.values import as_load
 from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Hints, ceil_quotient
-from fusegen.scheduler.cost.counts import access_bytes, is_plain_product
+from fusegen.scheduler.cost.counts import access_bytes
 from fusegen.scheduler.kernels.products import fits_a_tile
 from fusegen.scheduler.loops.normal_form import normalize
 from fusegen.scheduler.plans import Layout, Nest
@@ -143,7 +145,7 @@ def on_tensor_cores(loop: Loop, hints: Hints, target: Target) -> Loop:
     """With its float32 dots in split precision, where the card is known to gain by that."""
 
     def split(old: Expr) -> Expr | None:
-        if old.op != "dot" or not is_plain_product(old.args[0].dtype, old.data):
+        if old.op != "dot" or old.args[0].dtype is not torch.float32 or old.data != "exact":
             return None
         is_long = hints(volume(old.combined_axes)) >= LEAST_SPLIT_TERMS
         return node("dot", old.dtype, old.args, old.indices, "split") if is_long else None

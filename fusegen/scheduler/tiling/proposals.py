@@ -23,6 +23,7 @@ MOST_UNROLLED = 16  # elements of a thread. With more, ptxas often takes far mor
 LONG_ROW = 2048  # elements, beside which peeled edges cost next to nothing
 STAGES = 3  # of a software pipeline: one tile in use, and two on their way
 LARGEST_SCORES = 128  # side of a tile
+SHORT_MULTIPLY = 64 * 64  # keys times features
 BUSY_TILE = GROUP_WARPS * 16 * 8  # elements: in a smaller tile, some warps have no multiply of their own
 STEP_BYTES = 128  # of each row of an operand: the widest that shared memory is swizzled for
 THIN_SIDES = 192  # a tile whose sides add up to a share of this may take steps that are longer by as much
@@ -140,10 +141,15 @@ def _sides(extent: int, largest: int) -> list[int]:
 
 
 def _scores(nest: Nest, hints: Hints) -> Iterator[Tiling]:
-    """A warp group takes 64 rows. With more it would wait longer for each of its multiplies."""
+    """A warp group takes 64 rows. With more it would wait longer for each of its multiplies, unless those are short."""
     sides = (_sides(hints(axis.extent), LARGEST_SCORES) for axis in (nest.rows, score_cols(nest)))
     for rows, cols, stages in itertools.product(*sides, (2, STAGES)):
         yield Tiling(rows, cols, GROUP_WARPS * max(rows // GROUP_ROWS, 1), stages)
+        if (
+            rows > GROUP_ROWS
+            and cols * max(hints(volume(dot.combined_axes)) for dot in nest.dots or nest.walks) <= SHORT_MULTIPLY
+        ):
+            yield Tiling(rows, cols, GROUP_WARPS, stages)
 
 
 def _product_tiles(shape: RowShape, gpu: Gpu) -> Iterator[tuple[int, ...]]:

@@ -21,6 +21,7 @@ from fusegen.scheduler.plans import Candidate, Launch, Nest, Part, Tiling
 from fusegen.scheduler.target import Gpu
 from fusegen.scheduler.tiling.proposals import LEAST_STEPS, STAGES, peel_of, proposals
 from fusegen.scheduler.tiling.split import Workspace, split, split_axis, state_bytes
+from fusegen.scheduler.weights.packing import unpacking_loads
 
 KEPT = 8  # candidates, for the dump and the tuner
 PROGRAMS_PER_PROCESSOR = (1, 2, 3, 4, 6, 8, 12, 16, 32)  # that a split aims at
@@ -38,11 +39,12 @@ def span_step(nest: Nest, tiling: Tiling) -> int:
     return getattr(tiling, setting) * {"col_block": tiling.unroll, "inner_block": LEAST_STEPS}.get(setting, 1)
 
 
-def _form(tiling: Tiling, longest_dot: int, has_column_sums: bool) -> Tiling:
+def _form(tiling: Tiling, longest_dot: int, has_column_sums: bool, has_scales: bool) -> Tiling:
     """Stands for all the tilings whose kernels differ from this one's only in their numbers."""
     warps, cols = (1 if threads_span_rows(tiling) else 2, 256) if has_column_sums else (1, SMALLEST_BLOCK)
     cols = 1 if tiling.is_stepped else cols
     inner = tiling.inner_block and (next_power_of_2(longest_dot) if tiling.inner_block >= longest_dot else 32)
+    inner = tiling.inner_block if has_scales else inner  # it decides how those are loaded
     numbers = Tiling(
         SMALLEST_BLOCK, cols, warps, STAGES, inner_block=inner, prefetches=not (tiling.is_looped or has_column_sums)
     )
@@ -96,8 +98,9 @@ def usages(
     """For each form of kernel: a table of its tilings, and what they use. So many copies share the launch."""
     forms: dict[Tiling, list[Tiling]] = {}
     longest, has_column_sums = max((hints(volume(d.combined_axes)) for d in nest.dots), default=0), nest.column_sums
+    has_scales = any(unpacking_loads(nest, axis).scales for axis in nest.dot_axes)
     for tiling in tilings:
-        forms.setdefault(_form(tiling, longest, bool(has_column_sums)), []).append(tiling)
+        forms.setdefault(_form(tiling, longest, bool(has_column_sums), has_scales), []).append(tiling)
     for form, alike in forms.items():
         table = np.array(alike, dtype=float)
         table = _with_splits(nest, table, hints, gpu, copies) if may_split else table

@@ -101,7 +101,8 @@ def _in_pairs(whole: _Whole, scale: Expr, half: torch.dtype) -> Expr | None:
         return None
     (byte,), (_, mask, flipped), zero = whole.biased.args, whole.biased.data, whole.bias - 2**23
     base = _WHOLE_UP_TO[half] // 2
-    is_exact = mask | flipped < base and abs(base + zero) <= 2 * base and whole.fits(half) and scale.axes <= byte.axes
+    fits = (mask | flipped < base and abs(base + zero) <= 2 * base) or (mask, zero) == (0xFF, 128)
+    is_exact = fits and whole.fits(half) and scale.axes <= byte.axes
     return node("scaled_field", half, (byte, scale.args[0]), data=(*whole.biased.data, zero)) if is_exact else None
 
 

@@ -3,12 +3,16 @@
 import functools
 import operator
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
-from fusegen.ir.expr import Expr, dot_product, substitute, walk
-from fusegen.ir.index import Axis, Div, Loaded, Mod, index_of
+from fusegen.ir.buffers import dense_buffer
+from fusegen.ir.expr import Expr, dot_product, grain_of, load, node, store, substitute, walk
+from fusegen.ir.index import Axis, Div, Index, Loaded, Mod, flatten, index_of, volume
 from fusegen.ir.program import Loop
+from fusegen.ir.sizes import divides
+from fusegen.scheduler.loops.unrolling import unrolled
 from fusegen.scheduler.plans import Context, Schedule
 from fusegen.scheduler.target import Gpu
 from fusegen.scheduler.weights.integers import with_quick_integers
@@ -29,9 +33,9 @@ def unpacks(loop: Loop) -> bool:
     sums = (n for n in loop.nodes if n.op == "reduce" and n.data == "sum" and n.dtype is torch.float32)
     terms += [(whole.args[0], whole) for whole in sums if whole.args[0].op in ("mul", "fma") and not loop.dots]
     return any(
-        node.op == "load" and is_quantised(node) and len(node.axes) > 1 and whole.combined_axes & node.axes
+        each.op == "load" and is_quantised(each) and len(each.axes) > 1 and whole.combined_axes & each.axes
         for term, whole in terms
-        for node in walk([term])
+        for each in walk([term])
     )
 
 
@@ -45,20 +49,64 @@ def _packing(dot: Expr, inner: Axis) -> int | None:
     return None
 
 
-def _dot_for_each_field(dot: Expr) -> Expr | None:
-    if dot.op != "dot" or dot.args[2:]:
-        return None
+def _in_turns(dot: Expr, count: int) -> Expr:
+    """As a sum of so many dots, which take turns at the inner axis."""
     (inner,) = dot.combined_axes
-    if type(inner.extent) is not int or not (count := _packing(dot, inner)):
-        return None
     short = Axis(inner.id, inner.extent // count)
     places = ({inner: index_of(short) * count + field} for field in range(count))
     pairs = ([substitute(operand, place) for operand in dot.args] for place in places)
     return functools.reduce(operator.add, (dot_product(left, right, short, dot.data) for left, right in pairs))
 
 
+def _dot_for_each_field(dot: Expr) -> Expr | None:
+    if dot.op != "dot" or dot.args[2:] or type(volume(dot.combined_axes)) is not int:
+        return None
+    return _in_turns(dot, count) if (count := _packing(dot, *dot.combined_axes)) else None
+
+
+def _is_even(offset: Index) -> bool:
+    return all(divides(2, n) for n in (offset.const, *(step for _, step in offset.terms)))
+
+
+def _fills_words(values: Sequence[Expr], axis: Axis) -> bool:
+    """True if their bytes are scaled fields that lie in 16-bit words along the axis. Two words fill a register just as
+    the tensor cores take it, where bytes would have to be shuffled."""
+    reads = [(n, arg) for n in walk(values) for arg in n.inputs if arg.op == "load" and arg.dtype.itemsize == 1]
+    is_aligned = all(_is_even(rest := x.indices[0] - index_of(axis)) and axis not in rest.axes for _, x in reads)
+    is_scaled = all(user.op == "scaled_field" and not x.mask for user, x in reads)
+    return bool(reads) and is_aligned and is_scaled and type(axis.extent) is int and axis.extent % 4 == 0
+
+
+def _dot_for_each_byte(dot: Expr) -> Expr | None:
+    return (
+        _in_turns(dot, 2)
+        if dot.op == "dot" and not dot.args[2:] and _fills_words(dot.args, *dot.combined_axes)
+        else None
+    )
+
+
+def with_unpacked_cache(loop: Loop, features: Axis) -> Loop:
+    """For attention. The even and the odd features of quantised values each get a sum of their own."""
+    loop = with_quick_integers(loop).rewritten(_dot_for_each_byte)
+    values = [each.args[1] for each in loop.walks if each.op == "attend"]
+    return unrolled(loop, features, 2) if _fills_words(values, features) else loop
+
+
+def from_words(field: Expr) -> Expr | None:
+    """The same scaled field, from a load of the word that its byte is half of."""
+    if field.op != "scaled_field" or (byte := field.args[0]).op != "load" or byte.mask:
+        return None
+    offset, (shift, *rest) = byte.indices[0], field.data
+    if type(offset.const) is not int or not _is_even(start := offset - offset.const % 2):
+        return None
+    word = node("load", torch.int16, (), (start // 2,), byte.buffer)
+    return node(field.op, field.dtype, (word, field.args[1]), data=(shift + 8 * (offset.const % 2), *rest))
+
+
 def unpacked(loop: Loop) -> Loop:
-    return with_quick_integers(loop.rewritten(_dot_for_each_field)) if unpacks(loop) else loop
+    if not unpacks(loop):
+        return loop
+    return with_quick_integers(loop.rewritten(_dot_for_each_field)).rewritten(_dot_for_each_byte)
 
 
 def unpack_weights(schedule: Schedule, context: Context) -> Schedule:
@@ -95,10 +143,39 @@ def _is_looked_up(load: Expr, axis: Axis) -> bool:
     return bool(moving) and all(map(is_coarse, moving)) and load.dtype is not torch.bool and load.dtype.itemsize <= 4
 
 
-def unpacking_loads(loop: Loop, axis: Axis) -> tuple[dict[Expr, Sequence[Expr]], set[Expr]]:
+class Unpacking(NamedTuple):
     """The loads beside quantised weights that must keep to the weights' layout in the registers, since to convert
-    that would cost more than to unpack them: those that are interleaved, and those that are looked up."""
+    that would cost more than to unpack them."""
+
+    interleaved: dict[Expr, Sequence[Expr]]
+    looked_up: set[Expr]
+    scales: dict[Expr, int]  # with the length of their groups. A dot loads each once, and repeats it
+
+
+def unpacking_loads(loop: Loop, axis: Axis) -> Unpacking:
     loads = [load for load in loop.loads if load.buffer.device == loop.device] if unpacks(loop) else []
     written = {buffer.storage for buffer in loop.writes}
-    looked_up = {load for load in loads if _is_looked_up(load, axis) and load.buffer.storage not in written}
-    return _interleaved(loads, axis), looked_up
+    coarse = {x: grain_of(x, axis) for x in loads if _is_looked_up(x, axis) and x.buffer.storage not in written}
+    # Triton unpacks in the tensor cores' own layout only if the operand is made of plain loads alone.
+    is_plain = loop.dots and all(n > 1 and n.bit_count() == 1 and not x.mask for x, n in coarse.items())
+    return Unpacking(_interleaved(loads, axis), *((set(), coarse) if is_plain else ({*coarse}, {})))
+
+
+def interleaved_operands(product: Loop) -> tuple[Expr, ...]:
+    """Those that the fields of its packed weights take in turns."""
+    sides = ((side, dot) for dot in product.dots for side in dot.args[:2]) if unpacks(product) else ()
+    plain = {
+        side: dot for side, dot in sides if side.op == "load" and len(side.axes) == 2 and not side.indices[0].values
+    }
+    return tuple(side for side, dot in plain.items() if side in _interleaved([*plain], *dot.combined_axes))
+
+
+def staged(operands: Sequence[Expr], product: Loop) -> tuple[Loop, dict[Expr, Expr]]:
+    """A loop that gives each operand a buffer of its own, and their loads from those. These need no registers."""
+    (inner,), (outer,) = operands[0].axes & product.dot_axes, operands[0].axes - product.dot_axes
+    axes, name = (Axis(1, outer.extent), Axis(0, inner.extent)), f"_{product.writes[0].name}_fields"
+    shape, moved = [axis.extent for axis in axes], dict(zip((outer, inner), map(index_of, axes), strict=True))
+    buffers = {x: dense_buffer(f"{name}_{n}", x.dtype, product.device, shape, "fields") for n, x in enumerate(operands)}
+    stores = tuple(store(buffer, flatten(axes), substitute(x, moved)) for x, buffer in buffers.items())
+    loop = Loop(axes, (), stores, product.origins[-1:], product.position, product.fences)
+    return loop, {x: load(buffer, flatten((outer, inner))) for x, buffer in buffers.items()}

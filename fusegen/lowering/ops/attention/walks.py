@@ -125,6 +125,11 @@ def _factored(weight: Expr) -> tuple[Expr, Expr]:
     if weight.op == "mul" and weight.args[1].op == "const" and math.isfinite(weight.args[1].data):
         rest, factor = _factored(weight.args[0])
         return rest, factor * weight.args[1].to(torch.float32)
+    if weight.op == "cast" and weight.args[0].dtype.is_floating_point:
+        rest, factor = _factored(weight.args[0])
+        is_rounded = rest.op == "cast" and rest.args[0].dtype is weight.dtype  # already, and once is enough
+        if is_rounded or weight.dtype.itemsize > rest.dtype.itemsize:
+            return rest.to(weight.dtype), factor
     if weight.op == "where" and weight.args[2].is_const(0):
         rest, factor = _factored(weight.args[1])
         return where(weight.args[0], rest, weight.args[2]), factor
@@ -173,7 +178,7 @@ def attend(
     flags = builder.temporary(results[1].shape, torch.bool, "is_void")
     _emit(builder, dict(zip(results, of_kept, strict=True)) | {flags: mask.is_void(peak) | ~(log_total > -math.inf)})
     is_void, results = in_memory(Value.of(flags).expr), [builder.next_version(result) for result in results]
-    _emit(builder, dict(zip(results, outputs(where(is_void, logit, -math.inf)), strict=True)), is_void)
+    _emit(builder, dict(zip(results, outputs(where(is_void, logit, -math.inf)), strict=True)), apply("rarely", is_void))
     return results
 
 
