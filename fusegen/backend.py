@@ -38,7 +38,7 @@ from fusegen.tuning.misfits import misfit
 from fusegen.tuning.variants import possible_launches
 
 Observer = Callable[[Stages], None]
-NODES_PER_WORKER = 40
+NODES_PER_WORKER = 20
 
 _OPS = capture.OpSupport(frozenset(lowering.LOWERINGS) - lowering.LIBRARY, lowering.LIBRARY)
 

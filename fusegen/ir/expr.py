@@ -423,7 +423,7 @@ def rebuild(old: Expr, args: tuple[Expr, ...], indices: tuple[Index, ...]) -> Ex
     op = old.op
     if op in OPS:
         return where(*args) if op == "where" else apply(op, *args)
-    if op in ("read", "load"):
+    if op in ("read", "load") and old.dtype is old.buffer.dtype:
         return read(old.data, indices, *args) if op == "read" else load(old.data, indices[0], *args)
     if op in ("index", "negative"):
         return value_of(indices[0]) if op == "index" else is_negative(indices[0])
@@ -488,9 +488,9 @@ def rewrite(
 
     The nodes in `known` are replaced as they stand, whatever becomes of the nodes beneath them.
     """
-    done = dict(known or {})
+    done, axes = dict(known or {}), axes or {}
     for old in walk(roots, known or ()):
-        indices = old.indices and tuple([index.substitute(axes or {}, done) for index in old.indices])
+        indices = old.indices and tuple([index.substitute(axes, done) for index in old.indices])
         new = rebuild(old, tuple([done[arg] for arg in old.args]), indices)
         done[old] = (rule and rule(new)) or new
     return tuple(done[root] for root in roots)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 from fusegen.ir.sizes import Size, absolute, canon, contiguous_strides, divides, exact_quotient, is_nonnegative, product
@@ -16,6 +16,7 @@ from fusegen.ir.sizes import Size, absolute, canon, contiguous_strides, divides,
 # Each reshape of a transposed tensor can multiply an index's size. Past this many divisions, the value is stored.
 MAX_DIVISIONS = 16
 LONG_RUN = 16  # elements
+_remembered = lru_cache(maxsize=2**14)  # the scheduler tries one loop in many forms, and layers repeat
 
 
 class Axis(NamedTuple):
@@ -46,6 +47,7 @@ class Loaded:
 
 
 Atom: TypeAlias = Axis | Div | Mod | Loaded
+_ATOMS = (Axis, Div, Mod, Loaded)
 Term: TypeAlias = tuple[Atom, Size]
 Bounds: TypeAlias = tuple[Size | None, Size | None]  # inclusive; None where nothing is known
 
@@ -134,6 +136,7 @@ class Index:
         """True if it moves with each step of the axis, and not only with a quotient of it."""
         return any(atom.index.follows(axis) if isinstance(atom, Mod) else atom == axis for atom, _ in self.terms)
 
+    @_remembered
     def is_contiguous_along(self, axis: Axis) -> bool:
         """Whether it has unit stride on the axis, in runs whose length may be even."""
         moving = [(atom, c) for atom, c in self.terms if axis in index_of(atom).axes]
@@ -146,6 +149,7 @@ class Index:
             )
         )
 
+    @_remembered
     def runs_along(self, axis: Axis) -> bool:
         """Whether it has unit stride on the axis, in runs that fill much of a warp. They may be of any length."""
         divisions = (atom for part in self.parts() for atom, _ in part.terms if isinstance(atom, Div | Mod))
@@ -183,9 +187,12 @@ ZERO = Index()
 def index_of(value: Atom | Index | Size) -> Index:
     if isinstance(value, Index):
         return value
-    if isinstance(value, Axis) and value.extent == 1:
-        return ZERO
-    return Index(((value, 1),)) if isinstance(value, Axis | Div | Mod | Loaded) else Index((), canon(value))
+    return _of_atom(value) if isinstance(value, _ATOMS) else Index((), canon(value))
+
+
+@_remembered
+def _of_atom(atom: Atom) -> Index:
+    return ZERO if isinstance(atom, Axis) and atom.extent == 1 else Index(((atom, 1),))
 
 
 def volume(axes: Iterable[Axis]) -> Size:
@@ -196,6 +203,11 @@ def dot(coords: Sequence[Index], strides: Sequence[Size], offset: Size = 0) -> I
     """offset + sum(coord * stride), with quotients and remainders that belong together joined again."""
     terms = [(atom, c * stride) for coord, stride in zip(coords, strides, strict=True) for atom, c in coord.terms]
     total = _collect(terms, offset + sum(coord.const * stride for coord, stride in zip(coords, strides, strict=True)))
+    return _rejoined(total) if total.divisions > 1 else total
+
+
+@_remembered
+def _rejoined(total: Index) -> Index:
     while total.divisions > 1:
         fewer = (other for other in _regroupings(total) if other.divisions < total.divisions)
         simpler = next((other for other in fewer if _repeats(other) <= _repeats(total)), None)
@@ -314,6 +326,7 @@ def _lone_atom(index: Index) -> Atom | None:
     return index.terms[0][0] if len(index.terms) == 1 and index.terms[0][1] == 1 and index.const == 0 else None
 
 
+@_remembered
 def _floordiv(index: Index, by: Size) -> Index:
     if by == 1 or by == 0:  # a divisor of 0 belongs to an empty array, whose indices are never used
         return index
@@ -330,6 +343,7 @@ def _floordiv(index: Index, by: Size) -> Index:
     return whole + index_of(Div(rest, by))
 
 
+@_remembered
 def _mod(index: Index, by: Size) -> Index:
     if by == 1 or by == 0:
         return ZERO

@@ -57,11 +57,12 @@ class Artifact(NamedTuple):
         constants = {name: _loaded(constant, waits) for name, constant in self.constants.items()}
         wrapper = load_wrapper(self.files, constants, self.folder, self.builds)
         variants = {}
-        for name, device, arguments in self.expected:
-            if device.type == "cuda":
-                kernel = wrapper.kernels.loaded[name]
-                kernel.build(variant := kernel.variant(arguments), card_of(device.index))
-                variants[name, variant, device.index] = kernel
+        on_gpus = ((wrapper.kernels.loaded[name], on, args) for name, on, args in self.expected if on.type == "cuda")
+        for kernel, device, arguments in sorted(
+            on_gpus, key=lambda launch: -len(launch[0].source)
+        ):  # the slowest first
+            kernel.build(variant := kernel.variant(arguments), card_of(device.index))
+            variants[kernel.name, variant, device.index] = kernel
         wrapper.kernels.library.build()
         for (_, variant, index), kernel in variants.items() if waits else ():
             kernel.prepare(variant, index)

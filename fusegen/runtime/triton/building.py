@@ -78,7 +78,7 @@ class _Workers:
         command = [sys.executable, "-P", worker.__file__, str(E4M3_OVERFLOWS_TO_NAN)]
         environment = {NO_LINES: "1", **os.environ}
         with contextlib.suppress(OSError):
-            for _ in range(min(count, _cores() // 2) - len(self.processes)):
+            for _ in range(min(count, _cores() - 1) - len(self.processes)):
                 pipes: dict[str, Any] = {
                     "stdin": subprocess.PIPE,
                     "stdout": subprocess.PIPE,

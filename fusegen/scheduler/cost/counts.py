@@ -45,7 +45,7 @@ def instructions(nodes: Iterable[Expr]) -> int:
 def kind_of(node: Expr) -> str:
     """The event that its instructions count as. Many casts are folded into their neighbours."""
     is_simple = node.dtype.is_floating_point and node.op in ("add", "sub", "mul", "fma", "neg", "abs")
-    kinds = {"cast": "casts", "random": "random_bits", "div": "quotients"}
+    kinds = {"cast": "casts", "scaled_field": "scaled_fields", "random": "random_bits", "div": "quotients"}
     return "floats" if is_simple or node.op == "negative" else kinds.get(node.op, "other_arithmetic")
 
 

@@ -219,6 +219,11 @@ class _Tally:
             return
         is_small = rows < GROUP_ROWS  # for a warp group's asynchronous multiply, so each warp takes the older one
         events["multiplies"] += 1
+        events["waiting_warps"] += matmul.is_computed[0] * self.warps  # all wait for the operand's last lane
+        # Registers hold a computed left operand. The older multiply takes both from there, with the left in every warp.
+        events["operand_words"] += left * matmul.is_computed[0] * ~is_small / (WORD_BYTES * self.threads)
+        is_unpacked = is_small & any(matmul.is_computed)
+        events["small_operand_words"] += is_unpacked * (left * self.warps + right) / (WORD_BYTES * self.threads)
         events["products"] += products * itemsize / 2
         events["small_products"] += products * itemsize / 2 * is_small
         events["small_steps"] += is_small * inner * itemsize / 32

@@ -18,6 +18,7 @@ from fusegen.scheduler.tiling import cpu, gpu
 from fusegen.scheduler.tiling.proposals import peel_of
 
 TABLE_MEMBERS = 8  # fewer are cheaper to pass as arguments
+LOOPED_LOADS = 64  # in one kernel
 SHORT_LAUNCHES, FEW_PROGRAMS = 5, 8  # times an empty launch, and for each processor
 
 Item = TypeVar("Item")
@@ -129,8 +130,17 @@ def _grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[lis
     return [*groups.values()]
 
 
+def _quick_to_build(parts: Sequence[Part]) -> Iterator[list[Part]]:
+    """Triton's time grows with the square of a kernel's loads, and those in loops are unrolled."""
+    copies = (len(part.nest.loads) * part.tiling.unroll * part.tiling.is_looped for part in parts)
+    return partition(
+        [(part, {(part.nest, n) for n in range(count)}) for part, count in zip(parts, copies)], LOOPED_LOADS
+    )
+
+
 def _side_by_side(parts: Iterable[Part], options: Options, target: Target, reason: str) -> Iterator[Launch]:
-    for alike in _grouped(parts, lambda part: _kind(part, target)):
+    kinds = _grouped(parts, lambda part: _kind(part, target))
+    for alike in (run for kind in kinds for run in (_quick_to_build(kind) if isinstance(target, Gpu) else [kind])):
         for run in partition([(part, _needs(part) if alike[1:] else set()) for part in alike], options.max_kernel_args):
             note = f"{len(run)} independent members {reason}" * bool(run[1:])
             yield launch_of(run, [part.nest for part in run], target, note=note)

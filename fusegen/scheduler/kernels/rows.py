@@ -200,6 +200,8 @@ class RowBuilder(TileBuilder):
             if self.tiling.is_stepped:  # before any store, which may overwrite what only a later step's result needs
                 loads = (n for n in walk([*stores, *reductions], self.known) if n.op == "load" and self._is_plain(n))
                 self.fetch(self.at([*loads]))
+            is_stored_first = bool(nest.dots) and not self.launch.in_place  # the copy then overlaps the folds
+            self._store(stores if is_stored_first else (), cols)
             for whole, carries in states.items():
                 old = [carry.var for carry in carries]
                 if whole.data == "steps":
@@ -208,7 +210,7 @@ class RowBuilder(TileBuilder):
                     nexts[whole] = self._scan_on(whole, old, cols)
                 else:
                     nexts[whole] = self.update(whole, old, cols, turn, backwards)
-            self._store(stores, cols)
+            self._store(() if is_stored_first else stores, cols)
         carries = [c._replace(next=new) for whole in states for c, new in zip(states[whole], nexts[whole], strict=True)]
         name = "col" if self.tiling.col_block == 1 and nest.col_span is None else "turn"
         loop = For(name, turn, position(0), turns, position(1), tuple(body), tuple(carries))

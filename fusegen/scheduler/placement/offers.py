@@ -108,6 +108,11 @@ class _Placer:
             return False
         return least_microseconds(traffic(loop, self.hints), gpu) < SHORT * least_microseconds(0, gpu)
 
+    def _leaves_room(self, product: Nest) -> bool:
+        tiling, gpu = product.candidates[0].tiling, self.context.target_of(product.device)
+        tiles = self.hints(volume(product.axes)) / self.hints(tiling.row_block * tiling.col_block)
+        return bool(tiling.span) or (isinstance(gpu, Gpu) and tiles < gpu.processors)
+
     def _is_allowed(self, offer: Offer) -> bool:
         if any(self.ties.of([old]) != self.ties.of(offer.old) for old in offer.old if self._is_product(old)):
             return False  # it would wait for a collective that it can hide
@@ -307,7 +312,7 @@ class _Placer:
         ranks, readers = self.order.rank, self.order.readers[operands[0].buffer]
         alike = [reader for reader in readers if isinstance(reader, Nest) and interleaved_operands(reader) == operands]
         if product is min(alike, key=ranks.__getitem__) and len({operand.axes for operand in operands}) == 1:
-            copying, loads = staged(operands, product)
+            copying, loads = staged(operands, product, [o for o in product.origins if o in self.program.combining])
             new = {replace(self._loop(each), stores=rewrite(each.stores, known=loads)): ranks[each] for each in alike}
             self._settle([Offer(alike, {normalize(copying, self.hints): self.order.just_before(product)} | new)])
 
@@ -319,9 +324,7 @@ class _Placer:
         if nest.batch.extent != 1:  # its chunks would be taken for items
             return
         length, alone = volume([axis]) if (axis := split_axis(nest)) else None, Offer([product], {nest: Fraction()})
-        may_gain = (
-            nest.candidates[0].tiling.span if nest is product else self.prices.weighed(alone, self.hints).gain > 0
-        )
+        may_gain = self._leaves_room(nest) if nest is product else self.prices.weighed(alone, self.hints).gain > 0
         if type(length) is int and may_gain:  # spans are powers of two, so that any tiling's steps divide them
             spans = powers(max(next_power_of_2(length) // MAX_UNROLLED, LEAST_SPAN), next_power_of_2(length))
             self._settle(self._in_chunks(product, nest, span) for span in spans if span < length)

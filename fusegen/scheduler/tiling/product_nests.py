@@ -113,16 +113,18 @@ def _oriented(loop: Loop, rows: Axes, cols: Axes, hints: Hints) -> Nest | None:
 
 def _orientations(loop: Loop, hints: Hints) -> Iterator[Nest | None]:
     """Only a left operand goes from registers to the tensor cores, so a right one that is computed may change sides.
+    Packed weights always do.
 
     The axes of a reduction become the columns.
     """
     (rows, cols), inner = _sides(first := loop.outer_dots[0], loop), frozenset(loop.inner)
     if not rows or not cols:
         return
-    if inner <= cols:
+    may_turn = inner <= rows and (inner or not as_load(first.args[1]))
+    turned = _oriented(loop, cols, inner or rows, hints) if may_turn else None
+    if inner <= cols and not (turned and any(n.op == "scaled_field" for n in walk(first.args[1:2]))):
         yield _oriented(loop, rows, inner or cols, hints)
-    if inner <= rows and (inner or not as_load(first.args[1])):
-        yield _oriented(loop, cols, inner or rows, hints)
+    yield turned
 
 
 def _with_own_ids(chain: Loop) -> Loop:

@@ -23,11 +23,12 @@ MOST_UNROLLED = 16  # elements of a thread. With more, ptxas often takes far mor
 LONG_ROW = 2048  # elements, beside which peeled edges cost next to nothing
 STAGES = 3  # of a software pipeline: one tile in use, and two on their way
 LARGEST_SCORES = 128  # side of a tile
-SHORT_MULTIPLY = 64 * 64  # keys times features
+SHORT_MULTIPLY = 32 * 32  # keys times features
 BUSY_TILE = GROUP_WARPS * 16 * 8  # elements: in a smaller tile, some warps have no multiply of their own
 STEP_BYTES = 128  # of each row of an operand: the widest that shared memory is swizzled for
 THIN_SIDES = 192  # a tile whose sides add up to a share of this may take steps that are longer by as much
 FEW_LOADS, LARGE_ROW_BYTES = 8, 2**15
+MANY_LOADS = 24  # in one turn. More fill the queues unaided, and Triton's time grows with their square
 MOST_AHEAD = 128  # elements of a thread that a recurrence loads before their steps
 LEAST_STEPS = 4  # of a dot, in each program
 
@@ -108,11 +109,12 @@ def _looped(nest: Nest, shape: RowShape, gpu: Gpu) -> Iterator[Tiling]:
     is_turned = any(a.indices[0].runs_along(nest.rows) for a in accesses if a.axes >= {nest.rows, nest.cols})
     most_rows = (4 if shares_loads else 1) if (shape.along and not is_turned) or shape.column_sums else math.inf
     most = 16 if any(node.data == "moments" for node in nest.nodes if node.op == "reduce") else 32  # two sums a lane
+    most_copies = 4 if len(nest.loads) <= MANY_LOADS else 1
     for col_block in powers(gpu.warp_size if shape.along else 2, max(next_power_of_2(shape.cols) // 2, 2)):
         for tile in _tiles(shape, col_block, 4, most, gpu):
             if tile.row_block <= most_rows and (shape.along or tile.warps <= gpu.schedulers):
                 per_thread = tile.row_block * col_block // (tile.warps * gpu.warp_size)
-                for unroll in powers(8 // max(per_thread, 4), min(MOST_UNROLLED // max(per_thread, 1), 4)):
+                for unroll in powers(8 // max(per_thread, 4), min(MOST_UNROLLED // max(per_thread, 1), most_copies)):
                     yield tile._replace(is_looped=True, unroll=unroll)
                 if per_thread >= 8 and is_streaming:
                     yield tile._replace(is_looped=True, stages=STAGES)

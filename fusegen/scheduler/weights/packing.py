@@ -10,7 +10,7 @@ import torch
 from fusegen.ir.buffers import dense_buffer
 from fusegen.ir.expr import Expr, dot_product, grain_of, load, node, store, substitute, walk
 from fusegen.ir.index import Axis, Div, Index, Loaded, Mod, flatten, index_of, volume
-from fusegen.ir.program import Loop
+from fusegen.ir.program import Loop, Origin
 from fusegen.ir.sizes import divides
 from fusegen.scheduler.loops.unrolling import unrolled
 from fusegen.scheduler.plans import Context, Schedule
@@ -170,12 +170,12 @@ def interleaved_operands(product: Loop) -> tuple[Expr, ...]:
     return tuple(side for side, dot in plain.items() if side in _interleaved([*plain], *dot.combined_axes))
 
 
-def staged(operands: Sequence[Expr], product: Loop) -> tuple[Loop, dict[Expr, Expr]]:
+def staged(operands: Sequence[Expr], product: Loop, origins: Sequence[Origin]) -> tuple[Loop, dict[Expr, Expr]]:
     """A loop that gives each operand a buffer of its own, and their loads from those. These need no registers."""
     (inner,), (outer,) = operands[0].axes & product.dot_axes, operands[0].axes - product.dot_axes
     axes, name = (Axis(1, outer.extent), Axis(0, inner.extent)), f"_{product.writes[0].name}_fields"
     shape, moved = [axis.extent for axis in axes], dict(zip((outer, inner), map(index_of, axes), strict=True))
     buffers = {x: dense_buffer(f"{name}_{n}", x.dtype, product.device, shape, "fields") for n, x in enumerate(operands)}
     stores = tuple(store(buffer, flatten(axes), substitute(x, moved)) for x, buffer in buffers.items())
-    loop = Loop(axes, (), stores, product.origins[-1:], product.position, product.fences)
+    loop = Loop(axes, (), stores, tuple(origins), product.position, product.fences)
     return loop, {x: load(buffer, flatten((outer, inner))) for x, buffer in buffers.items()}
