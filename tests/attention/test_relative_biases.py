@@ -125,6 +125,14 @@ def test_a_bias_that_is_also_returned(small, device):
     assert by_diagonal(assert_accurate(fn, *arguments(device), times=4, **FORCED))
 
 
+def test_positions_that_index_themselves(small, device):
+    def bias_of(table, i, j):
+        ids = buckets(j - i)
+        return embedded(table, ids) + ids[ids].amax(-1) / 16
+
+    assert by_diagonal(assert_accurate(layers(bias_of, count=1), *arguments(device), times=4, **FORCED))
+
+
 def test_a_gradient_that_is_scaled_by_frequency(small, device):
     fn = layers(lambda table, i, j: embedded(table, buckets(j - i), scale_grad_by_freq=True))
     assert_accurate(fn, *arguments(device), times=4, **FORCED)

@@ -217,4 +217,5 @@ def look_up_by_diagonal(graph: fx.Graph) -> None:
         found = look_up.users and _positions_of(look_up)  # an earlier turn may have replaced it
         if found and _is_large_bias(look_up, found[0]) and (diagonals := _diagonals_of(found[0])):
             for node in [user for user in found[0].users if _positions_of(user) == found]:
-                _replace(node, *found, diagonals)
+                if node.args[0] is not found[0]:  # as a table, the positions must stay whole
+                    _replace(node, *found, diagonals)
