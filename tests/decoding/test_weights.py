@@ -8,9 +8,10 @@ import torch.nn.functional as F
 
 from fusegen.ir.program import Call
 from tests.gpu_code import plan
-from tests.products.checks import BF16, assert_accurate, randn
+from tests.products.checks import BF16, assert_accurate, randn, strategies
 
 GROUP = 32
+TILED = {"target": "tiny", "products": "generated"}
 NF4 = [
     -1,
     -0.6962,
@@ -132,6 +133,14 @@ def test_weights_stay_packed(name, rows):
     assert all(buffer.numel < 2048 * 3072 / 4 for operation in operations for buffer in operation.writes)
     ptx = "".join(binary.asm["ptx"] for binary in result.binaries().values())
     assert not re.search(r"cvt\.rn\.\w+\.[su](8|16|32)|assertfail", ptx)
+
+
+@pytest.mark.parametrize("name", ["uint8_groups", "int4"])
+def test_narrow_weights_in_a_loop_over_columns(name, device):
+    """The rows' operand is loaded ahead of that loop, where the weights' scales cannot be."""
+    fn, args = layer(name, device, 70, 64, 600)
+    report = assert_accurate(lambda *args: fn(*args).float().logsumexp(-1), *args, **TILED)
+    assert "product with a looped reduction" in strategies(report)
 
 
 def test_the_kernels_compile_for_amd():

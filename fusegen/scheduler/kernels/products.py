@@ -251,6 +251,7 @@ class ProductBuilder(RowBuilder):
         """Ahead of a loop over their columns, if they take one step."""
         if self._is_one_step(dots[0]):
             self._hold_inner(dots[0], position(0), self._stop(dots[0]))
+            self._hold_scales(dots, position(0), [0])
             for dot in dots:
                 self._keep(dot, 0)
 
@@ -266,17 +267,18 @@ class ProductBuilder(RowBuilder):
         (inner,) = dot.combined_axes
         if inner not in self.whole:
             self.hold(Tile("k", inner, first, self.steps[dot], stop, is_aligned=not is_bounded(dot)))
-        self._hold_scales(inner, first, self.steps[dot], is_bounded(dot))
         for dots in inner_loops(self._beneath(inner)):
             self.known.update(self._multiply(dots, [inner]))
         for whole in (node for node in self.nest.nodes if node.op == "reduce" and inner in node.combined_axes):
             self._finish(whole, [self._collapse(whole.data, self._made(whole.args), [inner])])
         self.body += self._made([*map(self.as_made, self.between[inner])])
 
-    def _hold_scales(self, inner: Axis, first: Expr, step: int, is_unaligned: bool) -> None:
+    def _hold_scales(self, dots: Sequence[Expr], first: Expr, sides: Sequence[int] = (0, 1)) -> None:
         """Where a step spans several groups, their scales are a short block, which a pipeline can load ahead."""
+        (inner,), step = dots[0].combined_axes, self.steps[dots[0]]
+        needed = set(walk(dot.args[side] for dot in dots for side in sides if (dot, side) not in self.kept))
         for scale, length in unpacking_loads(self.nest, inner).scales.items() if self.unpacks else ():
-            if length < step and not is_unaligned:
+            if scale in needed and length < step and not is_bounded(dots[0]):
                 groups = Axis(self.counter().id, ceil_quotient(inner.extent, length))
                 self.hold(tile("group", groups, step // length, quotient(first, position(length))))
                 (short,) = self.at([substitute(scale, {inner: index_of(groups) * length})])
@@ -315,6 +317,7 @@ class ProductBuilder(RowBuilder):
         if self._is_one_step(first):
             if (first, 0) not in self.kept:
                 self._hold_inner(first, position(0), self._stop(first))
+            self._hold_scales(dots, position(0))
             return {dot: self._product(dot, const(0, dot.dtype)) for dot in dots}
         for beneath in inner_loops(self._beneath(inner)):
             self._keep_left(beneath)
@@ -328,6 +331,7 @@ class ProductBuilder(RowBuilder):
             is_split = first.args[2:] and not is_bounded(first)
             at = self.named("chunk_k", first.args[2] + position(counter)) if is_split else position(counter)
             self._hold_inner(first, at, stop)
+            self._hold_scales(dots, at)
             for total, carry in sums.items():
                 new = functools.reduce(lambda sum, dot: self._product(dot, sum), terms[total], carry.var)
                 sums[total] = carry._replace(next=new)
