@@ -125,6 +125,15 @@ def test_a_mask_that_may_leave_many_keeps_the_librarys_sort(is_dropped, device):
     assert [str(call) for call in sort(torch.randn(2, 5000, device=device)).fallbacks] == ["aten.sort.default"]
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int32], ids=str)
+def test_whole_numbers_that_come_from_a_cut_row(dtype, device):
+    def fn(x):
+        return x.masked_fill(CUTS["a margin"](x), -math.inf).clamp(min=0).to(dtype).sort(stable=True)
+
+    x = torch.randn(2, 5000, device=device) * 3
+    torch.testing.assert_close(tuple(torch.compile(fn, backend="fusegen", options=TRITON)(x)), tuple(fn(x)))
+
+
 @pytest.mark.parametrize(("experts", "dtype"), [(256, torch.uint8), (257, torch.int16)])
 @pytest.mark.parametrize("choose", [lambda x: x.topk(2)[1], lambda x: x.argmax(1), lambda x: x.T.min(0)[1][1:]])
 def test_positions_are_sorted_as_narrow_keys(choose, experts, dtype, device):

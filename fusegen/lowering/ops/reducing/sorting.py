@@ -225,7 +225,7 @@ def _first(builder: Builder, x: Value, dim: int, kept: Size | None, is_descendin
         sorter.by_leaders(groups)
     elif count <= (QUICK // 2 if kept == count and x.dtype.itemsize > 2 and elements > FEW else QUICK):
         sorter.by_network()
-    elif count > HELD and _is_cut(builder, x):
+    elif count > HELD and x.dtype.is_floating_point and _is_cut(builder, x):
         sorter.past_the_masked()
     else:
         raise Unsupported
