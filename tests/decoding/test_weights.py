@@ -12,6 +12,8 @@ from tests.products.checks import BF16, assert_accurate, randn, strategies
 
 GROUP = 32
 TILED = {"target": "tiny", "products": "generated"}
+AS_ON_A_GPU = {"target": "auto" if torch.cuda.is_available() else "sm_90", "products": "generated"}
+WORDS = "tl.pointer_type(tl.int16)"
 NF4 = [
     -1,
     -0.6962,
@@ -141,6 +143,16 @@ def test_narrow_weights_in_a_loop_over_columns(name, device):
     fn, args = layer(name, device, 70, 64, 600)
     report = assert_accurate(lambda *args: fn(*args).float().logsumexp(-1), *args, **TILED)
     assert "product with a looped reduction" in strategies(report)
+
+
+def source_of(report):
+    return "".join(kernel.source for kernel in report.kernels)
+
+
+def test_no_word_reaches_past_the_last_byte(device):
+    fn, (x, w, *rest) = layer("int8", device, 16, 128, 48)
+    gapped = w.new_empty_strided(w.shape, (256, 2)).copy_(w)
+    assert WORDS not in source_of(assert_accurate(fn, x, gapped, *rest, **AS_ON_A_GPU))
 
 
 def test_the_kernels_compile_for_amd():

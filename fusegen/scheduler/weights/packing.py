@@ -99,6 +99,8 @@ def from_words(field: Expr) -> Expr | None:
     offset, (shift, *rest) = byte.indices[0], field.data
     if type(offset.const) is not int or not _is_even(start := offset - offset.const % 2):
         return None
+    if not divides(2, byte.buffer.storage.span):  # the last word would reach past the end
+        return None
     word = node("load", torch.int16, (), (start // 2,), byte.buffer)
     return node(field.op, field.dtype, (word, field.args[1]), data=(shift + 8 * (offset.const % 2), *rest))
 
