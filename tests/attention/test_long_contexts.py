@@ -195,6 +195,29 @@ def test_a_cache_is_read_in_place(name, dynamic, device):
     assert planned.binaries() and stages.role == "inference"
 
 
+@pytest.mark.parametrize(
+    ("width", "quantised", "dtype"), [(20, "kv", BF16), (40, "k", BF16), (80, "v", torch.float16), (18, "kv", BF16)]
+)
+def test_an_int8_cache_is_unpacked_from_words(width, quantised, dtype, device):
+    """It starts at an odd address, and the scales of its unwritten keys are NaN."""
+
+    def fn(q, keys, values, scale, lengths):
+        scale = scale if torch.compiler.is_compiling() else scale.nan_to_num()  # which eager would let through
+        k, v = (x if x.is_floating_point() else x.to(scale.dtype) * scale for x in (keys, values))
+        return attention(q, k, v, torch.arange(150, device=q.device) < lengths.view(2, 1, 1, 1), enable_gqa=True)
+
+    def cache(name):
+        whole = torch.randint(-128, 128, (1 + 600 * width,), dtype=torch.int8, device=device)[1:].view(2, 2, 150, -1)
+        return whole if name in quantised else randn(device, *whole.shape, dtype=dtype)
+
+    args = randn(device, 2, 4, 1, width, dtype=dtype), cache("k"), cache("v")
+    scale, lengths = randn(device, 2, 2, 150, 1, dtype=dtype) / 64, torch.tensor([37, 90], device=device)
+    report = assert_accurate(fn, *args, scale, lengths, **GENERATED)
+    assert any("pointer_type(tl.int16)" in kernel.source for kernel in report.kernels) == (width % 4 == 0)
+    scale[:, :, 90:] = math.nan
+    assert_accurate(fn, *args, scale, lengths, **GENERATED)
+
+
 def test_keys_that_are_selected_by_the_mask_itself(device):
     def fn(q, k, v, is_real):
         return attention(q[:, :, :2], k.masked_fill(~is_real[:, None], 7), v, is_real[None])

@@ -149,6 +149,36 @@ def source_of(report):
     return "".join(kernel.source for kernel in report.kernels)
 
 
+@pytest.mark.parametrize("width", [128, 544, 4128])
+@pytest.mark.parametrize("name", ["int8", "uint8_groups", "int4", "int2"])
+def test_words_and_repeated_scales(name, width, device):
+    """In one step, in several with a ragged end, and in chunks."""
+    fn, args = layer(name, device, 16, width, 40)
+    source = source_of(assert_accurate(fn, *args, **AS_ON_A_GPU))
+    assert (WORDS in source, "fg.repeat" in source) == (name != "int2", name != "int8")
+
+
+@pytest.mark.parametrize(("start", "gap"), [(1, 0), (2, 2), (0, 1)])
+def test_weights_at_odd_addresses(start, gap, device):
+    fn, (x, w, *rest) = layer("int4", device, 16, 256, 48)
+    moved = w.new_empty(start + 48 * (128 + gap))[start:].view(48, -1)[:, :128].copy_(w)
+    assert (WORDS in source_of(assert_accurate(fn, x, moved, *rest, **AS_ON_A_GPU))) == (gap % 2 == 0)
+
+
+def test_an_operand_is_staged_once_for_each_of_its_versions(device):
+    def fn(x, up, gate, scale, table):
+        first, second = (product(x, w, scale, table) for w in (up, gate))
+        return first, second, product(x.mul_(3), up, scale, table)
+
+    product, (x, up, *rest) = layer("int4", device, 16, 256, 48)
+    args, changed = (up, up.flip(0), *rest), x.clone()
+    got = torch.compile(fn, backend="fusegen", options=AS_ON_A_GPU)(changed, *args)
+    torch.testing.assert_close((got, changed), (fn(x, *args), x))
+    torch._dynamo.reset()
+    launches = plan(fn, *(arg.cpu() for arg in (x, *args)), products="generated").launches
+    assert sum(buffer.numel for each in launches for buffer in each.writes if buffer.label == "fields") == 2 * x.numel()
+
+
 def test_no_word_reaches_past_the_last_byte(device):
     fn, (x, w, *rest) = layer("int8", device, 16, 128, 48)
     gapped = w.new_empty_strided(w.shape, (256, 2)).copy_(w)
