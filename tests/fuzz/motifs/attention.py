@@ -228,4 +228,26 @@ def relative_bias(d):
     return [(d.let(" + ".join(_with_bias(d, a, q, k, v, bias) for q in queries[: d.pick(1, 2, 3)])), a.shape)]
 
 
-MOTIFS = {scaled_dot_product: 1, written_out: 1, flex: 1, finite_mask: 1, relative_bias: 1}
+def int8_cache(d):
+    """Its keys, its values or both are quantised, with a scale for each key, each feature or each half of a key."""
+    d.trains, d.dynamic = False, d.dynamic and d.chance(0.5)
+    groups, width, length = d.pick(1, 4), d.pick(16, 18, 20, 40, 64), d.size((40, 500), (300, 9000), least=16)
+    shape = 2, 2, length, width
+
+    def quantised():
+        start, count = d.pick(0, 0, 1), d.pick(1, 1, 2)
+        memory = f"torch.randint(-128, 128, [{start} + 4 * {length} * {width}], dtype=torch.int8)"
+        whole = d.given(f"{memory}[{start}:].view({d.shape(*shape)})")
+        scale = d.tensor(2, 2, *d.pick(*[(length, count, 1)] * 3, (1, 1, width)), scale=0.01)
+        return d.let(f"({whole}.to(WORK).unflatten(3, ({scale}.shape[3], -1)) * {scale}).flatten(3)")
+
+    k, v = (
+        quantised() if is_quantised else d.tensor(*shape) for is_quantised in d.pick((1, 1), (1, 1), (1, 0), (0, 1))
+    )
+    q, lengths = d.tensor(2, 2 * groups, d.pick(1, 1, 3), width), d.given(f"torch.randint(1, {length}, [2, 1, 1, 1])")
+    mask = d.let(f"torch.arange({k}.shape[2], device=DEVICE) < {lengths}")
+    code = f"F.scaled_dot_product_attention({q}, {k}, {v}, {mask}, enable_gqa=True)"
+    return [d.let(code, f"dense_attention({q}, {k}, {v}, {mask})[0]")]
+
+
+MOTIFS = {scaled_dot_product: 1, written_out: 1, flex: 1, finite_mask: 1, relative_bias: 1, int8_cache: 0.5}

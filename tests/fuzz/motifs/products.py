@@ -114,12 +114,15 @@ def one_token(d):
 
 
 def packed_weights(d):
-    m, n, k = d.pick(1, 1, 4, 16, 70), d.size((2, 60), (64, 4000)), d.size((64, 256), (256, 4096), multiple=64)
-    scales = d.tensor(n, f"{k} // 32", scale=f"0.2 * {k} ** -0.5", grad=False)
-    way = d.pick("int8", "nibbles", "halves", "words", "table")
+    m, n = d.pick(1, 1, 4, 16, 16, 70), d.size(d.pick((2, 60), (60, 700)), (64, 4000))
+    group, start, gap = d.pick(16, 32, 32, 64, 96), d.pick(0, 0, 0, 1, 2), d.pick(0, 0, 0, 1, 2)
+    k = d.size((64, 400), (256, 4096), multiple=group)
+    scales = d.tensor(n, f"{k} // {group}", scale=f"0.2 * {k} ** -0.5", grad=False)
+    way = d.pick("int8", "int8", "nibbles", "nibbles", "halves", "words", "table")
     count, dtype = {"int8": (1, "int8"), "words": (8, "int32")}.get(way, (2, "uint8"))
     bounds = {"int8": "-8, 8", "uint8": "256", "int32": "-(2**31), 2**31 - 1"}[dtype]
-    packed = d.given(f"torch.randint({bounds}, [{n}, {k} // {count}], dtype=torch.{dtype})")
+    memory = f"torch.randint({bounds}, [{start} + {n} * ({k} // {count} + {gap})], dtype=torch.{dtype})"
+    packed = d.given(f"{memory}[{start}:].view({n}, -1)[:, : {k} // {count}]")
     nibbles = f"torch.stack([{packed} & 15, {packed} >> 4], -1).flatten(1)"
     w = {
         "int8": f"{packed}.to(WORK)",
@@ -128,7 +131,7 @@ def packed_weights(d):
         "words": f"({packed}[..., None] >> torch.arange(0, 32, 4, device=DEVICE) & 15).flatten(1).to(WORK) - 8",
         "table": f"{d.tensor(16, scale=4, grad=False, layouts=[None])}[{nibbles}.long()]",
     }[way]
-    w = d.let(f"({d.let(w)}.unflatten(1, (-1, 32)) * {scales}[..., None]).flatten(1)")
+    w = d.let(f"({d.let(w)}.unflatten(1, (-1, {group})) * {scales}[..., None]).flatten(1)")
     return _epilogue(d, d.let(f"F.linear({d.tensor(m, k)}, {w})"), m, n)
 
 
