@@ -11,8 +11,9 @@ FORCED = {"products": "generated", "target": "sm_90"}
 
 
 def is_added_up_by_readers(report):
-    product, *readers = report.kernels
-    return "chunk_k" in product.source and readers and not any("mm" in kernel.ops for kernel in readers)
+    split = [index for index, kernel in enumerate(report.kernels) if "chunk_k" in kernel.source]
+    readers = report.kernels[split[0] + 1 :] if len(split) == 1 else []
+    return readers and not any("mm" in kernel.ops for kernel in readers)
 
 
 def unpacked(w):
