@@ -20,6 +20,8 @@ HIGHEST_ORDER = 12.5  # of a norm
 SMALL_ERROR = 0.15  # beyond it, an error counts linearly
 # These define a unit, or stand for a step that least squares cannot follow.
 FIXED = {("lines", "lines"), ("tensor", "products"), ("memory", "bytes")}
+# Set from a permutation of short axes, whose scattered stores took 3.7 times as long. A fit puts it too low for that.
+FIXED |= {("cache", "partial_sectors")}
 FITTED = CARDS["H200"]  # other cards only test the rates
 BLUR, REGRET_WEIGHT = 0.015, 25
 RANKING_WEIGHT = 1.5  # of the differences between one nest's tilings, beside its overall time
