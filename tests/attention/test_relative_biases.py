@@ -75,7 +75,8 @@ def by_diagonal(report):
 
 @pytest.mark.parametrize("name", [*BIASES, *NEAR_MISSES])
 def test_a_bias_that_layers_share(name, small, device):
-    report = assert_accurate(layers((BIASES | NEAR_MISSES)[name]), *arguments(device), times=4, **FORCED)
+    # Some of these use few rows of the table. With two heads, eager's gradient of those can be exact by luck.
+    report = assert_accurate(layers((BIASES | NEAR_MISSES)[name]), *arguments(device, count=8), times=4, **FORCED)
     assert by_diagonal(report) == (name in BIASES)
 
 
