@@ -47,17 +47,26 @@ def is_pure(node: fx.Node) -> bool:
     return (is_plain or node.target is operator.getitem) and not node.meta.get("unbacked_bindings")
 
 
+def is_tensor(arg: object) -> bool:
+    return isinstance(arg, fx.Node) and isinstance(arg.meta.get("val"), torch.Tensor)
+
+
 def is_elementwise(node: fx.Node) -> bool:
     """Its tensors broadcast, and each element of its one result needs only those at its place."""
     is_tagged = torch.Tag.pointwise in getattr(node.target, "tags", ()) or node.target in _COPIES
     is_tagged = is_tagged or base_name(node.target) in _UNTAGGED
-    return is_tagged and isinstance(node.meta.get("val"), torch.Tensor) and is_pure(node)
+    return is_tagged and is_tensor(node) and is_pure(node)
 
 
 def bytes_of(node: fx.Node) -> int:
     """At the example's sizes. 0 unless it is a tensor."""
-    value = node.meta.get("val")
-    return hint(value.numel()) * value.element_size() if isinstance(value, torch.Tensor) else 0
+    return hint(example(node).numel()) * example(node).element_size() if is_tensor(node) else 0
+
+
+def contiguous(add: Add, x: Any) -> Any:
+    """A copy, unless it is so already or is a number."""
+    is_so = not isinstance(x, fx.Node) or example(x).is_contiguous()
+    return x if is_so else add(torch.ops.aten.clone.default, x, memory_format=torch.contiguous_format)
 
 
 def shape_of(node: fx.Node) -> tuple[Size, ...]:

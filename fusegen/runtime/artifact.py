@@ -58,9 +58,8 @@ class Artifact(NamedTuple):
         wrapper = load_wrapper(self.files, constants, self.folder, self.builds)
         variants = {}
         on_gpus = ((wrapper.kernels.loaded[name], on, args) for name, on, args in self.expected if on.type == "cuda")
-        for kernel, device, arguments in sorted(
-            on_gpus, key=lambda launch: -len(launch[0].source)
-        ):  # the slowest first
+        longest_first = sorted(on_gpus, key=lambda launch: -len(launch[0].source))  # they take longest to build
+        for kernel, device, arguments in longest_first:
             kernel.build(variant := kernel.variant(arguments), card_of(device.index))
             variants[kernel.name, variant, device.index] = kernel
         wrapper.kernels.library.build()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from fusegen.capture.attention.formulas import Facts, Formula, formula_of, plain
 from fusegen.capture.attention.ops import order_of
@@ -22,6 +22,7 @@ from fusegen.capture.nodes import (
     insert_with_sizes,
     is_elementwise,
     is_pure,
+    is_tensor,
     is_view,
     shape_of,
     with_sources,
@@ -55,14 +56,10 @@ def _sides(node: fx.Node) -> list[Size]:
     return [size for size in shape_of(node) if size != 1]
 
 
-def _is_tensor(node: fx.Node) -> bool:
-    return isinstance(node.meta.get("val"), Tensor)
-
-
 def _formulas(positions: fx.Node) -> dict[fx.Node, Formula | None]:
     found: dict[fx.Node, Formula | None] = {}
-    for node in with_sources([positions], lambda node: _is_tensor(node) and isinstance(node.target, OpOverload)):
-        if all(found.get(source) for source in filter(_is_tensor, node.all_input_nodes)):
+    for node in with_sources([positions], lambda node: is_tensor(node) and isinstance(node.target, OpOverload)):
+        if all(found.get(source) for source in filter(is_tensor, node.all_input_nodes)):
             given = fx.map_arg((node.args, node.kwargs), lambda arg: found.get(arg) or plain(example(arg)))
             found[node] = formula_of(node.target, example(node), *given)
     return found
@@ -90,7 +87,7 @@ def _diagonals_of(positions: fx.Node) -> _Diagonals | None:
         return None
     lines, steps, pending = dict[fx.Node, tuple[int, Size]](), set[fx.Node](), [positions]
     while pending:
-        if (node := pending.pop()) in steps or node in lines or not _is_tensor(node) or not _sides(node):
+        if (node := pending.pop()) in steps or node in lines or not is_tensor(node) or not _sides(node):
             continue
         if _sides(node) != sides:
             return None

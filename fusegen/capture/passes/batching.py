@@ -16,6 +16,7 @@ from fusegen.capture.nodes import (
     hint,
     insert,
     is_elementwise,
+    is_tensor,
     late_sources,
     shape_of,
     with_sources,
@@ -36,15 +37,11 @@ SAVED_LAUNCHES = 2  # for each member: its own, and as much again in processors 
 _BATCHED = {aten.mm.default: aten.bmm.default, aten.addmm.default: aten.baddbmm.default}
 
 
-def _is_tensor(arg: object) -> bool:
-    return isinstance(arg, fx.Node) and isinstance(arg.meta.get("val"), torch.Tensor)
-
-
 def _form(node: fx.Node) -> Hashable:
     """Equal for calls that differ only in which tensors they take."""
 
     def facts(arg: fx.Node) -> object:
-        return (shape_of(arg), example(arg).dtype, example(arg).device) if _is_tensor(arg) else arg.name
+        return (shape_of(arg), example(arg).dtype, example(arg).device) if is_tensor(arg) else arg.name
 
     return node.op, node.target, repr(fx.map_arg((node.args, node.kwargs), facts))
 
@@ -59,7 +56,7 @@ def _operands(members: Members) -> Iterator[Members]:
     """Those that differ between the members."""
     given = (node.args[:1] if _is_transpose(node) else (*node.args, *node.kwargs.values()) for node in members)
     for column in zip(*given, strict=True):
-        if _is_tensor(column[0]) and len(set(column)) > 1:
+        if is_tensor(column[0]) and len(set(column)) > 1:
             yield column
 
 
@@ -131,7 +128,7 @@ class _Batcher:
 
         def operand(*column: object) -> object:
             is_broadcast = len({*map(id, column)}) == 1 and op is first.target
-            if not _is_tensor(column[0]) or is_broadcast:
+            if not is_tensor(column[0]) or is_broadcast:
                 return column[0]
             return self._stacked(column, example(first).dim(), anchor)  # type: ignore[arg-type]
 

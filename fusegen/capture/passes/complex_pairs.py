@@ -14,7 +14,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
-from fusegen.capture.nodes import example, hint, insert, is_view
+from fusegen.capture.nodes import contiguous, example, hint, insert, is_tensor, is_view
 
 aten = torch.ops.aten
 
@@ -26,7 +26,7 @@ _ON_NUMBERS = {aten.add.Tensor: operator.add, aten.sub.Tensor: operator.sub, ate
 
 
 def _is_complex(node: fx.Node) -> bool:
-    return isinstance(node.meta.get("val"), torch.Tensor) and example(node).is_complex()
+    return is_tensor(node) and example(node).is_complex()
 
 
 def _arithmetic(call: Call, op: Any, a: Any, b: Any) -> Any:
@@ -154,13 +154,9 @@ def _read(call: Call, z: fx.Node) -> Pair:
     return _parts(call, call(aten.view_as_real.default, z))
 
 
-def _contiguous(call: Call, x: fx.Node) -> fx.Node:
-    return x if example(x).is_contiguous() else call(aten.clone.default, x, memory_format=torch.contiguous_format)
-
-
 def _interleaved(call: Call, pair: Pair, order: list[int]) -> fx.Node:
     stacked = call(aten.stack.default, [call(aten.permute.default, part, order) for part in pair], -1)
-    return call(aten.permute.default, _contiguous(call, stacked), [*map(order.index, range(len(order))), len(order)])
+    return call(aten.permute.default, contiguous(call, stacked), [*map(order.index, range(len(order))), len(order)])
 
 
 def _operand(call: Call, arg: Any, pairs: dict[fx.Node, Pair], dtype: torch.dtype) -> Pair:
@@ -180,7 +176,7 @@ def _pair_of(call: Call, node: fx.Node, pairs: dict[fx.Node, Pair]) -> Pair:
 
     def part(which: int) -> fx.Node:
         first, *others = fx.map_arg(node.args, lambda arg: pairs[arg][which] if arg in pairs else arg)
-        first = _contiguous(call, first) if node.target in _RESHAPES else first  # a part has strides of its own
+        first = contiguous(call, first) if node.target in _RESHAPES else first  # a part has strides of its own
         return call(node.target, first, *others, **{k: dtype if k == "dtype" else v for k, v in node.kwargs.items()})
 
     return part(0), part(1)

@@ -3,7 +3,7 @@
 import torch
 from torch import fx
 
-from fusegen.capture.nodes import bytes_of, example, hint, is_elementwise
+from fusegen.capture.nodes import bytes_of, example, hint, is_elementwise, is_tensor
 from fusegen.torch_internals.aot_autograd import has_plain_inputs, tangents_of
 from fusegen.torch_internals.operators import base_name
 
@@ -29,7 +29,7 @@ def _can_repeat(tangent: fx.Node) -> bool:
 
 def expect_missing_gradients(graph: fx.Graph, is_replayed: bool) -> None:
     """A CUDA graph needs inputs of one layout."""
-    tangents = [node for node in tangents_of(graph) if isinstance(node.meta.get("val"), torch.Tensor)]
+    tangents = [node for node in tangents_of(graph) if is_tensor(node)]
     is_plain = has_plain_inputs() and all(example(node).layout is torch.strided for node in tangents)
     if tangents[1:] and is_plain and not is_replayed and (repeated := [*filter(_can_repeat, tangents)]):
         for node in tangents:

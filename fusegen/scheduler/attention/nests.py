@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
-
 from fusegen.errors import blame
-from fusegen.ir.expr import SOFTMAX_WALKS, node, rewrite, walk
+from fusegen.ir.expr import SOFTMAX_WALKS, node, rewrite
 from fusegen.ir.index import Axis, volume
 from fusegen.ir.program import Loop, Operation
 from fusegen.ir.sizes import Hints
@@ -22,7 +20,7 @@ from fusegen.scheduler.tiling.nests import nest_of
 from fusegen.scheduler.tiling.product_nests import fastest, product_nests
 from fusegen.scheduler.tiling.ranking import ranked
 from fusegen.scheduler.tiling.split_reductions import split_as_ranked
-from fusegen.scheduler.weights.packing import with_unpacked_cache
+from fusegen.scheduler.weights.packing import has_quantised_cache, with_unpacked_cache
 
 WIDEST_PAIR = 128  # features; the sums of two wider gradients would not fit in a warp group's registers
 LONG = 2048  # queries and keys. With fewer, the holes in a mask do not repay a table
@@ -84,12 +82,7 @@ def _sharing_keys(loop: Loop, batch: list[Axis]) -> list[Axis]:
 def _nest(loop: Loop, hints: Hints, target: Target) -> Nest:
     """The last axis of a sum along the scores' rows or columns is its rows. Otherwise the last two are the tile's."""
     is_softmax, has_one_dot = all(each.op in SOFTMAX_WALKS for each in loop.walks), len(loop.dots) == 1
-    operands = (*loop.dots, *(each.args[1] for each in loop.walks if each.op == "attend"))
-    if (
-        is_softmax
-        and isinstance(target, Gpu)
-        and any(each.dtype in (torch.int8, torch.uint8) for each in walk(operands))
-    ):
+    if is_softmax and isinstance(target, Gpu) and has_quantised_cache(loop):
         loop = with_unpacked_cache(loop, _tile_axes(loop)[-1])
     tile = _tile_axes(loop)
     rows, cols = (tile[:-1], tile[-1:]) if is_softmax else (tile[:1], tile[1:])

@@ -85,11 +85,18 @@ def _dot_for_each_byte(dot: Expr) -> Expr | None:
     )
 
 
+def _cached_values(loop: Loop) -> list[Expr]:
+    return [each.args[1] for each in loop.walks if each.op == "attend"]
+
+
+def has_quantised_cache(loop: Loop) -> bool:
+    return any(each.dtype in (torch.int8, torch.uint8) for each in walk([*loop.dots, *_cached_values(loop)]))
+
+
 def with_unpacked_cache(loop: Loop, features: Axis) -> Loop:
     """For attention. The even and the odd features of quantised values each get a sum of their own."""
     loop = with_quick_integers(loop).rewritten(_dot_for_each_byte)
-    values = [each.args[1] for each in loop.walks if each.op == "attend"]
-    return unrolled(loop, features, 2) if _fills_words(values, features) else loop
+    return unrolled(loop, features, 2) if _fills_words(_cached_values(loop), features) else loop
 
 
 def from_words(field: Expr) -> Expr | None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusegen.capture.nodes import Add, example, is_elementwise, shape_of
+from fusegen.capture.nodes import Add, contiguous, example, is_elementwise, shape_of
 from fusegen.capture.own_ops import own
 from fusegen.capture.passes.chunks.rows import Rows, dims_of, picks_one
 from fusegen.ir.dtypes import NARROW_FLOATS, widened
@@ -125,12 +125,6 @@ def _log_softmax_gradient(add: Add, grad: fx.Node, y: fx.Node, dim: int, dtype: 
     return cast(add, add(aten.sub.Tensor, grad, shares), dtype)
 
 
-def contiguous(add: Add, new: Any) -> Any:
-    """Views rely on the strides of the result that it stands for."""
-    is_alike = not isinstance(new, fx.Node) or example(new).is_contiguous()
-    return new if is_alike else add(aten.clone.default, new, memory_format=torch.contiguous_format)
-
-
 _SPELLINGS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.nll_loss_forward.default, aten.nll_loss2d_forward.default), _likelihood),
     **dict.fromkeys((aten.nll_loss_backward.default, aten.nll_loss2d_backward.default), _likelihood_gradient),
@@ -150,7 +144,7 @@ def spelled_out(add: Add, node: fx.Node, rows: Rows, wide: Container[fx.Node], h
     if isinstance(example(node), torch.Tensor) and not example(node).is_contiguous():
         return None
     if op in _SPELLINGS and all(len(shape_of(source)) > 1 for source in node.all_input_nodes if source in wide):
-        return contiguous(add, _SPELLINGS[op](add, *node.args))
+        return contiguous(add, _SPELLINGS[op](add, *node.args))  # views rely on the old result's strides
     if op is aten.gather.default and x in wide and picks_one(node):
         (dim,) = dims_of(node)
         return contiguous(add, _picked(add, x, dim, args[1], rows, wide))

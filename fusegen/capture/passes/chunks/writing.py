@@ -10,10 +10,10 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fusegen.capture.nodes import example, is_elementwise, is_pure, late_sources, shape_of
+from fusegen.capture.nodes import contiguous, example, is_elementwise, is_pure, is_tensor, late_sources, shape_of
 from fusegen.capture.passes.chunks.regions import Region, elements
 from fusegen.capture.passes.chunks.rows import PERMUTES, PRODUCTS, Rows, is_reshape, works_apart
-from fusegen.capture.passes.chunks.spellings import cast, contiguous
+from fusegen.capture.passes.chunks.spellings import cast
 from fusegen.ir.sizes import Size, canon, product
 from fusegen.torch_internals.operators import FloorDiv
 
@@ -117,7 +117,7 @@ class _Chunk:
         """Of an operand that is broadcast to that rank."""
         if x in self.values:
             return self.values[x]
-        shape = shape_of(x) if isinstance(x.meta.get("val"), torch.Tensor) else ()
+        shape = shape_of(x) if is_tensor(x) else ()
         own_rows = rows.shifted(len(shape) - rank)
         if all(dim < 0 or shape[dim] == 1 for dim in own_rows.dims):
             return x
