@@ -104,6 +104,8 @@ def cases_of(name, workload, is_generated, seen):
     draw = random.Random(name)
     if name.startswith(ONLY_PRODUCTS):
         nests = [(nest, call) for nest, call in nests if nest.dots and (_is_direct(nest) or draw.random() < 0.25)]
+    if name.startswith("thin_convolution"):  # each beside the form in which it shares no window
+        nests = [(nest, call) for nest, call in nests if nest.dots and _is_direct(nest)]
     if name.startswith("quantised_rows"):
         nests = [(nest, call) for nest, call in nests if nest.dots and unpacks(nest)]
     calls = _calls(graphs, Hints({})) if is_static else []

@@ -277,6 +277,16 @@ def any_convolution(draw):
     return convolution(draw, rank, groups, draw.random() < 0.25, train=draw.random() < 0.3)
 
 
+def thin_convolution(draw):
+    """With so few columns that neighbouring results gain by sharing their window."""
+    rank, is_transposed = draw.choice([1, 2, 2, 2, 2, 3]), draw.random() < 0.5
+    window = (draw.choice([3, 3, 4, 5]), 2) if is_transposed else (draw.choice([3, 3, 5]), 1)
+    draw.elements //= 2
+    return convolution(
+        draw, rank, draw.choice([1, 1, 1, 4]), is_transposed, widths=(16, 32, 64, 64, 128), window=window
+    )
+
+
 def network_layer(draw):
     """A wide convolution of an image model, whose neighbours are channels-last too."""
     given, side, taps = (
@@ -352,6 +362,7 @@ def programs():
     counts |= {broadcast_product: 6, log_probabilities: 6, dropped_attention: 3, recurrence: 24, triangular_solve: 6}
     counts |= {any_convolution: 70, network_layer: 40, tf32_convolution: 8, float32_product: 36, large_depthwise: 8}
     counts |= {summed_epilogue: 20, narrow_attention: 8, chain: 8, quantised_rows: 12, quantised_cache: 6}
+    counts |= {thin_convolution: 40}
     for family, count in counts.items():
         for name in (f"{family.__name__}_{number}" for number in range(count)):
             yield name, functools.partial(family, Draw(name, Unfilled("cpu"))), True

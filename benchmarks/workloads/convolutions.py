@@ -27,9 +27,12 @@ AFTER = (
 )
 
 
-def convolution(draw, rank, groups=1, is_transposed=False, train=False, widths=(3, 8, 16, 32, 64, 128), dtype=None):
+def convolution(
+    draw, rank, groups=1, is_transposed=False, train=False, widths=(3, 8, 16, 32, 64, 128), dtype=None, window=None
+):
+    """`window` gives the taps and the stride."""
     draw.dtype = dtype or draw.choice([torch.bfloat16, torch.bfloat16, torch.float16])
-    taps, stride = draw.choice([1, 3, 3, 3, 5]), draw.choice([1, 1, 2])
+    taps, stride = window or (draw.choice([1, 3, 3, 3, 5]), draw.choice([1, 1, 2]))
     given, made = (draw.on.choose(n, small=min(n, 8)) for n in (draw.choice(widths), max(draw.choice(widths), 16)))
     sides = [draw.on.choose(draw.size(*SIDES[rank]), small=6) for _ in range(rank)]
     growth = stride ** (rank if is_transposed else -rank)

@@ -15,7 +15,7 @@ from fusegen.ir.sizes import Size, absolute, canon, contiguous_strides, divides,
 
 # Each reshape of a transposed tensor can multiply an index's size. Past this many divisions, the value is stored.
 MAX_DIVISIONS = 16
-LONG_RUN = 16  # elements
+LONG_RUN, SHORT_STEP = 16, 8  # elements
 _remembered = lru_cache(maxsize=2**14)  # the scheduler tries one loop in many forms, and layers repeat
 
 
@@ -156,6 +156,11 @@ class Index:
         is_long = all(type(a.by) is not int or a.by >= LONG_RUN for a in divisions if a.index.follows(axis))
         has_step = any(c == 1 and index_of(atom).follows(axis) for atom, c in self.terms)
         return has_step and is_long and not any(axis in value.axes for value in self.values)
+
+    def creeps_along(self, axis: Axis) -> bool:
+        """Whether its steps on the axis are short, in runs of any length."""
+        steps = (c for atom, c in self.terms if index_of(atom).follows(axis))
+        return any(type(c) is int and abs(c) <= SHORT_STEP for c in steps) and not self.values
 
     def parts(self) -> Iterator[Index]:
         """This index and every index inside its divisions and remainders."""

@@ -59,6 +59,7 @@ OF_LAUNCHES = {
     "unpacked cache": lambda launch: any(nest.walks and nest.has("scaled_field") for nest in launch.nests),
     "chain": lambda launch: launch.nests[0].is_chain,
     "chain with stores": lambda launch: any(s.axes & nest.dot_axes for nest in launch.nests for s in nest.stores),
+    "shared window": lambda launch: any(n.dots[2:] and len(n.reads) < len(n.dots) for n in launch.nests if not n.walks),
     "several dots": lambda launch: any(part.tiling.inner_block and part.nest.dots[1:] for part in launch.parts),
 }
 # These only check or order, or they serve collectives and CUDA graphs, which have tests of their own.

@@ -1,12 +1,17 @@
 """Convolutions as products: every geometry, both gradients, what fuses with them, and when the library stays."""
 
+import functools
 import math
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from fusegen.backend import compile_graph
 from fusegen.ir.program import Call
+from fusegen.scheduler.placement import offers
+from fusegen.scheduler.placement.windows import sharing_windows
 from tests.gpu_code import plan, with_gpu_passes
 from tests.products.checks import BF16, assert_accurate, randn, strategies
 
@@ -107,6 +112,50 @@ def test_an_infinity_reaches_only_the_results_under_its_window(device):
     for convolve in F.conv2d, F.conv_transpose2d:
         got = torch.compile(convolve, backend="fusegen", options=GENERATED)(x, weight, None, 2, 1)
         assert torch.equal(got.cpu().double(), convolve(x.cpu().double(), weight.cpu().double(), None, 2, 1))
+
+
+def pooled(y):
+    return getattr(F, f"max_pool{y.ndim - 2}d")(y, 2)
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+@pytest.mark.parametrize("form", [0, -1])
+@pytest.mark.parametrize(
+    ("convolve", "sides", "taps", "settings", "after"),
+    [
+        (F.conv1d, (37,), 3, {}, F.relu),
+        (F.conv2d, (19, 5), 3, {"padding": 1}, F.relu),
+        (F.conv2d, (21, 7), 3, {"groups": 2}, lambda y: y),
+        (F.conv2d, (35, 6), 5, {"stride": 2, "padding": 2}, lambda y: y.amax(1)),
+        (F.conv2d, (9, 7), 3, {"padding": 1}, pooled),
+        (F.conv_transpose1d, (9,), 5, {"stride": 3, "output_padding": 2}, F.relu),
+        (F.conv_transpose2d, (5, 6), 3, {"stride": 2, "padding": 1}, F.relu),
+        (F.conv_transpose2d, (5, 6), 4, {"stride": 2, "padding": 1}, F.relu),
+        (F.conv_transpose2d, (5, 4), 5, {"stride": 2}, pooled),
+        (F.conv_transpose3d, (3, 4, 3), 3, {"stride": 2, "padding": 1, "output_padding": 1}, pooled),
+    ],
+)
+def test_neighbouring_results_share_their_window(convolve, sides, taps, settings, after, form, is_dynamic, device):
+    groups, forms = settings.get("groups", 1), []
+    x = torch.randint(-1, 2, (2, 16 * groups, *sides)).to(device, BF16)
+    x[1, 3].view(-1)[5] = math.inf
+    weight = torch.randint(2, (16 * groups, 16, *[taps] * len(sides))).to(device, BF16) * 2 - 1
+
+    def fn(x, weight):
+        return after(convolve(x, weight, **settings))
+
+    def one_form(*args):
+        forms.extend(found := [*sharing_windows(*args)])
+        return found and [found[form]]
+
+    torch._dynamo.maybe_mark_dynamic(x := channels_last(x), [0] * is_dynamic)
+    graphs = []
+    backend = functools.partial(compile_graph, options=GENERATED, observer=graphs.append)
+    with mock.patch.object(offers, "sharing_windows", one_form):
+        got = torch.compile(fn, backend=backend)(x, channels_last(weight))
+    dots = [dot for work in graphs[0].schedule.steps for nest in getattr(work, "nests", ()) for dot in nest.dots]
+    assert len(dots) == len(forms[form].dots) > len({dot.args[0] for dot in dots})
+    assert torch.equal(got.cpu(), fn(x.cpu().double(), weight.cpu().double()).to(BF16))
 
 
 def planned(convolve, shape, weights, products="auto", **settings):

@@ -172,8 +172,9 @@ class KernelPrinter(ValuePrinter):
         has_gap = any(self.tiles[dim].gap for dim in code.dims)
         if code.dims and (has_gap or not any(self._is_seen_contiguous(node, dim) for dim in code.dims)):
             # The constant comes last, so that a window's loads share one address and differ in their immediates.
-            runs = [n for n, dim in enumerate(sorted(code.dims)) if offset.runs_along(self.tiles[dim].axis)]
-            fast_dim = str(runs[0] if len(runs) == 1 and not has_gap else int(not self.kernel.is_column_major))
+            leading = self.kernel.leading(offset, axes := [self.tiles[dim].axis for dim in sorted(code.dims)])
+            is_led = len(leading) == 1 and not has_gap
+            fast_dim = str(axes.index(leading[0]) if is_led else int(not self.kernel.is_column_major))
             terms = self.index(Index(offset.terms))
             pointer = (
                 call("fg.strided", pointer, terms, fast_dim) if len(code.dims) == 2 else self.op("add", pointer, terms)

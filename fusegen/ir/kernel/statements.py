@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 
 from fusegen.ir.buffers import Buffer
 from fusegen.ir.expr import Expr, walk
-from fusegen.ir.index import Axis
+from fusegen.ir.index import Axis, Index
 from fusegen.ir.sizes import Size
 
 UNBOUNDED = 2**62  # the extent of a counter whose range only the running kernel knows
@@ -136,6 +136,15 @@ class Kernel:
     @cached_property
     def nodes(self) -> list[Expr]:
         return walk(value for statement in statements_in(self.body) for value in values_of(statement))
+
+    @cached_property
+    def multiplies(self) -> bool:
+        return any(node.op == "matmul" for node in self.nodes)
+
+    def leading(self, offset: Index, axes: Sequence[Axis]) -> list[Axis]:
+        """Those that an access wants neighbouring threads on. A matmul's tile changes threads in any case."""
+        runs = [axis for axis in axes if offset.runs_along(axis)]
+        return runs or [axis for axis in axes if self.multiplies and offset.creeps_along(axis)]
 
 
 def statements_in(body: Iterable[Statement]) -> Iterator[Statement]:

@@ -299,7 +299,8 @@ class _Reader:
             axis = next(axis for axis in axes if offset.coefficient(axis) == len(zipped))
             offset = Index(offset.terms) - index_of(axis) * (len(zipped) - 1)
         strides = {axis: stride_of(offset, axis, hints) for axis in axes}
-        first, *_ = axes = sorted(axes, key=lambda axis: abs(strides[axis].step) != 1)
+        leading = self.kernel.leading(offset, axes)
+        first, *_ = axes = sorted(axes, key=lambda axis: (abs(strides[axis].step) != 1, axis not in leading))
         tile, is_edge = scope.tiles[first], any(scope.tiles[axis].gap for axis in axes)
         length = 1 if is_edge else math.gcd(_multiple_of(tile.stop) or hints(first.extent), tile.vector or 0)
         earlier, is_atomic = self.loaded.get((buffer, offset)), node.op == "store" and bool(node.data[1])
@@ -311,7 +312,7 @@ class _Reader:
             tuple(strides[axis]._replace(step=abs(strides[axis].step)) for axis in axes),
             alignment_of(index_of(first) if zipped else offset, mask, first, length, hints),
             offset.is_contiguous_along(first),
-            offset.is_contiguous_along(first) or offset.runs_along(first),
+            offset.is_contiguous_along(first) or first in leading,
             buffer_bytes(buffer, hints) * any(stride.step > FAR // 2 for stride in strides.values()),
             node in self.kernel.looked_up,
             node in self.operands,

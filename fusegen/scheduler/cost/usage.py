@@ -247,7 +247,8 @@ class _Tally:
             is_load, size = access.op in ("load", "copy"), self.tile(access.dims) * access.itemsize
             moves_words = access.op == "copy" or self._vector(access) * access.itemsize >= WORD_BYTES
             can_stage = is_load and moves_words and loop and (loop.stages or access.is_operand)
-            is_staged = (tilings.stages > 1) & bool(can_stage)
+            fills_words = (access.op == "copy" or not access.is_direct) | (size >= WORD_BYTES * self.threads)
+            is_staged = (tilings.stages > 1) & bool(can_stage) & fills_words
             is_streamed = self._count_traffic(access, times)
             if access.op in ("load", "store"):
                 self._count_pointers(access, is_staged, in_flight=is_streamed * (1 + unroll) / 2)

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fusegen.ir.combiners import PRIMITIVE, add_term
-from fusegen.ir.expr import Expr, combine, rewrite
+from fusegen.ir.expr import TRUE, Expr, combine, is_negative, rebuild, rewrite
 from fusegen.ir.index import Axis, index_of, volume
 from fusegen.ir.program import Loop
-from fusegen.ir.sizes import Hints
+from fusegen.ir.sizes import Hints, ceil_quotient
 from fusegen.scheduler.loops.normal_form import normalize, unit_stride_votes
 from fusegen.scheduler.plans import Context, Schedule
 from fusegen.scheduler.target import Gpu
@@ -32,6 +32,20 @@ def _taps(loop: Loop) -> int:
 def can_unroll(loop: Loop) -> bool:
     combining = (node for node in loop.nodes if node.op in ("reduce", "scan"))
     return all(n.op == "reduce" and n.data in PRIMITIVE and n.combined_axes == set(loop.inner) for n in combining)
+
+
+def divided(loop: Loop, axis: Axis, by: int) -> tuple[Loop, Axis, Axis]:
+    """With the quotient and the remainder for one axis, and those two. Points beyond the old end are masked."""
+    high, low = Axis(loop.fresh_id, ceil_quotient(axis.extent, by)), Axis(loop.fresh_id + 1, by)
+    place = index_of(high) * by + index_of(low)
+    is_inside = is_negative(place - axis.extent)
+
+    def masked(new: Expr) -> Expr | None:
+        if new.op not in ("load", "checked", "store") or high not in new.axes:
+            return None
+        return rebuild(new, (*new.args[: new.op != "load"], (new.mask or TRUE) & is_inside), new.indices)
+
+    return loop.rewritten(masked, {axis: place}, outer=(*(a for a in loop.outer if a != axis), high, low)), high, low
 
 
 def unrolled(loop: Loop, axis: Axis, factor: int) -> Loop:

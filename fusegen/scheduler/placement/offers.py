@@ -25,6 +25,7 @@ from fusegen.scheduler.loops.split_ranges import cuts_of, piece
 from fusegen.scheduler.placement.order import Order
 from fusegen.scheduler.placement.prices import Offer, Prices
 from fusegen.scheduler.placement.values import beneath, chained, joined, placed, with_epilogue
+from fusegen.scheduler.placement.windows import sharing_windows
 from fusegen.scheduler.plans import Context, Nest, Schedule
 from fusegen.scheduler.target import Gpu
 from fusegen.scheduler.tiling.product_nests import product_nests
@@ -42,6 +43,14 @@ SHORT = 1.8  # times an empty launch: a loop that mostly waits to be launched
 def _as_plain_loop(loop: Loop) -> Loop:
     batch = [loop.batch] if isinstance(loop, Nest) and loop.batch.extent != 1 else []
     return Loop((*batch, *loop.outer), loop.inner, loop.stores, loop.origins, loop.position, loop.fences)
+
+
+def _is_too_large(loop: Loop) -> bool:
+    """The dots of a pooled convolution are one product."""
+    products = {frozenset(n.buffer for n in walk([dot]) if n.op == "load") for dot in loop.outer_dots}
+    return bool(
+        (len(products) > 1 and loop.outer_dots[MAX_DOTS:]) or loop.dots[LONGEST_CHAIN:] or loop.nodes[MAX_NODES:]
+    )
 
 
 class _Placer:
@@ -120,7 +129,7 @@ class _Placer:
         if any(not dropped.isdisjoint((read, *read.aliases)) for new in offer.new for read in new.reads):
             return False  # as where a value gives the positions at which it is read itself
         limit = self.context.options.max_kernel_args
-        if any(new.outer_dots[MAX_DOTS:] or new.dots[LONGEST_CHAIN:] or new.nodes[MAX_NODES:] for new in offer.new):
+        if offer.old[1:] and any(map(_is_too_large, offer.new)):
             return False
         return all(len(arguments(new)) <= limit and divisions_in(new.nodes) <= MAX_DIVISIONS for new in offer.new)
 
@@ -316,6 +325,12 @@ class _Placer:
             new = {replace(self._loop(each), stores=rewrite(each.stores, known=loads)): ranks[each] for each in alike}
             self._settle([Offer(alike, {normalize(copying, self.hints): self.order.just_before(product)} | new)])
 
+    def share_windows(self, product: Operation) -> None:
+        nest = self.calls.get(product, product)
+        if isinstance(nest, Nest) and self._is_product(product) and not nest.is_chain:
+            forms = sharing_windows(self._loop(product), self.hints(nest.cols.extent), self.hints)
+            self._settle(Offer([product], {form: self.order.rank[product]}) for form in forms)
+
     def split_for_readers(self, product: Operation) -> None:
         """A product that would leave the card idle, or would need a launch to add up its chunks."""
         nest = self.calls.get(product, product)
@@ -340,6 +355,7 @@ ROUNDS: tuple[Round, ...] = (
     _Placer.pair_with_sibling,
     _Placer.stage_operands,
     _Placer.split_for_readers,
+    _Placer.share_windows,  # last, because no other offer takes so many dots
 )
 
 

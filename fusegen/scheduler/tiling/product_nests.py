@@ -6,14 +6,15 @@ from dataclasses import replace
 
 import torch
 
-from fusegen.ir.expr import TRUE, WALKED, Expr, atoms_of, is_negative, node, rebuild, walk
+from fusegen.ir.expr import WALKED, Expr, atoms_of, node, walk
 from fusegen.ir.index import Axis, Div, Mod, index_of, volume
 from fusegen.ir.kernel.values import as_load
 from fusegen.ir.program import Loop
-from fusegen.ir.sizes import Hints, ceil_quotient
+from fusegen.ir.sizes import Hints
 from fusegen.scheduler.cost.counts import access_bytes
 from fusegen.scheduler.kernels.products import fits_a_tile
 from fusegen.scheduler.loops.normal_form import normalize
+from fusegen.scheduler.loops.unrolling import divided
 from fusegen.scheduler.plans import Layout, Nest
 from fusegen.scheduler.target import Gpu, Target
 from fusegen.scheduler.tiling.nests import nest_of
@@ -42,30 +43,16 @@ def _in_memory_order(axes: Axes, operand: Expr, hints: Hints) -> list[Axis]:
     return sorted(axes, key=lambda axis: ([-abs(hints(offset.coefficient(axis))) for offset in offsets], -axis.id))
 
 
-def _divided(loop: Loop, axis: Axis, by: int) -> tuple[Loop, Axis, Axis]:
-    """With the quotient and the remainder for one axis, and those two. Points beyond the old end are masked."""
-    high, low = Axis(loop.fresh_id, ceil_quotient(axis.extent, by)), Axis(loop.fresh_id + 1, by)
-    place = index_of(high) * by + index_of(low)
-    is_inside = is_negative(place - axis.extent)
-
-    def masked(new: Expr) -> Expr | None:
-        if new.op not in ("load", "checked", "store") or high not in new.axes:
-            return None
-        return rebuild(new, (*new.args[: new.op != "load"], (new.mask or TRUE) & is_inside), new.indices)
-
-    return loop.rewritten(masked, {axis: place}, outer=(*(a for a in loop.outer if a != axis), high, low)), high, low
-
-
 def _in_phases(loop: Loop, hints: Hints) -> Loop:
     """Divides an axis of which a right operand needs only the remainder, as in a strided transpose, or of which the
     operands need only the quotient. The quotient is then a row."""
     operands = loop.outer_dots[0].args[:2]
     for atom in (a for a in atoms_of(walk(operands)) if isinstance(a, Div | Mod) and type(a.by) is int):
         for axis in (axis for axis in loop.outer if axis in atom.index.axes and hints(axis.extent) > hints(atom.by)):
-            divided, high, low = _divided(loop, axis, hints(atom.by))
-            left, right = (_axes_of(operand, divided) for operand in divided.outer_dots[0].args[:2])
+            phased, high, low = divided(loop, axis, hints(atom.by))
+            left, right = (_axes_of(operand, phased) for operand in phased.outer_dots[0].args[:2])
             if (low in right and high in left - right) or low not in left | right:
-                return _in_phases(normalize(divided, hints), hints)
+                return _in_phases(normalize(phased, hints), hints)
     return loop
 
 

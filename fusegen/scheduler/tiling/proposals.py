@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from fusegen.ir.expr import divisors_of
 from fusegen.ir.index import Index, index_of, volume
 from fusegen.ir.sizes import Hints, next_power_of_2
-from fusegen.scheduler.cost.counts import WORD_BYTES, access_bytes, is_plain_product
+from fusegen.scheduler.cost.counts import SECTOR_BYTES, WORD_BYTES, access_bytes, is_plain_product
 from fusegen.scheduler.kernels.attention import score_cols
 from fusegen.scheduler.kernels.descriptors import SMALLEST_BLOCK, block_of
 from fusegen.scheduler.kernels.prefetch import NEAR_BYTES, swept_bytes
@@ -174,6 +174,7 @@ def _products(nest: Nest, shape: RowShape, hints: Hints, gpu: Gpu) -> Iterator[T
     # A shorter step may pad less, or stay within one tap of a window.
     runs = [hints(run) for run in divisors_of(nest.nodes, *first.combined_axes)]
     shorter = [step // 2] * bool(runs and (min(runs) % step or length % step))
+    shorter = powers(SECTOR_BYTES // itemsize, step // 2) if beside[3:] else shorter  # many tiles fill shared memory
     # Triton pipelines a flattened loop well only if it has one dot, whose operands descriptors load as they are.
     (inner_axis,), is_plain = first.combined_axes, is_plain_product(first.args[0].dtype, first.data)
     sides = zip(first.args, [(nest.rows, inner_axis), (inner_axis, nest.cols)])

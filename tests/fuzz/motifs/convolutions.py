@@ -47,4 +47,21 @@ def any_convolution(d):
     return [_after(d, y, rank), _after(d, y, rank)]
 
 
-MOTIFS = {any_convolution: 10}
+def thin_convolution(d):
+    """Its neighbouring results may share the tiles of their windows."""
+    rank, groups, is_transposed = d.pick(1, 2, 2, 2, 3), d.pick(1, 1, 2), d.chance(0.5)
+    given, made = d.pick(16, 16, 24, *(32, 64) * d.is_large), d.pick(8, 16, *(24, 32, 64) * d.is_large)
+    taps = [d.pick(2, 3, 3, 3, *(4, 5) * (rank < 3)) for _ in range(rank)]
+    stride = [d.pick(2, 2, 2, 3, 1) if is_transposed else d.pick(1, 1, 1, 2) for _ in range(rank)]
+    lengths = [(14, 21), *[(6, 7)] * (rank - 1)]
+    sides = [d.size(small, (small[0], 14 + {1: 3000, 2: 90, 3: 20}[rank]), least=small[0]) for small in lengths]
+    x = _image(d, d.size((1, 2), (1, 12), least=1), groups * given, sides)
+    channels = (groups * given, made) if is_transposed else (groups * made, given)
+    weights = d.weight(*channels, *taps, inner=" * ".join(map(str, [given, *taps])), layouts=WEIGHTS)
+    settings = {"stride": stride, "padding": [d.pick(0, n // 2, 1) for n in taps], "groups": groups}
+    settings |= {"output_padding": [d.rng.randrange(n) for n in stride]} if is_transposed else {}
+    y = d.let(f"F.conv{'_transpose' * is_transposed}{rank}d({x}, {weights}, {d.tensor(groups * made)}, **{settings})")
+    return [d.let(f"F.avg_pool{rank}d({y}, 2)") if d.chance(0.3) else _after(d, y, rank)]
+
+
+MOTIFS = {any_convolution: 10, thin_convolution: 3}
