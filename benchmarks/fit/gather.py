@@ -87,6 +87,10 @@ def _is_direct(nest):
     return all(as_load(operand) for dot in nest.dots for operand in dot.args[:2])
 
 
+def _has_whole_vectors(nest):
+    return all(as_load(dot.args[0]).indices[0].is_contiguous_along(*dot.combined_axes) for dot in nest.dots)
+
+
 def _in_tf32(old):
     return node("dot", old.dtype, old.args, old.indices, "tf32") if old.op == "dot" else None
 
@@ -104,8 +108,10 @@ def cases_of(name, workload, is_generated, seen):
     draw = random.Random(name)
     if name.startswith(ONLY_PRODUCTS):
         nests = [(nest, call) for nest, call in nests if nest.dots and (_is_direct(nest) or draw.random() < 0.25)]
-    if name.startswith("thin_convolution"):  # each beside the form in which it shares no window
+    if name.startswith(("thin_convolution", "shared_window")):
         nests = [(nest, call) for nest, call in nests if nest.dots and _is_direct(nest)]
+    if name.startswith("shared_window"):
+        nests = [(nest, call) for nest, call in nests if _has_whole_vectors(nest)]
     if name.startswith("quantised_rows"):
         nests = [(nest, call) for nest, call in nests if nest.dots and unpacks(nest)]
     calls = _calls(graphs, Hints({})) if is_static else []

@@ -366,3 +366,5 @@ def programs():
     for family, count in counts.items():
         for name in (f"{family.__name__}_{number}" for number in range(count)):
             yield name, functools.partial(family, Draw(name, Unfilled("cpu"))), True
+    for name in (f"shared_window_{number}" for number in range(48)):  # whose inputs the cost model lays out first
+        yield name, functools.partial(thin_convolution, Draw(name, Unfilled("cpu"))), False

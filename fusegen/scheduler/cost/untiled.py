@@ -98,17 +98,16 @@ def _convolution_events(bare: Nest, args: Sequence[Any], hints: Hints) -> dict[s
     (made, given, *window), groups, itemsize = map(hints, weights.shape), hints(groups), x.buffer.dtype.itemsize
     made, taps = made // groups, items * math.prod([*sides, *window]) * groups * itemsize / 2
     moved = sum(buffer_bytes(buffer, hints) for buffer in (*bare.reads, *bare.writes))
-    spreads = is_transposed != is_gradient and not (is_gradient and args[-1][1]) and max(map(hints, stride)) > 1
+    spreads = is_transposed != is_gradient and not (is_gradient and args[-1][1])
+    small_tiles = -(-made * 2 // LIBRARY_TILE) * -(-given * 2 // LIBRARY_TILE)
     return {
         "bytes": moved,
         "library_plain_products" if _is_plain(bare) else "convolution_products": taps * made * given,
         "convolution_taps": taps * -(-made // LIBRARY_TILE) * -(-given * 4 // LIBRARY_TILE),
         "regrouped_bytes": moved * (groups > 1 and (made != given or made.bit_count() > 1)),
         "padded_bytes": moved * bool(made * itemsize % VECTOR_BYTES or given * itemsize % VECTOR_BYTES),
-        "thin_bytes": moved * (min(made, given) < LIBRARY_TILE // 2),
-        "volume_taps": taps * (len(window) > 2),
         "strided_bytes": moved * (max(map(hints, stride)) > max(window)),
-        "spread_products": taps * made * given * spreads,
+        "spread_taps" if spreads else "strided_taps": taps * small_tiles * (max(map(hints, stride)) > 1),
     }
 
 

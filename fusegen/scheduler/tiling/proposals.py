@@ -174,7 +174,6 @@ def _products(nest: Nest, shape: RowShape, hints: Hints, gpu: Gpu) -> Iterator[T
     # A shorter step may pad less, or stay within one tap of a window.
     runs = [hints(run) for run in divisors_of(nest.nodes, *first.combined_axes)]
     shorter = [step // 2] * bool(runs and (min(runs) % step or length % step))
-    shorter = powers(SECTOR_BYTES // itemsize, step // 2) if beside[3:] else shorter  # many tiles fill shared memory
     # Triton pipelines a flattened loop well only if it has one dot, whose operands descriptors load as they are.
     (inner_axis,), is_plain = first.combined_axes, is_plain_product(first.args[0].dtype, first.data)
     sides = zip(first.args, [(nest.rows, inner_axis), (inner_axis, nest.cols)])
@@ -188,9 +187,10 @@ def _products(nest: Nest, shape: RowShape, hints: Hints, gpu: Gpu) -> Iterator[T
         is_looped = nest.combines and not (type(nest.cols.extent) is int and shape.cols <= cols)
         # A thin tile needs longer steps to have enough bytes on their way.
         longest = min(THIN_SIDES // (rows + cols), length // (LEAST_STEPS * step))
-        for inner in (
-            (*shorter, *(step * n for n in powers(1, longest))) if not (is_looped and shape.passes > 1) else ()
-        ):
+        # Many tiles fill shared memory. A pipeline takes only those of which each thread has a word.
+        shortest = max(SECTOR_BYTES, WORD_BYTES * warps * gpu.warp_size // min(rows, cols)) // itemsize
+        steps = powers(shortest, step) if beside[3:] else [*shorter, *(step * n for n in powers(1, longest))]
+        for inner in steps if not (is_looped and shape.passes > 1) else ():
             is_one_loop = all(hints(volume(dots[0].combined_axes)) <= inner for dots in later)
             depths = (3, 4, 5) if length > inner else (STAGES,)
             for stages, is_flat, copies in itertools.product(depths, (False, True), copying):
