@@ -9,7 +9,7 @@ from scipy.optimize import least_squares
 from benchmarks.fit.records import CARDS, case_lines, decoded, timings_of
 from fusegen.ir.sizes import Hints
 from fusegen.scheduler.cost.model import RATES, RATES_PATH, Usage, microseconds, registers_of
-from fusegen.scheduler.cost.untiled import library_usage
+from fusegen.scheduler.cost.untiled import library_events, spread_out
 from fusegen.scheduler.tiling.ranking import tiling_in, usages
 
 HINTS = Hints({})
@@ -64,7 +64,7 @@ def sample_of(cases, known, gpu):
     for number, case in enumerate(cases):
         timed = {timing.tiling: timing for timing in known.get(case.name, ()) if 0 < timing.microseconds < np.inf}
         found = (
-            [([None], library_usage(case.nest, *case.call[:2], HINTS, gpu))]
+            [([None], spread_out(*library_events(case.nest, *case.call[:2], HINTS, gpu), gpu))]
             if None in timed
             else usages(case.nest, [*timed], HINTS, gpu)
         )

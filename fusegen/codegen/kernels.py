@@ -26,10 +26,8 @@ class InMemory(NamedTuple):
     dtype: torch.dtype
 
 
-class Draw(NamedTuple):
+class Draw(int):
     """The number of a random draw. It is passed in, so that equal layers share their kernels."""
-
-    number: int
 
 
 class Constexpr(NamedTuple):

@@ -11,6 +11,7 @@ import torch
 from fusegen.codegen.cpp.kernel import print_kernel as print_cpp
 from fusegen.codegen.kernels import NAME, InMemory, Printed, example_arguments, header, name_stem
 from fusegen.codegen.numbers import FreeNumbers, binding_lines, follow
+from fusegen.codegen.repeats import Repeats
 from fusegen.codegen.text import Lines, Names, comment, python_of
 from fusegen.codegen.triton.kernel import print_kernel as print_triton
 from fusegen.errors import blame
@@ -69,6 +70,7 @@ class _Wrapper:
         # Custom ops may use autograd inside, so only wrappers without them run below it.
         self.is_untracked = len(calls) >= MANY_CALLS and not any(call.effects.is_opaque for call in calls)
         self.kernels: dict[str, str] = {}  # names, by code
+        self.repeats = Repeats(lambda launch: PRINTERS[launch.language](launch))
         self.generated = Generated({}, {}, {}, [])
         self.globals: dict[Any, str] = {}
         self.sizes: dict[Any, str] = {}  # those that have been worked out
@@ -275,7 +277,7 @@ class _Wrapper:
         return f"{self._view(arg)}.item()" if isinstance(arg, View) else self._argument(arg)
 
     def _launch(self, launch: Launch, is_likely: bool = True) -> None:
-        printed = PRINTERS[launch.language](launch)
+        printed = self.repeats.printed(launch)
         name = self._kernel(launch, printed)
         if is_likely:
             examples = example_arguments(launch, printed, self.program.hints)

@@ -11,8 +11,7 @@ from fusegen.ir.sizes import Hints
 from fusegen.scheduler.collectives import times as collectives
 from fusegen.scheduler.collectives.ties import is_start, is_wait
 from fusegen.scheduler.cost.counts import least_microseconds
-from fusegen.scheduler.cost.model import microseconds
-from fusegen.scheduler.cost.untiled import events_of, least_microseconds_of, library_usage
+from fusegen.scheduler.cost.untiled import events_of, least_microseconds_of, library_events, spread_microseconds
 from fusegen.scheduler.plans import Launch
 from fusegen.scheduler.target import Cpu, Gpu, Target
 from fusegen.scheduler.tiling.product_nests import product_nests
@@ -53,7 +52,7 @@ def _of_call(call: Call, hints: Hints, target: Target) -> float:
     if is_start(call) or is_wait(call):
         return collectives.on_the_link(call, hints, target) if is_start(call) else 0
     if isinstance(target, Gpu) and call.as_loop and (bare := product_nests(call.as_loop, hints)):
-        return float(microseconds(library_usage(bare[0], call.function, call.args, hints, target), target)[0])
+        return spread_microseconds(*library_events(bare[0], call.function, call.args, hints, target), target)
     return least_microseconds_of(call, hints, target)
 
 

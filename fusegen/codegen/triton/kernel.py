@@ -210,6 +210,6 @@ def print_kernel(launch: Launch) -> Printed:
     _define(out, NAME, declared, first_lines + main.lines)
     code = str(out)
     imports = [line for name, line in _IMPORTS.items() if re.search(rf"(?<!\w){name}[.(]", code)]
-    arguments = tuple(thing[-1] if isinstance(thing, Constexpr | Draw) else thing for thing in things)
+    arguments = tuple(thing.value if isinstance(thing, Constexpr) else thing for thing in things)
     source = "\n".join([*imports, "", "", code])
     return Printed(source, arguments, canonical=_canonical(code), columns=main.columns)

@@ -1,5 +1,6 @@
 """Events for work that has no kernel to count from: a library's product, or a loop at the best that it could do."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -20,15 +21,25 @@ from fusegen.scheduler.kernels.products import is_bounded
 from fusegen.scheduler.plans import COL, COL_CHUNK, Nest
 from fusegen.scheduler.target import GROUP_ROWS, VECTOR_BYTES, WIDEST_TILE, Cpu, Gpu, Target
 
+Events = Mapping[str, float]
 SPLIT_PRODUCTS = 6  # of bfloat16, for one of float32
 LIBRARY_TILE = 128  # channels
 LIBRARY_WHOLE_LENGTH = 4096  # if the card would idle, it splits an inner axis that is longer
 
 
-def spread_out(events: Mapping[str, float], launches: Mapping[str, float], gpu: Gpu) -> Usage:
+def spread_out(events: Events, launches: Events, gpu: Gpu) -> Usage:
     """Of a kernel that shares these events out evenly, with a program on each processor and no waits."""
     shares = {name: count / gpu.processors for name, count in events.items()}
     return Usage(np.array([gpu.processors]), gpu.schedulers).add(shares, is_pipelined=1).add(launches)
+
+
+@functools.lru_cache(maxsize=1024)  # layers repeat
+def _spread_microseconds(events: Any, launches: Any, gpu: Gpu) -> float:
+    return float(microseconds(spread_out(dict(events), dict(launches), gpu), gpu)[0])
+
+
+def spread_microseconds(events: Events, launches: Events, gpu: Gpu) -> float:
+    return _spread_microseconds(tuple(events.items()), tuple(launches.items()), gpu)
 
 
 def _products(dot: Expr, loop: Loop, hints: Hints) -> float:
@@ -79,7 +90,7 @@ def least_microseconds_of(operation: Operation, hints: Hints, target: Target) ->
     """No tiling is predicted to take less."""
     events = events_of(operation, hints, target)
     if isinstance(target, Gpu):
-        return float(microseconds(spread_out(events, {"launches": 1}, target), target)[0])
+        return spread_microseconds(events, {"launches": 1}, target)
     assert isinstance(target, Cpu)
     moved = events.pop("bytes") + events.pop("atomic_bytes", 0)  # a CPU is known only by its peak rates
     return moved / target.bytes_per_microsecond + sum(events.values()) / target.instructions_per_microsecond
@@ -115,8 +126,8 @@ def _is_plain(bare: Nest) -> bool:
     return is_plain_product(bare.dots[0].args[0].dtype, bare.dots[0].data)
 
 
-def library_usage(bare: Nest, function: object, args: Sequence[Any], hints: Hints, gpu: Gpu) -> Usage:
-    """It has more tile sizes than we do, and shares the last wave's work out. So it runs near its limits."""
+def library_events(bare: Nest, function: object, args: Sequence[Any], hints: Hints, gpu: Gpu) -> tuple[Events, Events]:
+    """As `spread_out` takes them. With many tile sizes, and its last wave shared out, it runs near its limits."""
     (dot,), results = bare.dots, max(hints(volume(bare.axes)), 1)
     dtype, products = dot.args[0].dtype, _products(dot, bare, hints)
     is_plain, segments = _is_plain(bare), volume(bare.segment.combined_axes) if bare.segment else 1
@@ -129,7 +140,7 @@ def library_usage(bare: Nest, function: object, args: Sequence[Any], hints: Hint
         f"library_{'plain' if is_plain else name}_steps": min(products / results, LIBRARY_WHOLE_LENGTH) * is_idle,
     }
     if "convolution" in str(function):
-        return spread_out(_convolution_events(bare, args, hints), launches, gpu)
+        return _convolution_events(bare, args, hints), launches
     matrices = [*bare.stores, *(side for side in dot.args[:2] if side.op == "load")]
     is_unaligned = not is_plain and not all(_is_aligned(access, hints) for access in matrices)
     events = {
@@ -139,4 +150,4 @@ def library_usage(bare: Nest, function: object, args: Sequence[Any], hints: Hint
         "library_grouped_products": products * (segments != 1 or is_bounded(dot)),
         "library_unaligned_products": products * is_unaligned,
     }
-    return spread_out(events, launches, gpu)
+    return events, launches

@@ -1,8 +1,9 @@
 """Whether a merge pays when it makes one program see whole rows. Other legal merges only save traffic, and so pay."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from fusegen.ir.sizes import Hints
+from fusegen.ir.structure import structure_of
 from fusegen.scheduler.fusion.groups import Group, Refused
 from fusegen.scheduler.loops.normal_form import normalize
 from fusegen.scheduler.target import Cpu, Gpu, Target
@@ -24,7 +25,26 @@ def _rereads_rows(group: Group, hints: Hints) -> bool:
     return group.broadcasts and row_shape(usual_nest(normalize(group.as_loop(), hints), hints), hints).passes > 1
 
 
-def check_rows(group: Group, parts: Sequence[Group], hints: Hints, target: Target, is_first_round: bool) -> None:
+class RowChecks:
+    """Equal layers get the answer that the first one got."""
+
+    def __init__(self, hints: Hints) -> None:
+        self.hints, self.answers = hints, dict[Hashable, Refused | None]()
+
+    def check(self, group: Group, parts: Sequence[Group], target: Target, is_first_round: bool) -> None:
+        places = (tuple(member.axes.items()) for member in group.members)
+        loops = structure_of(member.loop for member in group.members).key
+        if (key := (loops, *places, group.axes, len(parts[0].members), is_first_round)) not in self.answers:
+            try:
+                _check_rows(group, parts, self.hints, target, is_first_round)
+                self.answers[key] = None
+            except Refused as reason:
+                self.answers[key] = reason.with_traceback(None)
+        if answer := self.answers[key]:
+            raise type(answer)(*answer.args)
+
+
+def _check_rows(group: Group, parts: Sequence[Group], hints: Hints, target: Target, is_first_round: bool) -> None:
     loop = normalize(group.as_loop(), hints)
     shape = row_shape(usual_nest(loop, hints), hints)
     can_hold = shape.cols <= held_limit(shape, target)

@@ -12,7 +12,7 @@ from fusegen.ir.sizes import Hints
 from fusegen.scheduler.collectives.ties import Ties
 from fusegen.scheduler.cost.counts import access_bytes, arguments, buffer_bytes, traffic
 from fusegen.scheduler.fusion.groups import Group, Refused, joined
-from fusegen.scheduler.fusion.payoff import Deferred, check_rows
+from fusegen.scheduler.fusion.payoff import Deferred, RowChecks
 from fusegen.scheduler.loops.dependencies import in_order, predecessors, reversed_edges, users_of, without_dead_code
 from fusegen.scheduler.loops.guards import rare_operations
 from fusegen.scheduler.loops.inline import would_hold_memory
@@ -115,6 +115,7 @@ def fuse(schedule: Schedule, context: Context) -> Schedule:
     pairs = _candidates([loop for loop in graph.groups if traffic(loop, hints)], hints)
     rare = rare_operations(program := schedule.program.with_operations(operations), context.target_of)
     refused: dict[tuple[Loop, Loop], tuple[str, tuple[Group, ...]]] = {}
+    rows = RowChecks(hints)
     for number in range(ROUNDS):  # a merge can make a refused pair legal
         for pair in pairs:
             early, late = sorted((graph.name[loop] for loop in pair), key=graph.rank.__getitem__)
@@ -130,7 +131,7 @@ def fuse(schedule: Schedule, context: Context) -> Schedule:
                     _check_ties(*parts, ties)
                     _check_size(group := joined(*parts), max_arguments)
                     if group.broadcasts or group.sums_rows:
-                        check_rows(group, parts, hints, context.target_of(late.device), is_first_round=number == 0)
+                        rows.check(group, parts, context.target_of(late.device), is_first_round=number == 0)
                     graph.merge(early, late, group)
                 except Refused as reason:
                     refused[pair] = str(reason), () if isinstance(reason, Deferred) else parts

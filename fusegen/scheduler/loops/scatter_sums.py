@@ -19,8 +19,7 @@ from fusegen.ir.index import Axis, Index, Loaded, flatten, index_of, unflatten, 
 from fusegen.ir.program import Loop, Operation
 from fusegen.ir.sizes import Hints, Size, larger
 from fusegen.scheduler.cost.counts import buffer_bytes, traffic
-from fusegen.scheduler.cost.model import microseconds
-from fusegen.scheduler.cost.untiled import spread_out
+from fusegen.scheduler.cost.untiled import spread_microseconds
 from fusegen.scheduler.loops.sorted_scatters import RUN, SortedScatter, Sorts, clamped
 from fusegen.scheduler.plans import Context, Schedule
 from fusegen.scheduler.target import Gpu, Target
@@ -75,9 +74,9 @@ class _Scatter:
         hottest = hints(volume(self.summed)) / (1 + math.log(hints(self.row.extent)))  # by Zipf's law
         misses = max(1 - gpu.cache_bytes / max(2 * buffer_bytes(self.update.buffer, hints), 1), 0)  # each moves twice
         events = {"bytes": traffic(self.loop, hints) + 2 * misses * atomics * moved, "atomic_bytes": atomics * moved}
-        usage = spread_out(events, {"launches": launches, "scanned_bytes": extra_bytes}, gpu)
+        taken = spread_microseconds(events, {"launches": launches, "scanned_bytes": extra_bytes}, gpu)
         queueing = collisions * hottest * gpu.atomic_cycles / gpu.cycles_per_microsecond
-        return float(microseconds(usage, gpu)[0]) + queueing
+        return taken + queueing
 
 
 def _by_reductions(scatter: _Scatter) -> Iterator[_Proposal]:

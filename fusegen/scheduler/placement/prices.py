@@ -1,15 +1,15 @@
 """Weighs operations against the loops that could replace them."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
 from fusegen.ir.program import Call, Loop, Operation
 from fusegen.ir.sizes import Hints
+from fusegen.ir.structure import structure_of
 from fusegen.scheduler.cost.counts import buffer_bytes
-from fusegen.scheduler.cost.model import microseconds
-from fusegen.scheduler.cost.untiled import least_microseconds_of, library_usage
+from fusegen.scheduler.cost.untiled import least_microseconds_of, library_events, spread_microseconds
 from fusegen.scheduler.plans import Context, Nest
 from fusegen.scheduler.target import Gpu
 from fusegen.scheduler.tiling.nests import estimate_loop
@@ -38,6 +38,7 @@ class Verdict(NamedTuple):
 class Prices:
     def __init__(self, hints: Hints, context: Context, bare: dict[Operation, Nest]) -> None:
         self.hints, self.target_of, self.bare = hints, context.target_of, bare  # each call's product as a nest
+        self.refused: dict[Hashable, Verdict | None] = {}
         # The library adapts to each call's sizes, and a tiling does not. It must not lose there what it gains here.
         self.other_sizes = [
             Hints(
@@ -52,8 +53,8 @@ class Prices:
         loop = self.bare[operation] if isinstance(operation, Call) else operation
         target = self.target_of(loop.device)
         if isinstance(target, Gpu) and isinstance(operation, Call):
-            usage = library_usage(self.bare[operation], operation.function, operation.args, hints, target)
-            return float(microseconds(usage, target)[0])
+            events = library_events(self.bare[operation], operation.function, operation.args, hints, target)
+            return spread_microseconds(*events, target)
         if isinstance(target, Gpu) and isinstance(loop, Nest) and loop.candidates:
             taken, tiling = loop.candidates[0]
             tiling = tiling._replace(span=tiling.span and hints(span_of(loop, self.hints)[0]))
@@ -74,7 +75,17 @@ class Prices:
         return Verdict(offer, before, after, before - after * doubt - LEAST_GAIN * (not hidden))
 
     def judged(self, offer: Offer, is_forced: bool) -> Verdict | None:
-        """None if no kernel has the form of one of its products. Nothing is tiled unless a gain is possible."""
+        """None if no kernel has the form of one of its products. What did not pay in an equal layer is not tried."""
+        loops = [self.bare[each] if isinstance(each, Call) else each for each in offer.old]
+        key = structure_of([*loops, *offer.new]).key, *map(type, offer.old)
+        if key in self.refused and not is_forced:
+            return (earlier := self.refused[key]) and earlier._replace(offer=offer)
+        if not (verdict := self._judged(offer, is_forced)) or (verdict.gain <= 0 and not is_forced):
+            self.refused[key] = verdict
+        return verdict
+
+    def _judged(self, offer: Offer, is_forced: bool) -> Verdict | None:
+        """Nothing is tiled unless a gain is possible."""
         products = {n: on_tensor_cores(n, self.hints, self.target_of(n.device)) for n in offer.new if n.dots}
         forms = {loop: product_nests(product, self.hints) for loop, product in products.items()}
         if not all(forms.values()):

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from fusegen.ir.expr import Expr
-from fusegen.ir.index import format_index, volume
+from fusegen.ir.index import volume
 from fusegen.ir.sizes import Hints, next_power_of_2
+from fusegen.ir.structure import structure_of
 from fusegen.scheduler.cost.counts import loaded_bytes, traffic
 from fusegen.scheduler.cost.model import Usage, microseconds
 from fusegen.scheduler.cost.profile import profile_of
@@ -127,18 +127,8 @@ class _Job:
 
 
 def _job(nest: Nest, hints: Hints) -> _Job:
-    numbers: dict[object, int] = {node: number for number, node in enumerate(nest.nodes)}
-
-    def facts(node: Expr) -> object:
-        indices = [format_index(i, lambda value: str(numbers[value])) if i.values else i for i in node.indices]
-        data = None if node.op in ("const", "state") else node.data
-        if node.op in ("load", "store"):
-            data = numbers.setdefault(node.buffer, len(numbers)), node.buffer.span, node.op == "store" and node.data[1]
-        return node.op, node.dtype, data, *indices, *(numbers[arg] for arg in node.args)
-
-    inner = [whole.combined_axes for whole in (*nest.dots, *nest.walks)]
     settings = nest.axes, nest.layout, nest.vector_limit, nest.exact_chunks, *hints.values.items()
-    return _Job((*settings, *inner, *map(facts, nest.nodes), *(not b.previous for b in nest.writes)), nest, hints)
+    return _Job((structure_of([nest]).key, *settings), nest, hints)
 
 
 @functools.lru_cache(maxsize=1024)
