@@ -191,7 +191,8 @@ def _serve(e4m3_overflows_to_nan: bool) -> None:
     _stand_in("fusegen.runtime.formats", E4M3_OVERFLOWS_TO_NAN=e4m3_overflows_to_nan)
     requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    __import__("fusegen.runtime.device")
+    for module in "fusegen.runtime.device", "triton.compiler.code_generator":  # while the graph is still being planned
+        __import__(module)
     while select.select([requests], [], [], IDLE_SECONDS)[0] and requests.peek(1):
         path, source, name, variant, card = pickle.load(requests)
         linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)

@@ -90,17 +90,22 @@ class Prices:
         forms = {loop: product_nests(product, self.hints) for loop, product in products.items()}
         if not all(forms.values()):
             return None
-        untiled = {forms[loop][0] if loop.dots else loop: rank for loop, rank in offer.new.items()}
-        if (hope := self.weighed(offer._replace(new=untiled), self.hints)).gain <= 0 and not is_forced:
-            return hope
-        new: dict[Loop, Fraction] = {}
-        for loop, rank in offer.new.items():
-            if (tiled := fastest(forms[loop], self.hints, self.target_of(loop.device)) if loop.dots else loop) is None:  # type: ignore[arg-type]
+        new = {loop: forms[loop][0] if loop.dots else loop for loop in offer.new}
+
+        def as_it_stands(is_exact: bool) -> Verdict:
+            return self.weighed(Offer(offer.old, {new[n]: rank for n, rank in offer.new.items()}), self.hints, is_exact)
+
+        for loop, nests in forms.items():
+            if (hope := as_it_stands(is_exact=False)).gain <= 0 and not is_forced:
+                return hope
+            if not (tiled := fastest(nests, self.hints, self.target_of(loop.device))):  # type: ignore[arg-type]
                 return None
-            new[tiled] = rank
-        verdict = self.weighed(offer := offer._replace(new=new), self.hints, is_exact=True)
+            new[loop] = tiled
+        if not forms and (hope := as_it_stands(is_exact=False)).gain <= 0 and not is_forced:
+            return hope
+        verdict = as_it_stands(is_exact=True)
         for hints in self.other_sizes if forms and verdict.gain > 0 else ():
             with contextlib.suppress(ZeroDivisionError):  # guards rule those sizes out, as where one divides another
-                if (other := self.weighed(offer, hints)).after - other.before > verdict.gain:
+                if (other := self.weighed(verdict.offer, hints)).after - other.before > verdict.gain:
                     return other
         return verdict
