@@ -21,7 +21,7 @@ from fusegen.scheduler.tiling.product_nests import product_nests
 from fusegen.scheduler.tiling.proposals import proposals
 from fusegen.scheduler.weights.packing import unpacks
 
-MOST_NESTS, MOST_CALLS = 10, 4  # of one program
+MOST_NESTS, MOST_SHARED, MOST_CALLS = 10, 4, 4  # of one program
 # Of these programs only the products are kept.
 ONLY_PRODUCTS = ("any_convolution", "network_layer", "tf32_convolution", "float32_product", "summed_epilogue")
 
@@ -112,6 +112,8 @@ def cases_of(name, workload, is_generated, seen):
         nests = [(nest, call) for nest, call in nests if nest.dots and _is_direct(nest)]
     if name.startswith("shared_window"):
         nests = [(nest, call) for nest, call in nests if _has_whole_vectors(nest)]
+        nests = [each for each in nests if each[0].dots[1:]] + [each for each in nests if not each[0].dots[1:]][:1]
+        nests = nests[-MOST_SHARED:]
     if name.startswith("quantised_rows"):
         nests = [(nest, call) for nest, call in nests if nest.dots and unpacks(nest)]
     calls = _calls(graphs, Hints({})) if is_static else []

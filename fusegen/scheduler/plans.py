@@ -80,6 +80,10 @@ class Nest(Loop):
     def axes(self) -> tuple[Axis, ...]:
         return self.rows, self.cols, self.row_groups, self.col_chunks, self.batch
 
+    def plain(self) -> Loop:
+        batch = (self.batch,) * (self.batch.extent != 1)
+        return Loop((*batch, *self.outer), self.inner, self.stores, self.origins, self.position, self.fences)
+
     @property
     def multiplies(self) -> bool:
         """Such a nest is tiled when it is made, and has a launch to itself."""

@@ -10,8 +10,9 @@ import torch.nn.functional as F
 
 from fusegen.backend import compile_graph
 from fusegen.ir.program import Call
-from fusegen.scheduler.placement import offers
+from fusegen.scheduler.placement import prices
 from fusegen.scheduler.placement.windows import sharing_windows
+from fusegen.scheduler.tiling.product_nests import fastest
 from tests.gpu_code import plan, with_gpu_passes
 from tests.products.checks import BF16, assert_accurate, randn, strategies
 
@@ -145,13 +146,13 @@ def test_neighbouring_results_share_their_window(convolve, sides, taps, settings
         return after(convolve(x, weight, **settings))
 
     def one_form(*args):
-        forms.extend(found := [*sharing_windows(*args)])
-        return found and [found[form]]
+        forms[:] = sharing_windows(*args)
+        return forms and [forms[form]]
 
     torch._dynamo.maybe_mark_dynamic(x := channels_last(x), [0] * is_dynamic)
     graphs = []
     backend = functools.partial(compile_graph, options=GENERATED, observer=graphs.append)
-    with mock.patch.object(offers, "sharing_windows", one_form):
+    with mock.patch.multiple(prices, sharing_windows=one_form, fastest=lambda nests, *rest: fastest(nests[-1:], *rest)):
         got = torch.compile(fn, backend=backend)(x, channels_last(weight))
     dots = [dot for work in graphs[0].schedule.steps for nest in getattr(work, "nests", ()) for dot in nest.dots]
     assert len(dots) == len(forms[form].dots) > len({dot.args[0] for dot in dots})

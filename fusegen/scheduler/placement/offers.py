@@ -25,7 +25,6 @@ from fusegen.scheduler.loops.split_ranges import cuts_of, piece
 from fusegen.scheduler.placement.order import Order
 from fusegen.scheduler.placement.prices import Offer, Prices
 from fusegen.scheduler.placement.values import beneath, chained, joined, placed, with_epilogue
-from fusegen.scheduler.placement.windows import sharing_windows
 from fusegen.scheduler.plans import Context, Nest, Schedule
 from fusegen.scheduler.target import Gpu
 from fusegen.scheduler.tiling.product_nests import product_nests
@@ -38,11 +37,6 @@ LONGEST_CHAIN = 8
 NEAREST_READERS = 4
 LEAST_SPAN = 256  # of a product's chunks that its readers add up
 SHORT = 1.8  # times an empty launch: a loop that mostly waits to be launched
-
-
-def _as_plain_loop(loop: Loop) -> Loop:
-    batch = [loop.batch] if isinstance(loop, Nest) and loop.batch.extent != 1 else []
-    return Loop((*batch, *loop.outer), loop.inner, loop.stores, loop.origins, loop.position, loop.fences)
 
 
 def _is_too_large(loop: Loop) -> bool:
@@ -85,9 +79,9 @@ class _Placer:
         self.reasons[call.origins[0]] = f"called: {reason}"
 
     def _loop(self, operation: Operation) -> Loop:
-        loop = self.calls.get(operation, operation)
+        loop = self.calls.get(operation, self.prices.unshared.get(operation, operation))
         assert isinstance(loop, Loop)
-        return _as_plain_loop(loop)
+        return loop.plain() if isinstance(loop, Nest) else loop
 
     def _as_stored(self, product: Operation) -> Loop:
         """A call's loop has the axes of its result, which a nest's rows may mix."""
@@ -105,7 +99,8 @@ class _Placer:
         """True for a product that fills one new buffer."""
         if not isinstance(operation, Nest) or not self._is_product(operation):
             return operation in self.calls
-        return not (operation.stores[1:] or operation.combines or operation.merges or operation.writes[0].previous)
+        nest = self.prices.unshared.get(operation, operation)
+        return not (nest.stores[1:] or nest.combines or nest.merges or nest.writes[0].previous)
 
     def _is_private(self, buffer: Buffer) -> bool:
         is_versioned = buffer.previous or self.order.later_versions[buffer]
@@ -129,7 +124,7 @@ class _Placer:
         if any(not dropped.isdisjoint((read, *read.aliases)) for new in offer.new for read in new.reads):
             return False  # as where a value gives the positions at which it is read itself
         limit = self.context.options.max_kernel_args
-        if offer.old[1:] and any(map(_is_too_large, offer.new)):
+        if any(map(_is_too_large, offer.new)):
             return False
         return all(len(arguments(new)) <= limit and divisions_in(new.nodes) <= MAX_DIVISIONS for new in offer.new)
 
@@ -257,10 +252,11 @@ class _Placer:
     def _in_chunks(self, product: Operation, nest: Nest, span: int) -> Offer | None:
         steps = split(nest, span, Workspace(f"_{nest.writes[0].name}_partial", nest.device))
         first = with_own_origins(steps, self.program.combining)[0]
+        assert isinstance(first, Nest)
         total = replace(steps[1], origins=tuple(origin for origin in nest.origins if origin not in first.origins))
         if not (offer := self._into_readers(total, total.stores)) or any(loop.dots for loop in offer.new):
             return None
-        return Offer([product, *offer.old], {_as_plain_loop(first): self.order.rank[product]} | offer.new)
+        return Offer([product, *offer.old], {first.plain(): self.order.rank[product]} | offer.new)
 
     # Rounds. Each is given every operation in turn.
 
@@ -325,12 +321,6 @@ class _Placer:
             new = {replace(self._loop(each), stores=rewrite(each.stores, known=loads)): ranks[each] for each in alike}
             self._settle([Offer(alike, {normalize(copying, self.hints): self.order.just_before(product)} | new)])
 
-    def share_windows(self, product: Operation) -> None:
-        nest = self.calls.get(product, product)
-        if isinstance(nest, Nest) and self._is_product(product) and not nest.is_chain:
-            forms = sharing_windows(self._loop(product), self.hints(nest.cols.extent), self.hints)
-            self._settle(Offer([product], {form: self.order.rank[product]}) for form in forms)
-
     def split_for_readers(self, product: Operation) -> None:
         """A product that would leave the card idle, or would need a launch to add up its chunks."""
         nest = self.calls.get(product, product)
@@ -355,7 +345,6 @@ ROUNDS: tuple[Round, ...] = (
     _Placer.pair_with_sibling,
     _Placer.stage_operands,
     _Placer.split_for_readers,
-    _Placer.share_windows,  # last, because no other offer takes so many dots
 )
 
 

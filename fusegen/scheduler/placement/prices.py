@@ -1,6 +1,7 @@
 """Weighs operations against the loops that could replace them."""
 
 import contextlib
+import functools
 from collections.abc import Hashable, Sequence
 from fractions import Fraction
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from fusegen.ir.sizes import Hints
 from fusegen.ir.structure import structure_of
 from fusegen.scheduler.cost.counts import buffer_bytes
 from fusegen.scheduler.cost.untiled import least_microseconds_of, library_events, spread_microseconds
+from fusegen.scheduler.placement.windows import sharing_windows
 from fusegen.scheduler.plans import Context, Nest
 from fusegen.scheduler.target import Gpu
 from fusegen.scheduler.tiling.nests import estimate_loop
@@ -20,6 +22,7 @@ from fusegen.scheduler.tiling.split_reductions import span_of
 # The library stays unless a kernel is predicted to win by this factor, and outside of CUDA graphs by this time too.
 MODEL_ERROR, LEAST_GAIN = 1.05, 1.0
 LARGE_BYTES = 2**29  # if a change spares a result this large, a doubtful case goes its way
+SLOW = 2
 SIZE_RANGE = 16  # how many times larger or smaller than the example's a dynamic size may well be
 
 
@@ -39,6 +42,7 @@ class Prices:
     def __init__(self, hints: Hints, context: Context, bare: dict[Operation, Nest]) -> None:
         self.hints, self.target_of, self.bare = hints, context.target_of, bare  # each call's product as a nest
         self.refused: dict[Hashable, Verdict | None] = {}
+        self.unshared: dict[Operation, Nest] = {}  # for each product that shares windows: the form that offers take
         # The library adapts to each call's sizes, and a tiling does not. It must not lose there what it gains here.
         self.other_sizes = [
             Hints(
@@ -62,6 +66,12 @@ class Prices:
         is_exact = is_exact and isinstance(target, Gpu)
         return estimate_loop(loop, hints, target) if is_exact else least_microseconds_of(loop, hints, target)  # type: ignore[arg-type]
 
+    def _gain_alone(self, call: Operation) -> float:
+        """Of generating it, if the library is so far from the card's limits that to beat it says little."""
+        library, least = (self._microseconds(each, self.hints, False) for each in (call, self.bare[call]))
+        alone = library > SLOW * least and self.judged(Offer([call], {self.bare[call].plain(): Fraction()}), False)
+        return max(alone.gain, 0) if alone else 0
+
     def weighed(self, offer: Offer, hints: Hints, is_exact: bool = False) -> Verdict:
         before, after = (sum(self._microseconds(each, hints, is_exact) for each in some) for some in offer)
         gpu = self.target_of(offer.old[0].writes[0].device)
@@ -84,13 +94,18 @@ class Prices:
             self.refused[key] = verdict
         return verdict
 
+    def _forms(self, product: Loop) -> list[Nest]:
+        nests = product_nests(on_tensor_cores(product, self.hints, self.target_of(product.device)), self.hints)
+        shared = sharing_windows(nests[0], self.hints) if nests else ()
+        return nests + [nest for loop in shared for nest in product_nests(loop, self.hints)]
+
     def _judged(self, offer: Offer, is_forced: bool) -> Verdict | None:
         """Nothing is tiled unless a gain is possible."""
-        products = {n: on_tensor_cores(n, self.hints, self.target_of(n.device)) for n in offer.new if n.dots}
-        forms = {loop: product_nests(product, self.hints) for loop, product in products.items()}
+        forms = {loop: self._forms(loop) for loop in offer.new if loop.dots}
         if not all(forms.values()):
             return None
-        new = {loop: forms[loop][0] if loop.dots else loop for loop in offer.new}
+        least = functools.partial(self._microseconds, hints=self.hints, is_exact=False)
+        new = {loop: min(forms[loop], key=least) if loop.dots else loop for loop in offer.new}
 
         def as_it_stands(is_exact: bool) -> Verdict:
             return self.weighed(Offer(offer.old, {new[n]: rank for n, rank in offer.new.items()}), self.hints, is_exact)
@@ -101,9 +116,13 @@ class Prices:
             if not (tiled := fastest(nests, self.hints, self.target_of(loop.device))):  # type: ignore[arg-type]
                 return None
             new[loop] = tiled
+            self.unshared |= {tiled: nests[0]} if tiled.dots[len(nests[0].dots) :] else {}
         if not forms and (hope := as_it_stands(is_exact=False)).gain <= 0 and not is_forced:
             return hope
         verdict = as_it_stands(is_exact=True)
+        if verdict.gain > 0 and offer.old[1:] and not is_forced:
+            anyway = sum(self._gain_alone(each) for each in offer.old if isinstance(each, Call))
+            verdict = verdict._replace(before=verdict.before - anyway, gain=verdict.gain - anyway)
         for hints in self.other_sizes if forms and verdict.gain > 0 else ():
             with contextlib.suppress(ZeroDivisionError):  # guards rule those sizes out, as where one divides another
                 if (other := self.weighed(verdict.offer, hints)).after - other.before > verdict.gain:

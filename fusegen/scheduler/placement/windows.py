@@ -17,6 +17,7 @@ from fusegen.ir.sizes import Hints, exact_quotient
 from fusegen.scheduler.cost.counts import SECTOR_BYTES
 from fusegen.scheduler.loops.normal_form import normalize
 from fusegen.scheduler.loops.unrolling import can_unroll, divided, unrolled
+from fusegen.scheduler.plans import Nest
 
 MOST_DOTS, MOST_SUMS = 27, 8  # in one kernel
 MOST_COLUMNS = 256  # of all the sums together, which must fit in the registers
@@ -89,14 +90,17 @@ def _left_elements(loop: Loop, hints: Hints) -> int:
     return len(lefts) * hints(volume((*loop.axes, *loop.dot_axes)))
 
 
-def sharing_windows(product: Loop, cols: int, hints: Hints) -> Iterator[Loop]:
-    """The forms of a product with so many columns that load clearly less."""
+def sharing_windows(product: Nest, hints: Hints) -> Iterator[Loop]:
+    """The forms of a product that load clearly less."""
+    cols = hints(product.cols.extent)
     left, (inner, *others) = as_load(product.dots[0].args[0]), product.dot_axes
     is_plain = all(as_load(arg) and not dot.args[2:] for dot in product.dots for arg in dot.args)
     is_plain &= not (others or any(buffer.previous for buffer in product.writes))
     if not (left and is_plain and type(inner.extent) is int and can_unroll(product)) or 2 * cols > MOST_COLUMNS:
         return
-    loop = normalize(product, hints)
+    if not left.indices[0].is_contiguous_along(inner):  # it would not be copied in vectors, whatever it shared
+        return
+    loop = normalize(product.plain(), hints)
     left, phases = as_load(loop.dots[0].args[0]) or left, _phases(loop, hints)
     for number, length in enumerate(_run_lengths(left, inner, loop)):
         if phases or loop.dots[1:]:
