@@ -8,7 +8,20 @@ from typing import NamedTuple
 import torch
 
 from fusegen.ir.buffers import dense_buffer
-from fusegen.ir.expr import TRUE, Expr, apply, as_index, combine, grain_of, load, store, substitute, value_of, where
+from fusegen.ir.expr import (
+    TRUE,
+    Expr,
+    apply,
+    as_index,
+    combine,
+    grain_of,
+    load,
+    rewrite,
+    store,
+    substitute,
+    value_of,
+    where,
+)
 from fusegen.ir.index import Axis, Index, flatten, index_of, volume
 from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Size, ceil_quotient
@@ -78,36 +91,44 @@ def _union(a: Range, b: Range, walked: Axis) -> Range:
     return Range(first, stop, by_a | by_b | (a.is_solid & b.is_solid & (a.first <= b.stop) & (b.first <= a.stop)))
 
 
+def _in_order(along: Axis, test: Expr) -> Expr | None:
+    """A symmetric mask then reads the same along the queries as along the keys."""
+    is_turned = test.op in ("eq", "ne") and along in test.args[0].axes - test.args[1].axes
+    return apply(test.op, *test.args[::-1]) if is_turned else None
+
+
 class RangeFinder:
     """Where conditions cannot be solved, a loop tries them everywhere. Layers that share a mask share that loop."""
 
     def __init__(self) -> None:
-        self.found: dict[tuple[Expr, int], Range] = {}
+        self.found: dict[tuple[object, ...], list[Expr]] = {}
         self.runs: dict[tuple[object, ...], runs.Runs] = {}
         self.loops: list[Loop] = []  # for the caller to take
 
     def _searched(self, holds: Expr, walked: Axis, like: Loop) -> Range:
         """A condition on whole blocks is tried once for each block."""
-        if (key := (holds, like.fences)) in self.found:
-            return self.found[key]
         axes = [*sorted(holds.axes - {walked}, key=lambda axis: -axis.id), walked]
         grains = {axis: grain_of(holds, axis) for axis in axes}
         runs = {axis: Axis(len(axes) - 1 - n, ceil_quotient(axis.extent, grains[axis])) for n, axis in enumerate(axes)}
         holds = substitute(holds, {axis: index_of(run) * grains[axis] for axis, run in runs.items()})
         (*outer, along), back = runs.values(), {run: index_of(axis) // grains[axis] for axis, run in runs.items()}
-        position = _int(index_of(along))
+        (holds,) = rewrite([holds], functools.partial(_in_order, along))
+        if (key := (holds, *runs.values(), like.fences)) not in self.found:
+            self.found[key] = self._tried(holds, outer, along, like)
+        (first, stop, count), grain = rewrite(self.found[key], axes=back), grains[walked]
+        end = stop if grain == 1 else apply("minimum", stop * grain, _int(walked.extent))
+        return Range(first * grain, end, count.eq(stop - first))
+
+    def _tried(self, holds: Expr, outer: Sequence[Axis], along: Axis, like: Loop) -> list[Expr]:
+        """Adds the loop, and gives the loads of where the condition first holds, where it stops, and how often."""
+        position, stores = _int(index_of(along)), []
         elements = where(holds, position, _int(along.extent)), where(holds, position + 1, 0), holds.to(torch.int32)
-        stores, loads = [], []
         for combiner, element, label in zip(("min", "max", "sum"), elements, ("first", "stop", "count"), strict=True):
             buffer = dense_buffer(f"_{label}_{len(self.found)}", torch.int32, like.device, [volume(outer)], label)
             stores.append(store(buffer, flatten(outer), combine("reduce", combiner, [element], [along])[0]))
-            loads.append(load(buffer, flatten(outer).substitute(back)))
         loop = Loop(tuple(outer), (along,), tuple(stores), like.origins, like.position, like.fences)
         self.loops.append(nest_of(loop, outer, [along], Layout.ALONG))
-        (first, stop, count), grain = loads, grains[walked]
-        end = stop if grain == 1 else apply("minimum", stop * grain, _int(walked.extent))
-        self.found[key] = Range(first * grain, end, count.eq(stop - first))
-        return self.found[key]
+        return [load(each.buffer, flatten(outer)) for each in stores]
 
     def range_of(self, conditions: Sequence[Expr], walked: Axis, like: Loop, within: Sequence[Range] = ()) -> Range:
         """Conditions are searched together only if they vary alike, which keeps the loops small."""

@@ -25,6 +25,7 @@ from fusegen.scheduler.loops.split_ranges import cuts_of, piece
 from fusegen.scheduler.placement.order import Order
 from fusegen.scheduler.placement.prices import Offer, Prices
 from fusegen.scheduler.placement.values import beneath, chained, joined, placed, with_epilogue
+from fusegen.scheduler.placement.windows import MOST_COLUMNS
 from fusegen.scheduler.plans import Context, Nest, Schedule
 from fusegen.scheduler.target import Gpu
 from fusegen.scheduler.tiling.product_nests import product_nests
@@ -218,6 +219,9 @@ class _Placer:
                 return None
             loop = merged[0]
             served |= zip(plain, merged[1], strict=False)
+        widest = max(self.hints(nest.cols.extent) for c in calls if isinstance(nest := self.calls.get(c, c), Nest))
+        if loop.outer_dots[MAX_DOTS:] and len(loop.outer_dots) * widest > MOST_COLUMNS:
+            return None  # each tile of columns would load all the windows again
         ranks, rank = self.order.rank, self.order.place([*calls, reader], loop)
         if rank is None or any(ranks[other] <= rank for other in served):
             return None

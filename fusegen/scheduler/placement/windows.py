@@ -21,7 +21,7 @@ from fusegen.scheduler.plans import Nest
 
 MOST_DOTS, MOST_SUMS = 27, 8  # in one kernel
 MOST_COLUMNS = 256  # of all the sums together, which must fit in the registers
-FACTORS = (2, 4)
+FACTORS, THIN = (2, 4), 32  # neighbours to a point, and the most columns with which a plain convolution gains by them
 LOADS_LEFT = 0.8  # the share of its left operands' elements that it may still load
 
 
@@ -98,15 +98,16 @@ def sharing_windows(product: Nest, hints: Hints) -> Iterator[Loop]:
     is_plain &= not (others or any(buffer.previous for buffer in product.writes))
     if not (left and is_plain and type(inner.extent) is int and can_unroll(product)) or 2 * cols > MOST_COLUMNS:
         return
-    if not left.indices[0].is_contiguous_along(inner):  # it would not be copied in vectors, whatever it shared
-        return
+    right = (as_load(product.dots[0].args[1]) or left).indices[0]
+    if not (left.indices[0].is_contiguous_along(inner) and any(map(right.is_contiguous_along, (inner, product.cols)))):
+        return  # no pipeline would take its tiles
     loop = normalize(product.plain(), hints)
     left, phases = as_load(loop.dots[0].args[0]) or left, _phases(loop, hints)
     for number, length in enumerate(_run_lengths(left, inner, loop)):
         if phases or loop.dots[1:]:
             forms = [_jammed(loop, phases[: number + 1])]
         else:
-            forms = [*_neighbours(loop, left, length, hints)] * (number == 0)
+            forms = [*_neighbours(loop, left, length, hints)] * (number == 0 and cols <= THIN)
         for form in (f for f in forms if len(f.dots) <= min(MOST_SUMS, MOST_COLUMNS // cols)):
             form = _with_shared_loads(form.rewritten(functools.partial(_in_runs, length)))
             if len(form.dots) <= MOST_DOTS and _left_elements(form, hints) <= LOADS_LEFT * _left_elements(loop, hints):

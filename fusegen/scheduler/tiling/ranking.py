@@ -1,6 +1,7 @@
 """Ranks a nest's tilings, whole and split, by the time that the cost model gives their kernels."""
 
 import functools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -39,10 +40,13 @@ def span_step(nest: Nest, tiling: Tiling) -> int:
     return getattr(tiling, setting) * {"col_block": tiling.unroll, "inner_block": LEAST_STEPS}.get(setting, 1)
 
 
-def _form(tiling: Tiling, longest_dot: int, has_column_sums: bool, has_scales: bool) -> Tiling:
-    """Stands for all the tilings whose kernels differ from this one's only in their numbers."""
+def _form(tiling: Tiling, longest_dot: int, has_column_sums: bool, has_scales: bool, whole_cols: int) -> Tiling:
+    """Stands for all the tilings whose kernels differ from this one's only in their numbers.
+
+    A block of more than `whole_cols` needs masks.
+    """
     warps, cols = (1 if threads_span_rows(tiling) else 2, 256) if has_column_sums else (1, SMALLEST_BLOCK)
-    cols = 1 if tiling.is_stepped else cols
+    cols = 1 if tiling.is_stepped else max(2 * whole_cols, cols) if tiling.col_block > whole_cols else cols
     inner = tiling.inner_block and (next_power_of_2(longest_dot) if tiling.inner_block >= longest_dot else 32)
     inner = tiling.inner_block if has_scales else inner  # it decides how those are loaded
     numbers = Tiling(
@@ -99,8 +103,9 @@ def usages(
     forms: dict[Tiling, list[Tiling]] = {}
     longest, has_column_sums = max((hints(volume(d.combined_axes)) for d in nest.dots), default=0), nest.column_sums
     has_scales = any(unpacking_loads(nest, axis).scales for axis in nest.dot_axes)
+    whole_cols = math.gcd(hints(nest.cols.extent) * bool(nest.dots and nest.combines), 2**30)
     for tiling in tilings:
-        forms.setdefault(_form(tiling, longest, bool(has_column_sums), has_scales), []).append(tiling)
+        forms.setdefault(_form(tiling, longest, bool(has_column_sums), has_scales, whole_cols), []).append(tiling)
     for form, alike in forms.items():
         table = np.array(alike, dtype=float)
         table = _with_splits(nest, table, hints, gpu, copies) if may_split else table
