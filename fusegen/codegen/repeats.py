@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from fusegen.codegen.kernels import Draw, Printed
-from fusegen.ir.structure import structure_of
 from fusegen.scheduler.plans import Launch
+from fusegen.scheduler.structure import structure_of
 
 # What the key has in another form, or no kernel depends on.
 _NOT_SETTINGS = {"parts", "nest", "stores", "origins", "position", "fences", "candidates", "note", "if_short"}

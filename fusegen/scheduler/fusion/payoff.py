@@ -3,9 +3,9 @@
 from collections.abc import Hashable, Sequence
 
 from fusegen.ir.sizes import Hints
-from fusegen.ir.structure import structure_of
 from fusegen.scheduler.fusion.groups import Group, Refused
 from fusegen.scheduler.loops.normal_form import normalize
+from fusegen.scheduler.structure import structure_of
 from fusegen.scheduler.target import Cpu, Gpu, Target
 from fusegen.scheduler.tiling import cpu_reductions
 from fusegen.scheduler.tiling.nests import estimate_loop, usual_nest

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from fusegen.ir.program import Call, Loop, Operation
 from fusegen.ir.sizes import Hints
-from fusegen.ir.structure import structure_of
 from fusegen.scheduler.cost.counts import buffer_bytes
 from fusegen.scheduler.cost.untiled import least_microseconds_of, library_events, spread_microseconds
 from fusegen.scheduler.placement.windows import sharing_windows
 from fusegen.scheduler.plans import Context, Nest
+from fusegen.scheduler.structure import structure_of
 from fusegen.scheduler.target import Gpu
 from fusegen.scheduler.tiling.nests import estimate_loop
 from fusegen.scheduler.tiling.product_nests import fastest, on_tensor_cores, product_nests

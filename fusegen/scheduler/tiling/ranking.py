@@ -10,7 +10,6 @@ import numpy as np
 
 from fusegen.ir.index import volume
 from fusegen.ir.sizes import Hints, next_power_of_2
-from fusegen.ir.structure import structure_of
 from fusegen.scheduler.cost.counts import loaded_bytes, traffic
 from fusegen.scheduler.cost.model import Usage, microseconds
 from fusegen.scheduler.cost.profile import profile_of
@@ -19,6 +18,7 @@ from fusegen.scheduler.kernels import kernel_of
 from fusegen.scheduler.kernels.descriptors import SMALLEST_BLOCK
 from fusegen.scheduler.kernels.rows import threads_span_rows
 from fusegen.scheduler.plans import Candidate, Launch, Nest, Part, Tiling
+from fusegen.scheduler.structure import structure_of
 from fusegen.scheduler.target import Gpu
 from fusegen.scheduler.tiling.proposals import LEAST_STEPS, STAGES, peel_of, proposals
 from fusegen.scheduler.tiling.split import Workspace, split, split_axis, state_bytes
