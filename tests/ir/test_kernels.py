@@ -5,6 +5,8 @@ import re
 import pytest
 import torch
 
+from fusegen.codegen.cpp.spelling import type_name
+from fusegen.codegen.cpp.tiles import TilePrinter
 from fusegen.codegen.expressions import Code
 from fusegen.codegen.kernels import Parameters
 from fusegen.codegen.text import Lines, Names
@@ -18,6 +20,8 @@ from fusegen.ir.kernel.statements import PROGRAM, Carry, For, If, Kernel, Let, T
 from fusegen.ir.kernel.values import fill, fold, matmul, position, relabel, spread, tile
 from fusegen.ir.kernel.verify import verify_kernel
 from fusegen.ir.verify import InvalidProgram
+from fusegen.runtime.cpp import toolchain
+from fusegen.runtime.cpp.library import Library
 from fusegen.runtime.loader import load_kernel
 
 pytestmark = pytest.mark.quick
@@ -34,6 +38,28 @@ from fusegen.runtime import kernel
 @triton.jit
 def written({}):
 """
+CPP = """
+#include "fusegen.h"
+using namespace fg;
+FG_PROGRAM void compute(Index program, {}) {{
+{}}}
+struct Arguments {{ Launch launch; {}; }};
+FG_ENTRY Fault launch_written(const Arguments& args) {{
+    return fg::run(args.launch, fg::ONE_THREAD, [&](Index program) {{ compute(program, {}); }});
+}}
+"""
+
+
+@pytest.fixture(params=["triton", "cpp"])
+def language(request):
+    if request.param == "cpp" and toolchain.compiler() is None:
+        pytest.skip("needs a C++ compiler")
+    return request.param
+
+
+@pytest.fixture
+def place(language, device):
+    return "cpu" if language == "cpp" else device
 
 
 class Memory:
@@ -49,9 +75,19 @@ class Memory:
     def store(self, name, value, *axes):
         return store(self.buffers[name], flatten(axes), value)
 
-    def run(self, kernel, programs):
+    def run(self, kernel, programs, language):
+        getattr(self, f"run_{language}")(verify_kernel(kernel), programs)
+
+    def run_cpp(self, kernel, programs):
+        lines, names = Lines(1), [f"{name}_ptr" for name in self.tensors]
+        TilePrinter(kernel, lines, Parameters(Names()), torch.int32).write()
+        fields = [f"{type_name(x.dtype)}* {name}" for name, x in zip(names, self.tensors.values())]
+        source = CPP.format(", ".join(fields), lines, "; ".join(fields), ", ".join(f"args.{name}" for name in names))
+        Library().add("written", source).launch(None, (programs,), *self.tensors.values())
+
+    def run_triton(self, kernel, programs):
         lines, (device,) = Lines(1), {x.device for x in self.tensors.values()}
-        printer = KernelPrinter(verify_kernel(kernel), lines, Parameters(Names()), "tl.int32")
+        printer = KernelPrinter(kernel, lines, Parameters(Names()), "tl.int32")
         printer.write(Code("tl.program_id(0)"), device)
         signature = " ".join(f"*{signature_name(x.dtype)}" for x in self.tensors.values())
         source = HEAD.format(signature, ", ".join(f"{name}_ptr" for name in self.tensors)) + str(lines)
@@ -81,11 +117,11 @@ def blocks_of(name, axis, size, body, carries):
     )
 
 
-def test_two_chained_products(device):
+def test_two_chained_products(place, language):
     """The hidden layer is never stored. Each block of it has a loop of its own, and feeds the second product."""
     rows, inner, hidden, cols = (Axis(n, extent) for n, extent in enumerate((50, 40, 70, 24)))
-    x, up, down = randn(device, 50, 40), randn(device, 40, 70), randn(device, 24, 70)
-    memory = Memory(x=x, up=up, down=down, out=unwritten(device, 50, 24))
+    x, up, down = randn(place, 50, 40), randn(place, 40, 70), randn(place, 24, 70)
+    memory = Memory(x=x, up=up, down=down, out=unwritten(place, 50, 24))
 
     def operand(name, *axes):
         return fill(memory.load(name, *axes), 0, axes)
@@ -106,15 +142,15 @@ def test_two_chained_products(device):
         blocks_of("hidden", hidden, 32, [blocks_of("k", inner, 16, [], (first,))], (second,)),
         memory.store("out", second.result, rows, cols),
     )
-    memory.run(Kernel((rows, inner, hidden, cols), body), programs=4)
+    memory.run(Kernel((rows, inner, hidden, cols), body), 4, language)
     torch.testing.assert_close(memory.tensors["out"], (x @ up).sigmoid() @ down.T)
 
 
-def test_a_loop_that_carries_a_matrix(device):
+def test_a_loop_that_carries_a_matrix(place, language):
     """state = tanh(state @ weight + x[t]), with each step's sums and the last state stored."""
     steps, rows, cols, mixed = (Axis(n, extent) for n, extent in enumerate((9, 20, 24, 24)))
-    x, weight, state = randn(device, 9, 20, 24), randn(device, 24, 24), randn(device, 20, 24)
-    memory = Memory(x=x, weight=weight, start=state, sums=unwritten(device, 9, 20), last=unwritten(device, 20, 24))
+    x, weight, state = randn(place, 9, 20, 24), randn(place, 24, 24), randn(place, 20, 24)
+    memory = Memory(x=x, weight=weight, start=state, sums=unwritten(place, 9, 20), last=unwritten(place, 20, 24))
     weights = fill(memory.load("weight", cols, mixed), 0, (cols, mixed))
 
     def step(current):
@@ -129,21 +165,21 @@ def test_a_loop_that_carries_a_matrix(device):
         For("step", steps, position(0), position(9), position(1), each_step, (carry,)),
         memory.store("last", carry.result, rows, cols),
     )
-    memory.run(Kernel((rows, cols, mixed), body), programs=2)
+    memory.run(Kernel((rows, cols, mixed), body), 2, language)
     states = [state := (state @ weight + each).tanh() for each in x]
     torch.testing.assert_close((memory.tensors["sums"], memory.tensors["last"]), (torch.stack(states).sum(-1), state))
 
 
-def test_a_loop_over_a_table_of_blocks(device):
+def test_a_loop_over_a_table_of_blocks(place, language):
     """A block-sparse product. The blocks that are not listed hold NaN, and one row of blocks has none."""
     listed, (band, entry) = [[3, 0], [], [1, 2, 3]], (Axis(10, 3), Axis(11, 4))
     rows, inner, cols = (Axis(n, extent) for n, extent in enumerate((48, 60, 16)))
-    is_listed = torch.tensor([[n in row for n in range(4)] for row in listed], device=device)
+    is_listed = torch.tensor([[n in row for n in range(4)] for row in listed], device=place)
     is_listed = is_listed.repeat_interleave(16, 0).repeat_interleave(16, 1)[:, :60]
-    left, right = randn(device, 48, 60).masked_fill(~is_listed, torch.nan), randn(device, 60, 16)
-    table = torch.tensor([row + [99] * (4 - len(row)) for row in listed], device=device)
-    counts = torch.tensor([len(row) for row in listed], dtype=torch.int32, device=device)
-    memory = Memory(left=left, right=right, table=table, counts=counts, out=unwritten(device, 48, 16))
+    left, right = randn(place, 48, 60).masked_fill(~is_listed, torch.nan), randn(place, 60, 16)
+    table = torch.tensor([row + [99] * (4 - len(row)) for row in listed], device=place)
+    counts = torch.tensor([len(row) for row in listed], dtype=torch.int32, device=place)
+    memory = Memory(left=left, right=right, table=table, counts=counts, out=unwritten(place, 48, 16))
     operands = [
         fill(memory.load(name, *axes), 0, axes) for name, axes in (("left", (rows, inner)), ("right", (inner, cols)))
     ]
@@ -155,7 +191,7 @@ def test_a_loop_over_a_table_of_blocks(device):
         For("entry", entry, position(0), memory.load("counts", band), position(1), (block,), (carry,)),
         memory.store("out", carry.result, rows, cols),
     )
-    memory.run(kernel := Kernel((rows, inner, cols), body), programs=3)
+    memory.run(kernel := Kernel((rows, inner, cols), body), 3, language)
     torch.testing.assert_close(memory.tensors["out"], left.where(is_listed, 0) @ right)
     assert re.search(
         r"for \w+ in range\(0, v\d+, 1\) carrying sum.in = 0.0:  # entry\n(  .*\n)+  yield",
@@ -169,7 +205,7 @@ def test_a_result_that_two_loops_start_from(device):
     later = [carrying(name, [cols], first.result, lambda x: x * 2) for name in ("second", "third")]
     loops = (For("turn", turn, position(0), position(3), position(1), (), (carry,)) for carry in (first, *later))
     body = tile("col", cols, 16), *loops, memory.store("out", later[0].result + later[1].result, cols)
-    memory.run(Kernel((cols,), body), programs=1)
+    memory.run(Kernel((cols,), body), 1, "triton")
     assert memory.tensors["out"].tolist() == [48] * 16
 
 

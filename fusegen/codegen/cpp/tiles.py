@@ -119,10 +119,15 @@ class TilePrinter(ValuePrinter):
         return self._fill(self._array(wish, value.dtype, axes), value)
 
     def _prepare(self, roots: Sequence[Expr]) -> None:
-        """Works out the folds and matmuls beneath them."""
-        for node in walk(roots, self.known):
-            if node.op in ("fold", "matmul"):
-                self.known[node] = self._fold(node) if node.op == "fold" else self._multiply(node)
+        """Works out what takes a whole tile beneath them."""
+        ways = {"fold": self._fold, "matmul": self._multiply, "relabel": self._relabel}
+        for node in (node for node in walk(roots, self.known) if node.op in ways):
+            self.known[node] = ways[node.op](node)
+
+    def _relabel(self, node: Expr) -> Code:
+        (old,), (new,), array = node.combined_axes, node.args[1].axes, self._stored(node.args[0], "tile")
+        assert self.blocks[old].size == self.blocks[new].size and self.axis not in (old, new)
+        return self._element(array._replace(axes=tuple(new if axis == old else axis for axis in array.axes)))
 
     def _fold(self, fold: Expr) -> Code:
         (term,), (neutral,), by = fold.args, identity(fold.data, fold.args), f"fg::by_{fold.data}"

@@ -123,4 +123,5 @@ def microseconds(usage: Usage, gpu: Gpu, rates: Rates = RATES) -> Numbers:
     uneven = maximum(each / resident * full, last) + shape["tail"] * lifetime
     cycles = (np.where(usage.is_uneven, uneven, waves * full + last) * (1 + shape["spilling"] * spilled)).mean(0)
     cycles = cycles + total("launches") * gpu.launch_cycles + total("serial_bytes") * cycles_per_byte
+    cycles = cycles + usage.events[0].get("queued_atomics", 0) * gpu.atomic_cycles  # on one line, so one by one
     return np.where(room[0] >= 1, cycles / gpu.cycles_per_microsecond, np.inf)

@@ -74,9 +74,8 @@ class _Scatter:
         hottest = hints(volume(self.summed)) / (1 + math.log(hints(self.row.extent)))  # by Zipf's law
         misses = max(1 - gpu.cache_bytes / max(2 * buffer_bytes(self.update.buffer, hints), 1), 0)  # each moves twice
         events = {"bytes": traffic(self.loop, hints) + 2 * misses * atomics * moved, "atomic_bytes": atomics * moved}
-        taken = spread_microseconds(events, {"launches": launches, "scanned_bytes": extra_bytes}, gpu)
-        queueing = collisions * hottest * gpu.atomic_cycles / gpu.cycles_per_microsecond
-        return taken + queueing
+        serial = {"launches": launches, "scanned_bytes": extra_bytes, "queued_atomics": collisions * hottest}
+        return spread_microseconds(events, serial, gpu)
 
 
 def _by_reductions(scatter: _Scatter) -> Iterator[_Proposal]:
