@@ -266,6 +266,7 @@ def min_cut_partition(
 
     with (
         mock.patch.object(partitioners, "choose_saved_values_set", choose),
+        torch._functorch.config.patch(cse=False),  # our own pass has run, and this one would import Inductor
         partitioning_around_collectives(joint.graph),
     ):
         return partitioners.min_cut_rematerialization_partition(joint, inputs, **settings)

@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 import torch.utils.checkpoint
 from torch import fx
-from torch._functorch import compile_utils, partitioners
+from torch._functorch import partitioners
 from torch._functorch.autograd_function import AutogradFunctionApply
 from torch._higher_order_ops import wrap
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
@@ -245,13 +245,10 @@ def _in_traced_order(backward: fx.GraphModule) -> fx.GraphModule:
 
 @contextlib.contextmanager
 def partitioning_around_collectives(joint: fx.Graph) -> Iterator[None]:
-    """The partitioner then neither merges, moves nor repeats them."""
-    if not (ops := [compile_utils.get_aten_target(node) for node in joint.nodes if _communicates(node)]):
+    """The partitioner then neither moves nor repeats them."""
+    if not any(map(_communicates, joint.nodes)):
         yield
         return
     _pin(joint)
-    with (
-        mock.patch.object(compile_utils, "rand_ops", [*compile_utils.rand_ops, *set(ops)]),  # which are never merged
-        mock.patch.object(partitioners, "reordering_to_mimic_autograd_engine", _in_traced_order),
-    ):
+    with mock.patch.object(partitioners, "reordering_to_mimic_autograd_engine", _in_traced_order):
         yield

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from unittest import mock
 
 import pytest
@@ -165,8 +166,26 @@ def planned(convolve, shape, weights, products="auto", **settings):
 
 
 def test_a_strided_transpose_multiplies_only_the_taps_of_each_phase():
-    (nest,) = planned(F.conv_transpose2d, (8, 32, 63, 63), (32, 16, 4, 4), stride=2, padding=1).launches[-1].nests
+    (nest,) = (
+        planned(F.conv_transpose2d, (8, 32, 63, 63), (32, 256, 4, 4), "generated", stride=2, padding=1)
+        .launches[-1]
+        .nests
+    )
     assert (nest.batch.extent, *(axis.extent for axis in nest.dots[0].combined_axes)) == (4, 2 * 2 * 32)
+
+
+def test_a_strided_transpose_with_few_channels_masks_no_taps():
+    (nest,) = planned(F.conv_transpose2d, (64, 64, 63, 63), (64, 32, 3, 3), stride=2).launches[-1].nests
+    assert (nest.batch.extent, len(nest.dots), *(axis.extent for axis in nest.dot_axes)) == (1, 3 * 3, 64)
+
+
+def test_neighbouring_threads_store_neighbouring_pixels_of_a_phase():
+    args = torch.empty(64, 256, 10, 10, dtype=BF16), torch.empty(256, 256, 3, 3, dtype=BF16)
+    (graph,) = plan(
+        lambda x, weight: F.conv_transpose2d(x, weight, stride=2), *args, products="generated", runs=False
+    ).graphs
+    (source,) = (text for text in graph.generated.files.values() if "tl.dot" in text)
+    assert re.findall(r"fg.strided\(\w+_out_ptr, .*, (\d)\)", source) == ["0"]
 
 
 def test_a_strided_transpose_with_one_tap_stores_no_zeros_for_its_readers():

@@ -29,7 +29,7 @@ from fusegen.capture.passes.cumprod import replace_cumprod
 from fusegen.capture.passes.host_constants import make_constants_on_the_gpu
 from fusegen.capture.passes.matmul_padding import pad_matmuls
 from fusegen.capture.passes.missing_gradients import expect_missing_gradients
-from fusegen.capture.passes.redundancy import drop_clones, drop_clones_and_repeats
+from fusegen.capture.passes.redundancy import drop_clones, merge_repeats
 from fusegen.capture.passes.regions import expose_regions, inline_inner_regions
 from fusegen.capture.passes.rewrites import (
     check_one_hot,
@@ -104,9 +104,9 @@ GRAPH_PASSES = (
     GraphPass(batch_products, _WHOLE, takes="launch_bytes"),
     # After the padding, so that all chunks share one padded weight, and one padded gradient of it.
     GraphPass(chunk_rows, _WHOLE, takes="products"),
-    # Last, because the passes above add copies. The partitioner has already merged the repeats in a training graph.
-    GraphPass(drop_clones_and_repeats, ("inference",)),
-    GraphPass(drop_clones, ("forward", "backward")),
+    # Last, because the passes above add copies and repeats. Those between dropped clones are then repeats too.
+    GraphPass(drop_clones, ("forward", "backward", "inference")),
+    GraphPass(merge_repeats, _WHOLE),
     # Before the buckets, whose members each have one wait.
     GraphPass(drop_second_waits, ("forward", "backward", "inference")),
     # After the clones are dropped, because its copies keep the members of a bucket from sharing memory.

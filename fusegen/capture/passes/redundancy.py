@@ -1,4 +1,4 @@
-"""Removes repeated work and needless copies from a graph that is ready to be lowered."""
+"""Removes repeated work and needless copies from a graph."""
 
 import operator
 from collections.abc import Hashable
@@ -46,26 +46,23 @@ def _copied(node: fx.Node, exposed: set[fx.Node]) -> fx.Node | None:
 
 
 def drop_clones(graph: fx.Graph) -> None:
-    """Drops the clones that change nothing."""
-    _drop(graph, merges=False)
-
-
-def drop_clones_and_repeats(graph: fx.Graph) -> None:
-    """Also eliminates common subexpressions."""
-    _drop(graph, merges=True)
-
-
-def _drop(graph: fx.Graph, merges: bool) -> None:
+    """Those that change nothing."""
     exposed = _exposed(graph)
-    seen: dict[Hashable, fx.Node] = {}
-    for node in list(graph.nodes):
+    for node in [node for node in graph.nodes if node not in exposed]:
+        if source := _copied(node, exposed):
+            node.replace_all_uses_with(source)
+            graph.erase_node(node)
+
+
+def merge_repeats(graph: fx.Graph) -> None:
+    """Eliminates common subexpressions, between one mutation and the next."""
+    exposed, seen = _exposed(graph), dict[Hashable, fx.Node]()
+    for node in [node for node in graph.nodes if node.op == "call_function"]:
         if not is_pure(node):
-            if node.op == "call_function" and node.is_impure():
+            if node.is_impure() and ((effects := effects_of(node)).writes or effects.is_opaque):
                 seen.clear()
         elif node not in exposed:
-            twin = _copied(node, exposed)
-            if twin is None and merges:
-                twin = seen.setdefault((node.target, _key(node.args), _key([*node.kwargs.items()])), node)
-            if twin is not None and twin is not node:
+            twin = seen.setdefault((node.target, _key(node.args), _key([*node.kwargs.items()])), node)
+            if twin is not node:
                 node.replace_all_uses_with(twin)
                 graph.erase_node(node)
