@@ -8,12 +8,13 @@ from fusegen.codegen.kernels import Draw, Printed
 from fusegen.scheduler.plans import Launch
 from fusegen.scheduler.structure import structure_of
 
-# What the key has in another form, or no kernel depends on.
-_NOT_SETTINGS = {"parts", "nest", "stores", "origins", "position", "fences", "candidates", "note", "if_short"}
+_IN_STRUCTURE = {"parts", "nest", "stores"}
+_NOT_PRINTED = {"origins", "position", "fences", "candidates", "note", "if_short"}
 
 
 def _settings(plan: Any) -> Hashable:
-    return tuple(getattr(plan, field.name) for field in dataclasses.fields(plan) if field.name not in _NOT_SETTINGS)
+    names = (field.name for field in dataclasses.fields(plan))
+    return tuple(getattr(plan, name) for name in names if name not in _IN_STRUCTURE and name not in _NOT_PRINTED)
 
 
 def _key_and_arguments(launch: Launch) -> tuple[Hashable, list[Any]]:

@@ -157,8 +157,8 @@ class Index:
         has_step = any(c == 1 and index_of(atom).follows(axis) for atom, c in self.terms)
         return has_step and is_long and not any(axis in value.axes for value in self.values)
 
-    def creeps_along(self, axis: Axis) -> bool:
-        """Whether its steps on the axis are short, in runs of any length."""
+    def has_short_steps_along(self, axis: Axis) -> bool:
+        """Whether neighbours on the axis lie a few elements apart, in runs of any length."""
         steps = (c for atom, c in self.terms if index_of(atom).follows(axis))
         return any(type(c) is int and abs(c) <= SHORT_STEP for c in steps) and not self.values
 

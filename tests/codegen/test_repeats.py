@@ -1,5 +1,6 @@
 """Equal layers are printed once, and those that only look equal are not."""
 
+import itertools
 from unittest import mock
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from fusegen.codegen import wrapper
+from fusegen.runtime.cpp import toolchain
 from tests.gpu_code import plan
 
 pytestmark = pytest.mark.quick
@@ -27,6 +29,19 @@ def printed_and_launched(step):
 def test_equal_layers_are_printed_once_whatever_they_draw():
     printed, launched = printed_and_launched(lambda x, bias, _: F.dropout(x.T + bias, 0.25))
     assert printed <= 2 and launched == 4  # only the first may not overwrite its input
+
+
+@pytest.mark.parametrize("cpu_target", ["interpreter", "cpp"] if toolchain.compiler() else ["interpreter"])
+def test_equal_layers_draw_their_own_numbers(cpu_target, device):
+    def fn(x, weight):
+        results = []
+        for _ in range(4):
+            results.append(x := F.dropout((x + 1) @ weight, 0.5))
+        return results
+
+    args = torch.ones(32, 32, device=device), torch.ones(32, 32, device=device)
+    results = torch.compile(fn, backend="fusegen", options={"cpu_target": cpu_target})(*args)
+    assert all(0.4 < ((a == 0) == (b == 0)).float().mean() < 0.6 for a, b in itertools.combinations(results, 2))
 
 
 STEPS = {

@@ -8,7 +8,7 @@ import torch
 from fusegen.codegen.cpp import spelling
 from fusegen.codegen.cpp.spelling import add_call, vector_name
 from fusegen.codegen.expressions import ATOM, MAX_INLINE, PRODUCT, SUM, Code, Printer, call, label_of, prefix, size_code
-from fusegen.codegen.kernels import Parameters
+from fusegen.codegen.kernels import Draw, Parameters
 from fusegen.codegen.text import Lines
 from fusegen.ir.dtypes import NARROW_FLOATS
 from fusegen.ir.expr import Expr, atoms_of, walk
@@ -188,7 +188,7 @@ class ValuePrinter(Printer):
         return spelling.reinterpreted(self.known[node.args[0]], node.args[0].dtype, node.dtype)
 
     def print_random(self, node: Expr) -> Code:
-        seed, draw = (self.known[arg] for arg in node.args)
+        seed, draw = self.known[node.args[0]], self._spread(Code(self.parameter(Draw(node.args[1].data))), torch.int32)
         if node in self.streams:
             return call(f"{self.streams[node]}.at", seed, draw, self.index(node.indices[0]))
         return call("fg::random_bits", seed, draw, self.index_in_lanes(node.indices[0]))

@@ -142,9 +142,12 @@ class Kernel:
         return any(node.op == "matmul" for node in self.nodes)
 
     def leading(self, offset: Index, axes: Sequence[Axis]) -> list[Axis]:
-        """Those that an access wants neighbouring threads on. A matmul's tile changes threads in any case."""
+        """Those along which neighbouring threads should make an access.
+
+        Beside a matmul even short steps count, since its tiles must be converted from their own layout anyway.
+        """
         runs = [axis for axis in axes if offset.runs_along(axis)]
-        return runs or [axis for axis in axes if self.multiplies and offset.creeps_along(axis)]
+        return runs or [axis for axis in axes if self.multiplies and offset.has_short_steps_along(axis)]
 
 
 def statements_in(body: Iterable[Statement]) -> Iterator[Statement]:

@@ -34,7 +34,8 @@ class RowChecks:
     def check(self, group: Group, parts: Sequence[Group], target: Target, is_first_round: bool) -> None:
         places = (tuple(member.axes.items()) for member in group.members)
         loops = structure_of(member.loop for member in group.members).key
-        if (key := (loops, *places, group.axes, len(parts[0].members), is_first_round)) not in self.answers:
+        facts = group.axes, group.inner, group.broadcasts, group.sums_rows, len(parts[0].members), is_first_round
+        if (key := (loops, *places, *facts)) not in self.answers:
             try:
                 _check_rows(group, parts, self.hints, target, is_first_round)
                 self.answers[key] = None

@@ -41,7 +41,7 @@ SHORT = 1.8  # times an empty launch: a loop that mostly waits to be launched
 
 
 def _is_too_large(loop: Loop) -> bool:
-    """The dots of a pooled convolution are one product."""
+    """True if it has too many nodes or dots. One product, as a pooled convolution is, may have more dots."""
     products = {frozenset(n.buffer for n in walk([dot]) if n.op == "load") for dot in loop.outer_dots}
     return bool(
         (len(products) > 1 and loop.outer_dots[MAX_DOTS:]) or loop.dots[LONGEST_CHAIN:] or loop.nodes[MAX_NODES:]

@@ -22,7 +22,7 @@ from fusegen.scheduler.tiling.split_reductions import span_of
 # The library stays unless a kernel is predicted to win by this factor, and outside of CUDA graphs by this time too.
 MODEL_ERROR, LEAST_GAIN = 1.05, 1.0
 LARGE_BYTES = 2**29  # if a change spares a result this large, a doubtful case goes its way
-SLOW = 2
+SLOW = 2  # times the least possible: to beat a library call that takes longer says little
 SIZE_RANGE = 16  # how many times larger or smaller than the example's a dynamic size may well be
 
 
@@ -67,7 +67,7 @@ class Prices:
         return estimate_loop(loop, hints, target) if is_exact else least_microseconds_of(loop, hints, target)  # type: ignore[arg-type]
 
     def _gain_alone(self, call: Operation) -> float:
-        """Of generating it, if the library is so far from the card's limits that to beat it says little."""
+        """What a slow call would gain by being generated as it is. An offer must gain more."""
         library, least = (self._microseconds(each, self.hints, False) for each in (call, self.bare[call]))
         alone = library > SLOW * least and self.judged(Offer([call], {self.bare[call].plain(): Fraction()}), False)
         return max(alone.gain, 0) if alone else 0

@@ -56,7 +56,7 @@ def _run_lengths(left: Expr, inner: Axis, loop: Loop) -> list[int]:
     steps = (left.indices[0].coefficient(axis) for axis in loop.axes)
     lengths.update(step for step in steps if type(step) is int and 0 < step < min(lengths))
     is_long = (n for n in lengths if n * left.dtype.itemsize >= SECTOR_BYTES and inner.extent % n == 0)
-    return sorted(is_long, reverse=True)[1:]
+    return sorted((n for n in is_long if n != inner.extent), reverse=True)
 
 
 def _phases(loop: Loop, hints: Hints) -> list[Axis]:
@@ -107,7 +107,7 @@ def sharing_windows(product: Nest, hints: Hints) -> Iterator[Loop]:
         if phases or loop.dots[1:]:
             forms = [_jammed(loop, phases[: number + 1])]
         else:
-            forms = [*_neighbours(loop, left, length, hints)] * (number == 0 and cols <= THIN)
+            forms = [*_neighbours(loop, left, length, hints)] if number == 0 and cols <= THIN else []
         for form in (f for f in forms if len(f.dots) <= min(MOST_SUMS, MOST_COLUMNS // cols)):
             form = _with_shared_loads(form.rewritten(functools.partial(_in_runs, length)))
             if len(form.dots) <= MOST_DOTS and _left_elements(form, hints) <= LOADS_LEFT * _left_elements(loop, hints):

@@ -30,6 +30,7 @@ THIN_SIDES = 192  # a tile whose sides add up to a share of this may take steps 
 FEW_LOADS, LARGE_ROW_BYTES = 8, 2**15
 MANY_LOADS = 24  # in one turn. More fill the queues unaided, and Triton's time grows with their square
 MOST_AHEAD = 128  # elements of a thread that a recurrence loads before their steps
+MANY_DOTS = 4  # beside the first of one loop
 LEAST_STEPS = 4  # of a dot, in each program
 
 
@@ -189,7 +190,8 @@ def _products(nest: Nest, shape: RowShape, hints: Hints, gpu: Gpu) -> Iterator[T
         longest = min(THIN_SIDES // (rows + cols), length // (LEAST_STEPS * step))
         # Many tiles fill shared memory. A pipeline takes only those of which each thread has a word.
         shortest = max(SECTOR_BYTES, WORD_BYTES * warps * gpu.warp_size // min(rows, cols)) // itemsize
-        steps = powers(shortest, step) if beside[3:] else [*shorter, *(step * n for n in powers(1, longest))]
+        usual = [*shorter, *(step * n for n in powers(1, longest))]
+        steps = powers(shortest, step) if len(beside) >= MANY_DOTS else usual
         for inner in steps if not (is_looped and shape.passes > 1) else ():
             is_one_loop = all(hints(volume(dots[0].combined_axes)) <= inner for dots in later)
             depths = (3, 4, 5) if length > inner else (STAGES,)

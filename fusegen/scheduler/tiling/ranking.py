@@ -103,7 +103,7 @@ def usages(
     forms: dict[Tiling, list[Tiling]] = {}
     longest, has_column_sums = max((hints(volume(d.combined_axes)) for d in nest.dots), default=0), nest.column_sums
     has_scales = any(unpacking_loads(nest, axis).scales for axis in nest.dot_axes)
-    whole_cols = math.gcd(hints(nest.cols.extent) * bool(nest.dots and nest.combines), 2**30)
+    whole_cols = math.gcd(hints(nest.cols.extent), 2**30) if nest.dots and nest.combines else 2**30
     for tiling in tilings:
         forms.setdefault(_form(tiling, longest, bool(has_column_sums), has_scales, whole_cols), []).append(tiling)
     for form, alike in forms.items():
