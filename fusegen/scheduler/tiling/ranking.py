@@ -26,6 +26,7 @@ from fusegen.scheduler.weights.packing import unpacking_loads
 
 KEPT = 8  # candidates, for the dump and the tuner
 PROGRAMS_PER_PROCESSOR = (1, 2, 3, 4, 6, 8, 12, 16, 32)  # that a split aims at
+SPLIT_MARGIN = 1.02  # by which a split must win, since it also takes memory, and the host a launch
 MERGED_RESULTS = 8  # of one program of a merge, at least
 _FORM_SETTINGS = ("is_looped", "is_peeled", "copies_loads", "copies_stores")
 
@@ -150,5 +151,5 @@ def ranked(nest: Nest, hints: Hints, gpu: Gpu, copies: int = 1, **settings: int)
     for name, value in settings.items():
         table, times = table[is_wanted := getattr(Tiling(*table.T), name) == value], times[is_wanted]
     # Tilings of one time are the same kernel. If none is expected to fit, the smallest is tried.
-    _, best = np.unique(times.round(6), return_index=True)
+    _, best = np.unique((times * np.where(Tiling(*table.T).span, SPLIT_MARGIN, 1)).round(6), return_index=True)
     return [Candidate(float(times[n]), tiling_in(table[n])) for n in best[:KEPT] if n == best[0] or times[n] < np.inf]
