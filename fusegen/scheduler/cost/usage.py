@@ -187,7 +187,7 @@ class _Tally:
         events["loads"] += count * (access.op == "load") * ~is_staged
         events["hoisted_words"] += words * (access.op == "load") * ~is_staged
         events["addresses"] += count * (vector == 1) * maximum(in_flight, 1)
-        events["staged_addresses"] += count * is_staged
+        events["staged_addresses"] += count * is_staged / self.segments[first]  # those differ by constants
 
     def _count_combine(self, combine: Combine) -> None:
         events, (op, dims, words) = self.events, combine
@@ -259,6 +259,7 @@ class _Tally:
         self.staged = maximum(self.staged, staged)
         events["hoisted_words"] *= HOISTED_LOADS / maximum(events.pop("loads", 0), HOISTED_LOADS)
         is_cached = all(access.is_reread or not access.bytes for access in stretch.accesses if access.op == "load")
+        is_cached &= not self.profile.is_column_major  # timings show no shorter wait for a tile's many pieces
         trips = waits * stretch.chain / minimum(unroll, maximum(times, 1))
         events["cached_trips" if is_cached else "trips"] += trips * (1 - tilings.prefetches)
         events["window_loads"] += (
