@@ -21,6 +21,7 @@ from fusegen.scheduler.loops.scatter_sums import combine_scatter_sums
 from fusegen.scheduler.loops.small_reductions import simplify_reductions
 from fusegen.scheduler.loops.split_ranges import split_ranges
 from fusegen.scheduler.loops.unrolling import unroll_stencils
+from fusegen.scheduler.placement.checks import move_checks
 from fusegen.scheduler.placement.offers import place_pointwise_values, place_rare_values, place_values
 from fusegen.scheduler.plans import Context, Schedule
 from fusegen.scheduler.tiling.nests import arrange_nests
@@ -49,6 +50,7 @@ PASSES: tuple[Callable[[Schedule, Context], Schedule], ...] = (
     split_ranges,  # after fusion, which needs whole loops; it leaves every loop in normal form
     unpack_weights,  # needs each field of a packed weight spelled out, as the pass before leaves them
     place_values,  # needs the loops as they would run beside library calls, to compare the two
+    move_checks,  # needs the products' times, and adds loops that no pass may take for dead
     arrange_nests,  # needs normal form; from here on each loop is a Nest of rows and columns
     split_reductions,  # needs nests, and adds the loops that merge partial results
     guard_producers,  # needs every loop that there is going to be
