@@ -1,6 +1,7 @@
 """Compares a drawn program with eager."""
 
 import contextlib
+import math
 import os
 import statistics
 import warnings
@@ -12,6 +13,7 @@ from fusegen.capture.attention import relative
 from fusegen.capture.passes import missing_gradients
 from fusegen.capture.passes.chunks import choice, writing
 from fusegen.lowering.ops.attention import finite_masks, formulas, walks
+from fusegen.scheduler.placement import checks
 from tests.compare import assert_same, observe, significant_strides
 from tests.fuzz import reach
 from tests.fuzz.memory import GuardedMemory
@@ -185,6 +187,12 @@ def _with_short_contexts(program):
     return stack
 
 
+def _with_checks_apart(program):
+    """Small products then give up their checks, as long ones do."""
+    is_small = program.options.get("products") == "generated"
+    return mock.patch.multiple(checks, SHARE=math.inf, GROUP_ROWS=1) if is_small else contextlib.nullcontext()
+
+
 def judge(program, device):
     """A verdict: "passed", "failed", "invalid", or "untraceable" if it fails under aot_eager too."""
     memory, backwards = GuardedMemory(), "1" * (len(program.lines) % 2)  # races show in one order or the other
@@ -194,6 +202,7 @@ def judge(program, device):
         mock.patch("torch.nn.attention.flex_attention._validate_device", lambda *_: None),  # for gradients on a CPU
         _with_small_chunks(program),
         _with_short_contexts(program),
+        _with_checks_apart(program),
         torch._functorch.config.patch(enable_autograd_cache=False),
         torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
     ):
