@@ -14,7 +14,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from fusegen.capture.attention import ops as attention
 from fusegen.capture.decompositions.table import OpSupport
 from fusegen.capture.effects import effects_of
-from fusegen.capture.nodes import example, hint, is_view, readers_of, with_sources
+from fusegen.capture.nodes import example, hint, is_pure, is_view, readers_of, with_sources
 from fusegen.capture.own_ops import DRAWS, own
 from fusegen.ir.sizes import UNKNOWN_SIZE_HINT
 from fusegen.torch_internals.aot_autograd import trained_inputs
@@ -44,6 +44,10 @@ def _bytes(node: fx.Node) -> int:
 
 def _is_checkpointed(node: fx.Node) -> bool:
     return node.meta.get("recompute") in (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+
+
+def _with_bases(nodes: list[fx.Node]) -> list[fx.Node]:
+    return nodes and nodes + _with_bases([node.args[0] for node in nodes if is_view(node)])
 
 
 def _is_cheap(node: fx.Node) -> bool:
@@ -126,6 +130,12 @@ class _Costs:
     def joins_tensors(node: fx.Node) -> bool:
         return sum(4 * _bytes(source) >= _bytes(node) for source in node.all_input_nodes) > 1
 
+    def must_recompute(self, node: fx.Node) -> bool:
+        """A checkpoint's nodes, but not from an input that the forward pass goes on to overwrite."""
+        if not _is_checkpointed(node) or node.op == "placeholder":
+            return False
+        return not is_pure(node) or self.overwritten.isdisjoint(_with_bases(node.all_input_nodes))
+
     def may_recompute(self, node: fx.Node) -> bool:
         if node.op == "placeholder" or node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE:
             return False
@@ -174,7 +184,7 @@ def choose_saved(
     for node in reversed(nodes):  # an edge without a capacity cannot be cut
         if node.op == "output" or not (node in wanted or node in results or node in backward):
             continue
-        computed = sink if node in backward or (_is_checkpointed(node) and node.op != "placeholder") else number[node]
+        computed = sink if node in backward or costs.must_recompute(node) else number[node]
         if computed != sink:
             cost = costs.of_saving(node)
             network.add_edge(computed, computed + 1, **({} if cost is None else {"capacity": cost}))

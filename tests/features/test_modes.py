@@ -42,6 +42,21 @@ def test_checkpointed_dropout_repeats_its_mask(eager_random, device):
     assert not torch.equal(*results)
 
 
+@pytest.mark.parametrize("read", [torch.cos, lambda b: b.T @ b], ids=["pointwise", "product"])
+@pytest.mark.parametrize("is_also_outside", [False, True])
+def test_a_checkpoint_is_not_rerun_on_an_overwritten_input(read, is_also_outside, device):
+    def fn(x, b):
+        inside = checkpoint(lambda x, b: x + read(b) if is_also_outside else x * read(b), x, b, use_reentrant=False)
+        result = inside + x * read(b) if is_also_outside else inside
+        b.add_(1)
+        return result
+
+    x, b = torch.randn(8, 8, device=device, requires_grad=True), torch.randn(8, 8, device=device)
+    want = read(b) + int(is_also_outside)
+    torch.compile(fn, backend="fusegen")(x, b).sum().backward()
+    torch.testing.assert_close(x.grad, want)
+
+
 def test_checkpointing_saves_memory(device):
     def block(x, w):
         return (F.dropout((x @ w).tanh(), 0.1) @ w).sigmoid() @ w

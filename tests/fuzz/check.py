@@ -189,7 +189,7 @@ def _with_short_contexts(program):
 
 def _with_checks_apart(program):
     """Small products then give up their checks, as long ones do."""
-    is_small = program.options.get("products") == "generated"
+    is_small = dict(program.options).get("products") == "generated"
     return mock.patch.multiple(checks, SHARE=math.inf, GROUP_ROWS=1) if is_small else contextlib.nullcontext()
 
 

@@ -62,7 +62,8 @@ def merge_repeats(graph: fx.Graph) -> None:
             if node.is_impure() and ((effects := effects_of(node)).writes or effects.is_opaque):
                 seen.clear()
         elif node not in exposed:
-            twin = seen.setdefault((node.target, _key(node.args), _key([*node.kwargs.items()])), node)
+            key = node.target, _key(node.args), _key([*node.kwargs.items()]), node.meta.get("recompute")
+            twin = seen.setdefault(key, node)
             if twin is not node:
                 node.replace_all_uses_with(twin)
                 graph.erase_node(node)
