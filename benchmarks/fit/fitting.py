@@ -42,7 +42,7 @@ class Sample(NamedTuple):
 
 def kind_of(case):
     nest = case.nest
-    if nest.dots and ("convolution" in case.program or "layer" in case.program):
+    if nest.dots and any(word in case.program for word in ("convolution", "layer", "shared_window")):
         return "library convolutions" if case.call else "convolutions"
     if case.call or nest.multiplies:
         return "library products" if case.call else "attention" if nest.walks else "products"
