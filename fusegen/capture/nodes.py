@@ -40,6 +40,12 @@ def is_view(node: fx.Node) -> bool:
     return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
 
 
+def base_of(node: fx.Node) -> fx.Node:
+    while is_view(node):
+        node = node.args[0]
+    return node
+
+
 def is_pure(node: fx.Node) -> bool:
     """True if it may be moved, repeated or dropped."""
     is_aten = isinstance(node.target, OpOverload) and node.target.namespace in ("aten", "prims", "fusegen")

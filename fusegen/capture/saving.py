@@ -14,7 +14,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from fusegen.capture.attention import ops as attention
 from fusegen.capture.decompositions.table import OpSupport
 from fusegen.capture.effects import effects_of
-from fusegen.capture.nodes import example, hint, is_pure, is_view, readers_of, with_sources
+from fusegen.capture.nodes import base_of, example, hint, is_pure, is_view, readers_of, with_sources
 from fusegen.capture.own_ops import DRAWS, own
 from fusegen.ir.sizes import UNKNOWN_SIZE_HINT
 from fusegen.torch_internals.aot_autograd import trained_inputs
@@ -46,10 +46,6 @@ def _is_checkpointed(node: fx.Node) -> bool:
     return node.meta.get("recompute") in (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
-def _with_bases(nodes: list[fx.Node]) -> list[fx.Node]:
-    return nodes and nodes + _with_bases([node.args[0] for node in nodes if is_view(node)])
-
-
 def _is_cheap(node: fx.Node) -> bool:
     op = node.target
     return isinstance(op, OpOverload) and (torch.Tag.pointwise in op.tags or op.overloadpacket in _CHEAP or op in DRAWS)
@@ -73,10 +69,7 @@ def _scores(graph: fx.Graph) -> set[fx.Node]:
             if is_large and is_inlined and node not in found:
                 found.add(node)
                 pending += node.all_input_nodes
-        for node in operands:
-            while is_view(node):
-                node = node.args[0]
-            found.update([node] * (node.target is aten.clone.default))
+        found.update(node for node in map(base_of, operands) if node.target is aten.clone.default)
     return found
 
 
@@ -134,7 +127,7 @@ class _Costs:
         """A checkpoint's nodes, but not from an input that the forward pass goes on to overwrite."""
         if not _is_checkpointed(node) or node.op == "placeholder":
             return False
-        return not is_pure(node) or self.overwritten.isdisjoint(_with_bases(node.all_input_nodes))
+        return not is_pure(node) or self.overwritten.isdisjoint(map(base_of, node.all_input_nodes))
 
     def may_recompute(self, node: fx.Node) -> bool:
         if node.op == "placeholder" or node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE:

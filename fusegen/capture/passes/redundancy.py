@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from fusegen.capture.effects import effects_of
-from fusegen.capture.nodes import is_pure, is_view
+from fusegen.capture.nodes import base_of, is_pure, is_view
 from fusegen.torch_internals.operators import HigherOrderOperator
 
 aten = torch.ops.aten
@@ -35,9 +35,7 @@ def _copied(node: fx.Node, exposed: set[fx.Node]) -> fx.Node | None:
     """The clone's source, if it has the same layout and can replace the clone."""
     if node.target is not aten.clone.default:
         return None
-    source = owner = node.args[0]
-    while is_view(owner):
-        owner = owner.args[0]
+    owner = base_of(source := node.args[0])
     maker = owner.args[0] if owner.target is operator.getitem else owner
     # An input or a custom op's result may start at any address, and the clone may be there to align it.
     is_aligned = maker.op == "call_function" and not effects_of(maker).is_opaque

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from fusegen.capture.nodes import example, hint, insert, is_view
+from fusegen.capture.nodes import base_of, example, hint, insert, is_view
 from fusegen.capture.own_ops import own
 
 aten = torch.ops.aten
@@ -86,9 +86,7 @@ def _scatter(node: fx.Node) -> _Scatter | None:
 
 def _identity(scatter: _Scatter) -> Hashable:
     """Equal for views of the same elements."""
-    base, vector = scatter.vector, example(scatter.vector)
-    while is_view(base):
-        base = base.args[0]
+    base, vector = base_of(scatter.vector), example(scatter.vector)
     extent = example(scatter.nodes[-1]).shape[scatter.dim]
     return base, str((vector.dtype, vector.storage_offset(), vector.stride(), vector.shape, extent))
 
