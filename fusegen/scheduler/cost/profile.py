@@ -1,6 +1,7 @@
 """Reads from a kernel's IR what each of its bodies does, as plain numbers at the example's sizes.
 
-The sizes of the tiles are left open, so one profile serves all the tilings that differ only in those.
+The sizes of the tiles are left open, and so is whether an access that has a descriptor uses it. One profile then serves
+all the tilings that differ only in those.
 """
 
 import math
@@ -37,7 +38,8 @@ Loops = tuple[tuple[int | None, tuple[float, float]], ...]  # the dim that each 
 # By a tile's name: the field of a tiling that gives its size.
 SETTINGS = {"row": "row_block", "col": "col_block", "lane": "col_block", "k": "inner_block"}
 CONSTANT_DIVISION, VARIABLE_DIVISION = 3, 20  # instructions: a multiply and two shifts, or an emulated divide
-_ACCESSES = ("load", "store", "copy", "copy_out")
+_LOADS = ("load", "copy")
+_ACCESSES = (*_LOADS, "store", "copy_out")
 
 
 class Dim(NamedTuple):
@@ -47,7 +49,8 @@ class Dim(NamedTuple):
 
 
 class Access(NamedTuple):
-    op: str
+    is_load: bool
+    has_descriptor: bool  # so the copy engine makes it, if the tiling says so
     itemsize: int
     dims: Dims  # the one with unit stride comes first
     strides: tuple[Stride, ...]
@@ -100,7 +103,7 @@ class Profile:
     stretches: list[Stretch] = field(default_factory=list)
     live: set[frozenset[tuple[Dims, float]]] = field(default_factory=set)  # words, wherever whole tiles must be ready
     batch: int = 1  # programs for each tile
-    descriptors: int = 0
+    descriptors: dict[Descriptor, bool] = field(default_factory=dict)  # with whether each is for loads
     prefetches: int = 0
 
 
@@ -183,7 +186,6 @@ class _Reader:
                 self._nested(statement, scope)
                 continue
             self._use(values_of(statement), scope)
-            self.profile.descriptors += isinstance(statement, Descriptor)
             self.profile.prefetches += isinstance(statement, Prefetch)
             if isinstance(statement, Tile) and statement.size:
                 self._number(statement)
@@ -233,7 +235,7 @@ class _Reader:
             for value in sources:
                 value.last_use = now
                 next((used for start, used in self.outlasting if value.born <= start), []).append(value)
-            dims, is_load = self._dims(node.axes, scope), node.op in ("load", "copy") and bool(node.axes)
+            dims, is_load = self._dims(node.axes, scope), node.op in _LOADS and bool(node.axes)
             chain = max((value.chain for value in sources if value.stretch is self.stretch), default=0) + is_load
             is_in_registers = dims and node not in self.direct and node.dtype is not torch.bool
             words = max(node.dtype.itemsize, 2) / WORD_BYTES if is_in_registers else 0
@@ -285,7 +287,7 @@ class _Reader:
         extents = (axis for axis in offset.axes if axis.extent != UNBOUNDED)
         whole, itemsize = self.hints(buffer.span), node.dtype.itemsize
         count = min(self.hints(volume(extents)), whole)
-        if node.op == "load" and self.loaded.setdefault((buffer, offset), self.stretch) is self.stretch:
+        if node.op in _LOADS and self.loaded.setdefault((buffer, offset), self.stretch) is self.stretch:
             count = min(count, unread := self.unread.get(buffer, whole))
             self.unread[buffer] = unread - count
         return count * itemsize
@@ -305,8 +307,10 @@ class _Reader:
         length = 1 if is_edge else math.gcd(_multiple_of(tile.stop) or hints(first.extent), tile.vector or 0)
         earlier, is_atomic = self.loaded.get((buffer, offset)), node.op == "store" and bool(node.data[1])
         was_streamed = bool(earlier and earlier.innermost and earlier is not self.stretch)
+        self.profile.descriptors |= {node.data: node.op in _LOADS} if is_copy else {}
         self.accesses[node] = Access(
-            node.op,
+            node.op in _LOADS,
+            is_copy,
             node.dtype.itemsize,
             tuple(self.numbers[axis] for axis in axes),
             tuple(strides[axis]._replace(step=abs(strides[axis].step)) for axis in axes),

@@ -6,8 +6,8 @@ An event that a thread runs is counted for one thread, and any other for the pro
 
 import functools
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +28,8 @@ DRIFTING_TURNS = 16
 SETUPS = 2  # persistent programs on a processor, as a rule
 MOST_TEMPORARIES = 50  # instructions for an element, beyond which more take no more registers
 
+Events = dict[str, Numbers]
+
 
 class Side(NamedTuple):
     """How one axis of a tile lies on the threads."""
@@ -38,11 +40,14 @@ class Side(NamedTuple):
     count: Numbers  # of a thread
 
 
-def _footprint(access: Access, block: Sequence[Numbers]) -> tuple[Numbers, Numbers]:
-    """How many separate pieces of memory a block of its elements touches, and the bytes of each."""
+def _footprint(access: Access, block: Sequence[Numbers] | Mapping[int, Numbers]) -> tuple[Numbers, Numbers]:
+    """How many separate pieces of memory a block of its elements touches, and the bytes of each. Its sides are by dim."""
     pieces, size, sides = 1.0, float(access.itemsize), []
-    for (step, longest, jump), length in zip(access.strides, block, strict=True):
-        sides += [(step, minimum(length, longest)), (jump, maximum(length / longest, 1))]
+    for (step, longest, jump), dim in zip(access.strides, access.dims, strict=True):
+        if jump == step * longest:  # its runs lie end to end
+            sides.append((step, block[dim]))
+        else:
+            sides += [(step, minimum(block[dim], longest)), (jump, maximum(block[dim] / longest, 1))]
     for step, count in sorted(sides, key=lambda side: side[0]):
         is_adjacent = (gap := step * access.itemsize) < size + SECTOR_BYTES
         pieces, size = pieces * where(is_adjacent, 1, count), size + is_adjacent * (count - 1) * gap
@@ -117,77 +122,84 @@ class _Tally:
 
     # The events of one turn
 
-    def _count_traffic(self, access: Access, times: Numbers) -> Numbers:
-        """Gives whether it streams through memory, and does not mostly hit a cache."""
-        events, own = self.events, access.bytes / (self.programs * times)
-        pieces, size = _footprint(access, [self.filled[dim] for dim in access.dims])
-        useful = math.prod(self.filled[dim] for dim in access.dims) * access.itemsize
-        is_streamed = (2 * own > minimum(pieces * size, useful)) | (
-            access.op in ("store", "copy_out") and access.bytes > 0
-        )
-        moved = _touched(access, pieces, size, SECTOR_BYTES) * SECTOR_BYTES * (access.atomic_share or 1)
-        if access.is_reread:
-            events["reread_bytes"] += is_streamed * moved
-        events["pieces"] += is_streamed * pieces
-        events["ragged_pieces"] += is_streamed * pieces * max(1 - access.alignment * access.itemsize / SECTOR_BYTES, 0)
-        if access.is_operand or access.atomic_share:
-            events["fetched_bytes" if access.is_operand else "atomic_bytes"] += moved
-        elif access.op == "load":  # a window's later loads find their sectors in the first-level cache
-            events["loaded_bytes"] += moved * bool((access.bytes or access.table_bytes) and not access.is_reread)
-        else:
-            events["unwritten_bytes"] += maximum(moved - useful, 0)
-        # Programs that loop drift apart, so one does not find in the cache what its neighbour left of a sector.
-        events["unshared_bytes"] += is_streamed * maximum(moved - useful, 0) * (times > DRIFTING_TURNS)
-        misses = max(1 - self.gpu.cache_bytes / max(2 * access.table_bytes, 1), 0)
-        events["gathered_bytes"] += maximum(moved - own, 0) * misses * (1 + bool(access.atomic_share))
-        return is_streamed
+    def _copies(self, is_load: bool) -> Numbers:
+        return (self.tilings.copies_loads if is_load else self.tilings.copies_stores) > 0
 
-    def _count_conversion(self, access: Access, sides: dict[int, Side], is_staged: Numbers) -> None:
+    def _is_copied(self, access: Access) -> Numbers:
+        return self._copies(access.is_load) if access.has_descriptor else np.False_
+
+    def _add(self, events: Events, times: Numbers) -> None:
+        for name, count in events.items():
+            self.events[name] += count * times
+
+    def _traffic(self, access: Access, times: Numbers) -> tuple[Events, Numbers]:
+        """Also whether it streams through memory, and does not mostly hit a cache."""
+        own, (pieces, size) = access.bytes / (self.programs * times), _footprint(access, self.filled)
+        useful = math.prod(self.filled[dim] for dim in access.dims) * access.itemsize
+        is_streamed = (2 * own > minimum(pieces * size, useful)) | (not access.is_load and access.bytes > 0)
+        moved = _touched(access, pieces, size, SECTOR_BYTES) * SECTOR_BYTES * (access.atomic_share or 1)
+        events, unused = {"pieces": is_streamed * pieces}, maximum(moved - useful, 0)
+        events["ragged_pieces"] = events["pieces"] * max(1 - access.alignment * access.itemsize / SECTOR_BYTES, 0)
+        if access.is_reread:
+            events["reread_bytes"] = is_streamed * moved
+        if access.is_operand or access.atomic_share:
+            events["fetched_bytes" if access.is_operand else "atomic_bytes"] = moved
+        elif not access.is_load:
+            events["unwritten_bytes"] = unused
+        elif (access.bytes or access.table_bytes) and not access.is_reread:
+            events["loaded_bytes"] = moved  # a window's later loads find their sectors in the first-level cache
+        # Programs that loop drift apart, so one does not find in the cache what its neighbour left of a sector.
+        events["unshared_bytes"] = is_streamed * unused * (times > DRIFTING_TURNS)
+        if (misses := 1 - self.gpu.cache_bytes / max(2 * access.table_bytes, 1)) > 0:
+            events["gathered_bytes"] = maximum(moved - own, 0) * misses * (1 + bool(access.atomic_share))
+        return events, is_streamed
+
+    def _conversion(self, access: Access, sides: dict[int, Side], is_staged: Numbers) -> Events:
         """Where an access has a layout of its own, its values change threads through shared memory."""
         (home, is_multiplied), first = self.home(frozenset(access.dims)), access.dims[0]
         if sides is not home and not access.is_direct:
             size = self.tile(access.dims) * access.itemsize
-            self.events["converted_words"] += size / (WORD_BYTES * self.threads) * ~is_staged
-            self.events["barriers"] += ~is_staged
             passing = minimum(size, CONVERTED_BYTES * self.warps**2) if is_multiplied else size
-            self.scratch = maximum(self.scratch, passing)
-        elif len(access.dims) < len(home) and not access.is_looked_up:  # a vector that is broadcast over the tile
-            side, block = home[first], self.blocks[first]
-            widest = where(self.segments[first] > 1, self.gpu.vector_bytes // access.itemsize, self._vector(access))
-            has_other_vector = minimum(widest, block // self.threads) != side.vector
-            is_other = has_other_vector | (side.lanes * side.warps != self.threads)
-            is_converted = (block >= self.threads) & is_other & (self.tile(tuple(home)) > self.tile(access.dims))
-            self.events["converted_vectors"] += is_converted * self.segments[first]
+            self.scratch = maximum(self.scratch, passing * ~self._is_copied(access))
+            return {"converted_words": size / (WORD_BYTES * self.threads) * ~is_staged, "barriers": ~is_staged}
+        if len(access.dims) == len(home) or access.is_looked_up:
+            return {}
+        side, block = home[first], self.blocks[first]  # of a vector that is broadcast over the tile
+        widest = where(self.segments[first] > 1, self.gpu.vector_bytes // access.itemsize, self._vector(access))
+        is_other = (minimum(widest, block // self.threads) != side.vector) | (side.lanes * side.warps != self.threads)
+        is_converted = (block >= self.threads) & is_other & (self.tile(tuple(home)) > self.tile(access.dims))
+        return {"converted_vectors": is_converted * self.segments[first]}
 
-    def _count_pointers(self, access: Access, is_staged: Numbers, in_flight: Numbers) -> None:
-        events, first, (step, run, _) = self.events, access.dims[0], access.strides[0]
+    def _pointers(self, access: Access, is_staged: Numbers, in_flight: Numbers) -> Events:
+        """If its threads make the access themselves."""
+        first, (step, run, _), waits = access.dims[0], access.strides[0], ~is_staged
         home, is_multiplied = self.home(frozenset(access.dims))
         is_turned = access.dims[1:] and access.leads and (is_multiplied or first != next(iter(home)))
-        self._count_conversion(access, sides := self.blocked(access.dims) if is_turned else home, is_staged)
+        events = self._conversion(access, sides := self.blocked(access.dims) if is_turned else home, is_staged)
         elements, side = math.prod(sides[dim].count for dim in access.dims), sides[first]
         if step == 0:  # one value serves a whole block, or if it is looked up, a whole vector
             served = minimum(run & -run, side.vector) if access.is_looked_up else 1
             elements = elements / where(run % self.blocks[first] == 0, side.count, served)
         count = elements / (vector := minimum(self._vector(access), side.vector))
-        events["vector_accesses"] += count * (vector > 1)
-        events["scalar_accesses"] += count * (vector == 1)
-        events["operand_scalars"] += count * (vector == 1) * access.is_operand * ~is_staged
-        events["queued_loads"] += maximum(count - LOADS_IN_FLIGHT, 0) * (access.op == "load") * ~is_staged
-        by_warp = [minimum(sides[dim].lanes * sides[dim].vector, self.filled[dim]) for dim in access.dims]
-        lines = minimum(_touched(access, *_footprint(access, by_warp), LINE_BYTES), self.gpu.warp_size)
-        events["lines"] += count * maximum(lines - 1, 0) * (access.atomic_share or 1) * ~is_staged
-        if access.op == "store" and not access.atomic_share:
-            # The cache takes each instruction's part of a sector alone.
-            sectors = minimum(_touched(access, *_footprint(access, by_warp), SECTOR_BYTES), self.gpu.warp_size)
+        by_warp = {dim: minimum(sides[dim].lanes * sides[dim].vector, self.filled[dim]) for dim in access.dims}
+        pieces, size = _footprint(access, by_warp)
+        lines = minimum(_touched(access, pieces, size, LINE_BYTES), self.gpu.warp_size)
+        scalars, words = count * (vector == 1), elements * maximum(access.itemsize / WORD_BYTES, 1 / vector) * waits
+        events |= {"vector_accesses": count - scalars, "scalar_accesses": scalars}
+        events["lines"] = count * maximum(lines - 1, 0) * (access.atomic_share or 1) * waits
+        events["addresses"] = scalars * maximum(in_flight, 1)
+        if access.is_load:
+            events |= {"loads": count * waits, "hoisted_words": words, "loaded_words": words * in_flight}
+            events["queued_loads"] = maximum(count - LOADS_IN_FLIGHT, 0) * waits
+            events["operand_scalars"] = scalars * waits * access.is_operand
+            events["staged_lines"] = count * lines * is_staged
+            events["staged_addresses"] = count * is_staged / self.segments[first]  # those differ by constants
+            return events
+        if not access.atomic_share:  # the cache takes each instruction's part of a sector alone
+            sectors = minimum(_touched(access, pieces, size, SECTOR_BYTES), self.gpu.warp_size)
             filled = self.gpu.warp_size * vector * access.itemsize / SECTOR_BYTES
-            events["partial_sectors"] += count * maximum(sectors - filled - 1, 0) * self.warps
-        events["staged_lines"] += count * lines * is_staged
-        words = elements * maximum(access.itemsize / WORD_BYTES, 1 / vector)
-        events["loaded_words" if access.op == "load" else "stored_words"] += words * in_flight * ~is_staged
-        events["loads"] += count * (access.op == "load") * ~is_staged
-        events["hoisted_words"] += words * (access.op == "load") * ~is_staged
-        events["addresses"] += count * (vector == 1) * maximum(in_flight, 1)
-        events["staged_addresses"] += count * is_staged / self.segments[first]  # those differ by constants
+            events["partial_sectors"] = count * maximum(sectors - filled - 1, 0) * self.warps
+        return events | {"stored_words": words * in_flight}
 
     def _count_combine(self, combine: Combine) -> None:
         events, (op, dims, words) = self.events, combine
@@ -242,29 +254,27 @@ class _Tally:
         is_pipelined = waits = np.zeros_like(self.warps, dtype=bool)
         # A warp group's multiply still reads its stage while the next is filled.
         is_asynchronous = (tilings.row_block >= GROUP_ROWS) & any(m.kind != "plain" for m in stretch.matmuls)
-        staged = 0.0
-        for access in stretch.accesses:
-            is_load, size = access.op in ("load", "copy"), self.tile(access.dims) * access.itemsize
-            moves_words = access.op == "copy" or self._vector(access) * access.itemsize >= WORD_BYTES
-            can_stage = is_load and moves_words and loop and (loop.stages or access.is_operand)
-            fills_words = (access.op == "copy" or not access.is_direct) | (size >= WORD_BYTES * self.threads)
-            is_staged = (tilings.stages > 1) & bool(can_stage) & fills_words
-            is_streamed = self._count_traffic(access, times)
-            if access.op in ("load", "store"):
-                self._count_pointers(access, is_staged, in_flight=is_streamed * (1 + unroll) / 2)
-            events["copies"] += access.op in ("copy", "copy_out")
-            staged = staged + is_staged * size * (tilings.stages - 1 + (is_asynchronous & access.is_direct))
-            self.kept = self.kept + size * ~is_staged * (access.is_direct or access.op == "copy_out")
-            is_pipelined, waits = is_pipelined | is_staged, waits | (~is_staged & is_load)
+        staged = repeats = 0.0
+        for access, count in Counter(stretch.accesses).items():
+            is_copied, size = self._is_copied(access), self.tile(access.dims) * access.itemsize
+            can_stage = bool(access.is_load and loop and (loop.stages or access.is_operand))
+            moves_words = is_copied | (self._vector(access) * access.itemsize >= WORD_BYTES)
+            fills_words = is_copied | (not access.is_direct) | (size >= WORD_BYTES * self.threads)
+            is_staged = (tilings.stages > 1) & can_stage & moves_words & fills_words
+            traffic, is_streamed = self._traffic(access, times)
+            self._add(traffic | {"copies": is_copied}, count)
+            self._add(self._pointers(access, is_staged, is_streamed * (1 + unroll) / 2), count * ~is_copied)
+            staged = staged + count * size * is_staged * (tilings.stages - 1 + (is_asynchronous & access.is_direct))
+            self.kept = self.kept + count * size * ~is_staged * (access.is_direct if access.is_load else is_copied)
+            is_pipelined, waits = is_pipelined | is_staged, waits | (~is_staged & access.is_load)
+            repeats = repeats + count * (access.is_load and not access.bytes) * ~is_copied
         self.staged = maximum(self.staged, staged)
         events["hoisted_words"] *= HOISTED_LOADS / maximum(events.pop("loads", 0), HOISTED_LOADS)
-        is_cached = all(access.is_reread or not access.bytes for access in stretch.accesses if access.op == "load")
+        is_cached = all(access.is_reread or not access.bytes for access in stretch.accesses if access.is_load)
         is_cached &= not self.profile.is_column_major  # timings show no shorter wait for a tile's many pieces
         trips = waits * stretch.chain / minimum(unroll, maximum(times, 1))
         events["cached_trips" if is_cached else "trips"] += trips * (1 - tilings.prefetches)
-        events["window_loads"] += (
-            sum(a.op == "load" and not a.bytes for a in stretch.accesses) ** 0.5 * waits * (1 - tilings.prefetches)
-        )
+        events["window_loads"] += repeats**0.5 * waits * (1 - tilings.prefetches)
         events["stalls"] += waits & is_pipelined  # the other loads have filled the queues ahead of these
         events["near_trips"] += trips * tilings.prefetches
         events["prefetched_trips"] += is_pipelined / maximum(tilings.stages - stretch.chain, 0.5)
@@ -275,8 +285,8 @@ class _Tally:
         events, times, totals = self.events, math.prod(turns), defaultdict[Dims, float](float)
         copies = self.tilings.unroll if stretch.innermost else 1
         is_stepped = self.tilings.col_block == 1  # its loads are made ahead. No other passes a store
-        unroll = where(is_stepped | all(access.op != "store" for access in stretch.accesses), copies, 1)
-        loaded = (self.per_thread(a.dims) * max(a.itemsize / WORD_BYTES, 1) for a in stretch.accesses if a.op == "load")
+        unroll = where(is_stepped | all(access.is_load for access in stretch.accesses), copies, 1)
+        loaded = (self.per_thread(a.dims) * max(a.itemsize / WORD_BYTES, 1) for a in stretch.accesses if a.is_load)
         events["live_words"] += is_stepped * self.tilings.is_looped * copies * sum(loaded)
         is_pipelined = self._count_accesses(stretch, times, math.prod(turns[:-1]), unroll)
         for (kind, dims), count in stretch.work.items():
@@ -315,7 +325,8 @@ class _Tally:
                 self._count_stretch(stretch, share + [self._turns(*loop) for loop in stretch.loops], usage)
         live = (sum(words * self.per_thread(dims) for dims, words in each) for each in profile.live)
         usage.add({"programs": 1, "loops": bool(loops), "multiplying_programs": bool(self.matmuls)})
-        usage.add({"live_words": functools.reduce(maximum, live, 0), "descriptors": profile.descriptors})
+        descriptors = sum(map(self._copies, profile.descriptors.values()))
+        usage.add({"live_words": functools.reduce(maximum, live, 0), "descriptors": descriptors})
         usage.add({"prefetches": profile.prefetches * self.tilings.prefetches})
         passing = where(self.tilings.is_flat, self.staged + self.scratch, maximum(self.staged, self.scratch))
         usage.shared_bytes = self.kept + passing

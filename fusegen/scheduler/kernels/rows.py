@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 
+import sympy
 import torch
 
 from fusegen.ir.combiners import COMBINERS, PRIMITIVE, State, add_later, add_observation, add_term, identity
@@ -21,7 +22,7 @@ from fusegen.scheduler.weights.packing import unpacking_loads
 
 def threads_span_rows(tiling: Tiling) -> bool:
     """True if a tile is so wide that each thread has all of its rows."""
-    return type(tiling.col_block) is int and tiling.col_block >= 8 * 32 * tiling.warps
+    return not isinstance(tiling.col_block, sympy.Basic) and tiling.col_block >= 8 * 32 * tiling.warps
 
 
 class RowBuilder(TileBuilder):

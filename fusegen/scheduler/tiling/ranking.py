@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy import where
 
 from fusegen.ir.index import volume
 from fusegen.ir.sizes import Hints, next_power_of_2
@@ -22,13 +23,12 @@ from fusegen.scheduler.structure import structure_of
 from fusegen.scheduler.target import Gpu
 from fusegen.scheduler.tiling.proposals import LEAST_STEPS, STAGES, peel_of, proposals
 from fusegen.scheduler.tiling.split import Workspace, split, split_axis, state_bytes
-from fusegen.scheduler.weights.packing import unpacking_loads
+from fusegen.scheduler.weights.packing import unpacking_loads, unpacks
 
 KEPT = 8  # candidates, for the dump and the tuner
 PROGRAMS_PER_PROCESSOR = (1, 2, 3, 4, 6, 8, 12, 16, 32)  # that a split aims at
 SPLIT_MARGIN = 1.02  # by which a split must win, since it also takes memory, and the host a launch
 MERGED_RESULTS = 8  # of one program of a merge, at least
-_FORM_SETTINGS = ("is_looped", "is_peeled", "copies_loads", "copies_stores")
 
 
 def _split_setting(nest: Nest) -> str:
@@ -41,19 +41,23 @@ def span_step(nest: Nest, tiling: Tiling) -> int:
     return getattr(tiling, setting) * {"col_block": tiling.unroll, "inner_block": LEAST_STEPS}.get(setting, 1)
 
 
-def _form(tiling: Tiling, longest_dot: int, has_column_sums: bool, has_scales: bool, whole_cols: int) -> Tiling:
-    """Stands for all the tilings whose kernels differ from this one's only in their numbers.
-
-    A block of more than `whole_cols` needs masks.
-    """
-    warps, cols = (1 if threads_span_rows(tiling) else 2, 256) if has_column_sums else (1, SMALLEST_BLOCK)
-    cols = 1 if tiling.is_stepped else max(2 * whole_cols, cols) if tiling.col_block > whole_cols else cols
-    inner = tiling.inner_block and (next_power_of_2(longest_dot) if tiling.inner_block >= longest_dot else 32)
-    inner = tiling.inner_block if has_scales else inner  # it decides how those are loaded
-    numbers = Tiling(
-        SMALLEST_BLOCK, cols, warps, STAGES, inner_block=inner, prefetches=not (tiling.is_looped or has_column_sums)
-    )
-    return numbers._replace(**{name: getattr(tiling, name) for name in _FORM_SETTINGS})
+def _forms(nest: Nest, tilings: Tiling, hints: Hints) -> Tiling:
+    """For each tiling, one that stands for all whose kernels differ from its own only in what a profile leaves open."""
+    cols, has_column_sums = tilings.col_block, bool(nest.column_sums)
+    warps, least = (where(threads_span_rows(tilings), 1, 2), 256) if has_column_sums else (1, SMALLEST_BLOCK)
+    unmasked = math.gcd(hints(nest.cols.extent), 2**30) if nest.dots and nest.combines else 2**30  # the widest block
+    cols = where((tilings.is_looped > 0) & (cols == 1), 1, where(cols > unmasked, max(2 * unmasked, least), least))
+    form = Tiling(SMALLEST_BLOCK, cols, warps, STAGES, tilings.is_looped, is_peeled=tilings.is_peeled)
+    form = form._replace(prefetches=(tilings.is_looped == 0) & (not has_column_sums))
+    if not nest.dots or nest.walks:
+        return form
+    longest = max(hints(volume(dot.combined_axes)) for dot in nest.dots)
+    inner = where(tilings.inner_block >= longest, next_power_of_2(longest), 32)
+    if not unpacks(nest):
+        return form._replace(inner_block=inner, copies_loads=True, copies_stores=True)
+    # Packed weights and their scales are loaded in other ways by the step and by the copy engine.
+    inner = tilings.inner_block if any(unpacking_loads(nest, axis).scales for axis in nest.dot_axes) else inner
+    return form._replace(inner_block=inner, copies_loads=tilings.copies_loads, copies_stores=True)
 
 
 def _with_splits(nest: Nest, table: np.ndarray, hints: Hints, gpu: Gpu, copies: int) -> np.ndarray:
@@ -65,13 +69,11 @@ def _with_splits(nest: Nest, table: np.ndarray, hints: Hints, gpu: Gpu, copies: 
     tiles = {"row_block": 1, "col_block": rows, "inner_block": rows * cols}[setting]
     programs = tiles * max(hints(nest.batch.extent), 1) * copies
     length, step, found = max(hints(axis.extent), 1), span_step(nest, tilings), [table] * (not nest.column_sums)
-    may_split, previous = setting != "inner_block" or tilings.is_flat == 0, np.zeros(len(table))
-    for each in PROGRAMS_PER_PROCESSOR:
-        span = np.ceil(length / (np.maximum(each * gpu.processors // programs, 1) * step)) * step
-        is_new = may_split & (span != previous) & ((span < length) | bool(nest.column_sums))
-        found.append(np.column_stack([table[:, :-1], span])[is_new])
-        previous = span
-    return np.concatenate(found)
+    counts = np.maximum(np.array(PROGRAMS_PER_PROCESSOR)[:, None] * gpu.processors // programs, 1)
+    spans = np.ceil(length / (counts * step)) * step * np.ones(len(table))  # a row for each aim
+    is_new = (np.diff(spans, axis=0, prepend=0) != 0) & ((spans < length) | bool(nest.column_sums))
+    aims, numbers = np.nonzero(is_new & ((setting != "inner_block") | (tilings.is_flat == 0)))
+    return np.concatenate([*found, np.column_stack([table[numbers, :-1], spans[aims, numbers]])])
 
 
 def _usage(nest: Nest, form: Tiling, table: np.ndarray, hints: Hints, gpu: Gpu, copies: int) -> Usage:
@@ -101,16 +103,12 @@ def usages(
     nest: Nest, tilings: Sequence[Tiling], hints: Hints, gpu: Gpu, copies: int = 1, may_split: bool = False
 ) -> Iterator[tuple[np.ndarray, Usage]]:
     """For each form of kernel: a table of its tilings, and what they use. So many copies share the launch."""
-    forms: dict[Tiling, list[Tiling]] = {}
-    longest, has_column_sums = max((hints(volume(d.combined_axes)) for d in nest.dots), default=0), nest.column_sums
-    has_scales = any(unpacking_loads(nest, axis).scales for axis in nest.dot_axes)
-    whole_cols = math.gcd(hints(nest.cols.extent), 2**30) if nest.dots and nest.combines else 2**30
-    for tiling in tilings:
-        forms.setdefault(_form(tiling, longest, bool(has_column_sums), has_scales, whole_cols), []).append(tiling)
-    for form, alike in forms.items():
-        table = np.array(alike, dtype=float)
+    whole = np.array(tilings, dtype=float).reshape(-1, len(Tiling._fields))
+    forms = np.column_stack(np.broadcast_arrays(*_forms(nest, Tiling(*whole.T), hints)))
+    for form in dict.fromkeys(map(tuple, forms.tolist())):
+        table = whole[(forms == form).all(1)]
         table = _with_splits(nest, table, hints, gpu, copies) if may_split else table
-        yield table, _usage(nest, form, table, hints, gpu, copies)
+        yield table, _usage(nest, tiling_in(form), table, hints, gpu, copies)
 
 
 def tiling_in(row: Iterable[float]) -> Tiling:
@@ -151,5 +149,5 @@ def ranked(nest: Nest, hints: Hints, gpu: Gpu, copies: int = 1, **settings: int)
     for name, value in settings.items():
         table, times = table[is_wanted := getattr(Tiling(*table.T), name) == value], times[is_wanted]
     # Tilings of one time are the same kernel. If none is expected to fit, the smallest is tried.
-    _, best = np.unique((times * np.where(Tiling(*table.T).span, SPLIT_MARGIN, 1)).round(6), return_index=True)
+    _, best = np.unique((times * where(Tiling(*table.T).span, SPLIT_MARGIN, 1)).round(6), return_index=True)
     return [Candidate(float(times[n]), tiling_in(table[n])) for n in best[:KEPT] if n == best[0] or times[n] < np.inf]
