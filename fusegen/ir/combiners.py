@@ -105,10 +105,10 @@ def _extreme(name: str, last_wins: bool) -> Combiner:
     return Combiner(neutral, merge, collapse)
 
 
-def add_later(name: str, state: State, element: State, is_first: Expr) -> State:
+def add_later(name: str, state: State, element: State) -> State:
     """The merge of argmax or argmin where the element is known to come later, so that a tie never goes to it."""
     no_better = element[0] <= state[0] if name == "argmax" else element[0] >= state[0]
-    wins = (~no_better & ~_is_nan(state[0])) | is_first
+    wins = ~no_better & ~_is_nan(state[0])
     return [where(wins, element[0], state[0]), where(wins, element[1], state[1])]
 
 

@@ -53,6 +53,17 @@ def test_held_looped_and_split_reductions(shape, dynamic, device, monkeypatch):
     assert_matches_eager(lambda x: statistics(x, dim), lambda: (x,), dynamic=dynamic, options={"target": "tiny"})
 
 
+@pytest.mark.parametrize("shape", [(6, 403), (6, 1601), (1601, 6), (130, 37)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
+def test_the_first_of_elements_that_equal_the_identity_wins(shape, dtype, device):
+    least, dim = -torch.inf if dtype.is_floating_point else torch.iinfo(dtype).min, shape.index(max(shape))
+    x = torch.full(shape, least, dtype=dtype, device=device)
+    for row, col in enumerate((1, 64, max(shape) - 1), 1):
+        x.movedim(dim, 1)[row, col:] = 5
+    args = x, -x if dtype.is_floating_point else ~x
+    assert_matches_eager(lambda x, y: (x.argmax(dim), y.min(dim)), lambda: args, options={"target": "tiny"})
+
+
 def test_one_compile_serves_rows_of_any_length(device):
     def arguments(step):
         torch.manual_seed(step)

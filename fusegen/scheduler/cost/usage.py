@@ -41,7 +41,7 @@ class Side(NamedTuple):
 
 
 def _footprint(access: Access, block: Sequence[Numbers] | Mapping[int, Numbers]) -> tuple[Numbers, Numbers]:
-    """How many separate pieces of memory a block of its elements touches, and the bytes of each. Its sides are by dim."""
+    """How many separate pieces of memory it touches in a block, whose sides are by dim, and the bytes of each."""
     pieces, size, sides = 1.0, float(access.itemsize), []
     for (step, longest, jump), dim in zip(access.strides, access.dims, strict=True):
         if jump == step * longest:  # its runs lie end to end

@@ -9,7 +9,7 @@ import torch
 
 from fusegen.ir.combiners import COMBINERS, PRIMITIVE, State, add_later, add_observation, add_term, identity
 from fusegen.ir.dtypes import limits
-from fusegen.ir.expr import Expr, apply, as_index, const, is_negative, node, pick, rewrite, walk, where
+from fusegen.ir.expr import Expr, apply, as_index, const, node, pick, rewrite, walk, where
 from fusegen.ir.index import Axis, Loaded, index_of
 from fusegen.ir.kernel.statements import Barrier, Carry, Fetch, For, If, Kernel, Tile
 from fusegen.ir.kernel.values import count_of, fill, fold, lane, position, relabel, spread
@@ -270,6 +270,8 @@ class RowBuilder(TileBuilder):
         name = "carry" if whole.op == "scan" else f"running_{whole.data}"
         count = len(whole.args) // 3
         starts = self.at(whole.args[count:-count]) if whole.data == "steps" else identity(whole.data, whole.args)
+        if self._finds_column(whole):  # if no element beats the identity, they all equal it, and the first one wins
+            starts = starts[0], const(0, starts[1].dtype)
         return [self.carry(name, start, (*self.rows, *lanes)) for start in starts]
 
     def carry(self, name: str, start: Expr, axes: Sequence[Axis]) -> Carry:
@@ -298,8 +300,11 @@ class RowBuilder(TileBuilder):
             part if part in folds else self.let(part, combiner) for part in COMBINERS[combiner].collapse(state, folded)
         ]
 
-    def _counts_columns(self, place: Expr) -> bool:
-        return as_index(place.args[0] if place.op == "cast" else place) == index_of(self.nest.cols)
+    def _finds_column(self, whole: Expr) -> bool:
+        """True for an argmax or argmin whose positions are the columns' own numbers."""
+        if whole.data not in ("argmax", "argmin"):
+            return False
+        return as_index(place.args[0] if (place := whole.args[1]).op == "cast" else place) == index_of(self.nest.cols)
 
     def update(self, reduction: Expr, old: State, cols: Columns, turn: Axis, backwards: bool) -> State:
         name, element = reduction.data, self.at(reduction.args, cols)
@@ -308,8 +313,8 @@ class RowBuilder(TileBuilder):
             return [self.let(part, f"next_{name}") for part in merged]
         if name == "moments":
             merged = add_observation(old, element[0], self.let(position(index_of(turn) + 1).to(old[0].dtype), "seen"))
-        elif name in ("argmax", "argmin") and not backwards and self._counts_columns(reduction.args[1]):
-            merged = add_later(name, old, element, self.let(is_negative(index_of(turn) - 1), "is_first"))
+        elif self._finds_column(reduction) and not backwards:
+            merged = add_later(name, old, element)
         else:
             merged = [add_term(old[0], element[0])] if name == "sum" else COMBINERS[name].merge(old, element)
         return [self.let(fill(new, kept, cols.axes), f"next_{name}") for new, kept in zip(merged, old, strict=True)]
