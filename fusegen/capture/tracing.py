@@ -78,6 +78,7 @@ def trace(
     attribute_names = {key: known.get(id(tensor)) for key, tensor in aot_autograd.attributes_of(graph).items()}
     obstacles: list[str] = []  # to saving the graphs
 
+    @without_garbage_collection()  # a backward graph comes later, in the first backward pass
     def compile_as(module: fx.GraphModule, role: str) -> Any:
         for node in module.graph.find_nodes(op="placeholder"):
             if (position := aot_autograd.input_position(node)) is not None and position < len(input_names):
