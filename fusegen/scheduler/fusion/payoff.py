@@ -1,5 +1,6 @@
 """Whether a merge pays when it makes one program see whole rows. Other legal merges only save traffic, and so pay."""
 
+import copy
 from collections.abc import Hashable, Sequence
 
 from fusegen.ir.sizes import Hints
@@ -36,28 +37,26 @@ class RowChecks:
         loops = structure_of(member.loop for member in group.members).key
         facts = group.axes, group.inner, group.broadcasts, group.sums_rows, len(parts[0].members), is_first_round
         if (key := (loops, *places, *facts)) not in self.answers:
-            try:
-                _check_rows(group, parts, self.hints, target, is_first_round)
-                self.answers[key] = None
-            except Refused as reason:
-                self.answers[key] = reason.with_traceback(None)
+            self.answers[key] = _refusal(group, parts, self.hints, target, is_first_round)
         if answer := self.answers[key]:
-            raise type(answer)(*answer.args)
+            raise copy.copy(answer)  # a kept one would keep its traceback
 
 
-def _check_rows(group: Group, parts: Sequence[Group], hints: Hints, target: Target, is_first_round: bool) -> None:
+def _refusal(
+    group: Group, parts: Sequence[Group], hints: Hints, target: Target, is_first_round: bool
+) -> Refused | None:
     loop = normalize(group.as_loop(), hints)
     shape = row_shape(usual_nest(loop, hints), hints)
     can_hold = shape.cols <= held_limit(shape, target)
     if group.sums_rows and not (shape.along and can_hold):
-        raise Refused("a row and its share of the column sums do not fit in registers")
+        return Refused("a row and its share of the column sums do not fit in registers")
     if len(group.inner) > 1 and any(type(axis.extent) is not int for axis in group.inner) and shape.cols > SHORT_ROW:
-        raise Refused("each element would need a division by a size that is known only at the call")
+        return Refused("each element would need a division by a size that is known only at the call")
     is_short = cpu_reductions.is_held_or_short(shape, target) if isinstance(target, Cpu) else can_hold
     if is_first_round and not is_short:  # a second pass may rather join a column reduction, which reads the rows anyway
-        raise Deferred
+        return Deferred()
     if isinstance(target, Cpu) and not cpu_reductions.fits_one_program(shape, target):
-        raise Refused("the reduction is faster when split between programs, and its result is then known too late")
+        return Refused("the reduction is faster when split between programs, and its result is then known too late")
     # To sum rows and columns at once pays by reading a matrix once. If they sum different ones, it may well lose.
     first, second = ({buffer for buffer, _ in part.accesses()} for part in parts)
     shares_matrix = any(hints(buffer.span) * REPEATED >= shape.rows * shape.cols for buffer in first & second)
@@ -66,4 +65,5 @@ def _check_rows(group: Group, parts: Sequence[Group], hints: Hints, target: Targ
     if isinstance(target, Gpu) and (sums_two_matrices or may_lose):
         apart = sum(estimate_loop(normalize(part.as_loop(), hints), hints, target) for part in parts)
         if (merged := estimate_loop(loop, hints, target)) > (DOUBT if group.sums_rows else REREAD_DOUBT) * apart:
-            raise Refused(f"one kernel would take {merged:.1f} us, and two take {apart:.1f}")
+            return Refused(f"one kernel would take {merged:.1f} us, and two take {apart:.1f}")
+    return None

@@ -1,12 +1,13 @@
 """Unroll-and-jam: each point of a loop takes several neighbours. In a stencil, those then share most of their loads."""
 
 import functools
+import operator
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
 from fusegen.ir.combiners import PRIMITIVE, add_term
-from fusegen.ir.expr import TRUE, Expr, combine, is_negative, rebuild, rewrite
+from fusegen.ir.expr import TRUE, Expr, combine, const, dot_product, is_negative, rebuild, rewrite, substitute
 from fusegen.ir.index import Axis, index_of, volume
 from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Hints, ceil_quotient
@@ -63,6 +64,16 @@ def unrolled(loop: Loop, axis: Axis, factor: int) -> Loop:
             known[whole] = combine("reduce", whole.data, functools.reduce(merge, terms), inner)[0].args[0]
     stores = dict.fromkeys(store for place in places for store in rewrite(loop.stores, axes=place, known=known))
     return replace(loop, outer=outer, inner=inner, stores=tuple(stores))
+
+
+def dot_in_parts(dot: Expr, count: int, is_interleaved: bool) -> Expr:
+    """As a sum of so many dots, over runs of its inner axis or in turns. One with both operands masked is left out."""
+    (inner,) = dot.combined_axes
+    short = Axis(inner.id, inner.extent // count)
+    step, jump = (count, 1) if is_interleaved else (1, short.extent)
+    pairs = ([substitute(arg, {inner: index_of(short) * step + n * jump}) for arg in dot.args] for n in range(count))
+    terms = [dot_product(a, b, short, dot.data) for a, b in pairs if not (a.is_const(0) and b.is_const(0))]
+    return functools.reduce(operator.add, terms) if terms else const(0, dot.dtype)
 
 
 def _unrollings(loop: Loop, hints: Hints) -> Iterator[tuple[float, Loop]]:

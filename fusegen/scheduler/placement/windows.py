@@ -9,14 +9,14 @@ import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from fusegen.ir.expr import Expr, atoms_of, const, divisors_of, dot_product, load, substitute, walk
+from fusegen.ir.expr import Expr, atoms_of, divisors_of, load, walk
 from fusegen.ir.index import Axis, Div, Index, Mod, index_of, volume
 from fusegen.ir.kernel.values import as_load
 from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Hints, exact_quotient
 from fusegen.scheduler.cost.counts import SECTOR_BYTES
 from fusegen.scheduler.loops.normal_form import normalize
-from fusegen.scheduler.loops.unrolling import can_unroll, divided, unrolled
+from fusegen.scheduler.loops.unrolling import can_unroll, divided, dot_in_parts, unrolled
 from fusegen.scheduler.plans import Nest
 
 MOST_DOTS, MOST_SUMS = 27, 8  # in one kernel
@@ -26,14 +26,7 @@ LOADS_LEFT = 0.8  # the share of its left operands' elements that it may still l
 
 
 def _in_runs(length: int, dot: Expr) -> Expr | None:
-    """As a sum of dots over runs of its inner axis. A run that masks both operands adds nothing."""
-    if dot.op != "dot":
-        return None
-    (inner,) = dot.combined_axes
-    short, starts = Axis(inner.id, length), range(0, inner.extent, length)
-    pairs = ([substitute(operand, {inner: index_of(short) + start}) for operand in dot.args] for start in starts)
-    terms = [dot_product(a, b, short, dot.data) for a, b in pairs if not (a.is_const(0) and b.is_const(0))]
-    return functools.reduce(operator.add, terms) if terms else const(0, dot.dtype)
+    return dot_in_parts(dot, volume(dot.combined_axes) // length, is_interleaved=False) if dot.op == "dot" else None
 
 
 def _with_shared_loads(loop: Loop) -> Loop:

@@ -1,18 +1,16 @@
 """Weights that lie several to a byte or a word. A sum takes all of them at one point, so each is loaded once."""
 
-import functools
-import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from fusegen.ir.buffers import dense_buffer
-from fusegen.ir.expr import Expr, dot_product, grain_of, load, node, store, substitute, walk
+from fusegen.ir.expr import Expr, grain_of, load, node, store, substitute, walk
 from fusegen.ir.index import Axis, Div, Index, Loaded, Mod, flatten, index_of, volume
 from fusegen.ir.program import Loop, Origin
 from fusegen.ir.sizes import divides
-from fusegen.scheduler.loops.unrolling import unrolled
+from fusegen.scheduler.loops.unrolling import dot_in_parts, unrolled
 from fusegen.scheduler.plans import Context, Schedule
 from fusegen.scheduler.target import Gpu
 from fusegen.scheduler.weights.integers import with_quick_integers
@@ -49,19 +47,10 @@ def _packing(dot: Expr, inner: Axis) -> int | None:
     return None
 
 
-def _in_turns(dot: Expr, count: int) -> Expr:
-    """As a sum of so many dots, which take turns at the inner axis."""
-    (inner,) = dot.combined_axes
-    short = Axis(inner.id, inner.extent // count)
-    places = ({inner: index_of(short) * count + field} for field in range(count))
-    pairs = ([substitute(operand, place) for operand in dot.args] for place in places)
-    return functools.reduce(operator.add, (dot_product(left, right, short, dot.data) for left, right in pairs))
-
-
 def _dot_for_each_field(dot: Expr) -> Expr | None:
     if dot.op != "dot" or dot.args[2:] or type(volume(dot.combined_axes)) is not int:
         return None
-    return _in_turns(dot, count) if (count := _packing(dot, *dot.combined_axes)) else None
+    return dot_in_parts(dot, count, is_interleaved=True) if (count := _packing(dot, *dot.combined_axes)) else None
 
 
 def _is_even(offset: Index) -> bool:
@@ -78,11 +67,8 @@ def _fills_words(values: Sequence[Expr], axis: Axis) -> bool:
 
 
 def _dot_for_each_byte(dot: Expr) -> Expr | None:
-    return (
-        _in_turns(dot, 2)
-        if dot.op == "dot" and not dot.args[2:] and _fills_words(dot.args, *dot.combined_axes)
-        else None
-    )
+    is_packed = dot.op == "dot" and not dot.args[2:] and _fills_words(dot.args, *dot.combined_axes)
+    return dot_in_parts(dot, 2, is_interleaved=True) if is_packed else None
 
 
 def _cached_values(loop: Loop) -> list[Expr]:
