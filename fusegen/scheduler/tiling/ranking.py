@@ -103,7 +103,7 @@ def usages(
     nest: Nest, tilings: Sequence[Tiling], hints: Hints, gpu: Gpu, copies: int = 1, may_split: bool = False
 ) -> Iterator[tuple[np.ndarray, Usage]]:
     """For each form of kernel: a table of its tilings, and what they use. So many copies share the launch."""
-    whole = np.array(tilings, dtype=float).reshape(-1, len(Tiling._fields))
+    whole = np.array(tilings, dtype=float).reshape(-1, len(Tiling(0, 0)))
     forms = np.column_stack(np.broadcast_arrays(*_forms(nest, Tiling(*whole.T), hints)))
     for form in dict.fromkeys(map(tuple, forms.tolist())):
         table = whole[(forms == form).all(1)]
