@@ -24,6 +24,7 @@ from fusegen.scheduler.weights.packing import unpacks
 MOST_NESTS, MOST_SHARED, MOST_CALLS = 10, 4, 4  # of one program
 # Of these programs only the products are kept.
 ONLY_PRODUCTS = ("any_convolution", "network_layer", "tf32_convolution", "float32_product", "summed_epilogue")
+ONLY_CALLS = ("narrow_group_layer", "large_window_layer", "few_volumes_layer")
 
 
 class _Planned(BaseException):
@@ -116,6 +117,7 @@ def cases_of(name, workload, is_generated, seen):
         nests = nests[-MOST_SHARED:]
     if name.startswith("quantised_rows"):
         nests = [(nest, call) for nest, call in nests if nest.dots and unpacks(nest)]
+    nests = [] if name.startswith(ONLY_CALLS) else nests
     calls = _calls(graphs, Hints({})) if is_static else []
     chosen = draw.sample(nests, min(len(nests), MOST_NESTS)) + draw.sample(calls, min(len(calls), MOST_CALLS))
     if name.startswith("tf32"):  # on CPU tensors, products are never lowered so

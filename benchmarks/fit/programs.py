@@ -307,6 +307,38 @@ def network_layer(draw):
     return Workload(lambda x, w: after(F.conv2d(x, w, None, stride, taps // 2, 1, groups)), (x, w), train=train)
 
 
+def _bare_layer(draw, batch, sides, given, made, taps, stride=1, padding=0, groups=1):
+    train = draw.random() < 0.3
+    x, w = (
+        torch.empty(size, *extents, width, dtype=torch.bfloat16).movedim(-1, 1).requires_grad_(train)
+        for size, extents, width in ((batch, sides, given), (made, [taps] * len(sides), given // groups))
+    )
+    convolve = getattr(F, f"conv{len(sides)}d")
+    return Workload(lambda x, w: convolve(x, w, None, stride, padding, 1, groups), (x, w), train=train)
+
+
+def narrow_group_layer(draw):
+    """As in ResNeXt and RegNet."""
+    width, side = draw.choice([2, 4, 4, 8, 8, 16, 24, 32, 48]), draw.choice([7, 14, 28, 56])
+    channels = width * (groups := draw.choice([2, 4, 6, 9, 16, 32, 32, 64]))
+    batch = max(draw.size(2**22, 2**25) // (channels * side * side), 1)
+    return _bare_layer(draw, batch, (side, side), channels, channels, 3, draw.choice([1, 1, 2]), 1, groups)
+
+
+def large_window_layer(draw):
+    """Over a whole image, as in VGG's head, over patches, or sliding."""
+    taps, given = draw.choice([3, 5, 6, 7, 7, 8, 11, 14]), draw.choice([16, 64, 128, 256, 512])
+    side, stride, padding = draw.choice([(taps, 1, 0), (taps, 1, 0), (4 * taps, taps, 0), (16, 1, taps // 2)])
+    made = draw.choice([256, 1024, 4096] if side == taps else [32, 128, 512])
+    return _bare_layer(draw, draw.choice([1, 8, 32, 64, 256]), (side, side), given, made, taps, stride, padding)
+
+
+def few_volumes_layer(draw):
+    """As in 3-d segmentation."""
+    given, made, side = draw.choice([16, 32, 64, 128]), draw.choice([16, 32, 64, 128]), draw.choice([16, 32, 48])
+    return _bare_layer(draw, draw.choice([1, 2, 4]), [side] * 3, given, made, 3, draw.choice([1, 1, 2]), 1)
+
+
 def summed_epilogue(draw):
     """A short product in a backward pass, with the sums over its rows that a bias or a batch norm needs."""
     inner, width = draw.choice([64, 96, 128, 192, 256, 512]), draw.choice([64, 128, 256, 384, 768, 1024])
@@ -362,7 +394,7 @@ def programs():
     counts |= {broadcast_product: 6, log_probabilities: 6, dropped_attention: 3, recurrence: 24, triangular_solve: 6}
     counts |= {any_convolution: 70, network_layer: 40, tf32_convolution: 8, float32_product: 36, large_depthwise: 8}
     counts |= {summed_epilogue: 20, narrow_attention: 8, chain: 8, quantised_rows: 12, quantised_cache: 6}
-    counts |= {thin_convolution: 40}
+    counts |= {thin_convolution: 40, narrow_group_layer: 48, large_window_layer: 48, few_volumes_layer: 16}
     for family, count in counts.items():
         for name in (f"{family.__name__}_{number}" for number in range(count)):
             yield name, functools.partial(family, Draw(name, Unfilled("cpu"))), True

@@ -218,6 +218,8 @@ def test_the_library_keeps_wide_layers_and_loses_its_slow_paths():
     assert not is_generated((128, 256, 28, 28), (256, 256, 3, 3), padding=1)
     assert is_generated((128, 3, 224, 224), (64, 3, 7, 7), stride=2, padding=3)
     assert is_generated((64, 64, 64, 64), (128, 16, 3, 3), groups=4)
+    assert is_generated((64, 512, 7, 7), (4096, 512, 7, 7))
+    assert not is_generated((64, 128, 56, 56), (128, 4, 3, 3), padding=1, groups=32)
 
 
 def test_the_library_gets_channels_last_and_whole_vectors():

@@ -25,6 +25,8 @@ Events = Mapping[str, float]
 SPLIT_PRODUCTS = 6  # of bfloat16, for one of float32
 LIBRARY_TILE = 128  # channels
 LIBRARY_WHOLE_LENGTH = 4096  # if the card would idle, it splits an inner axis that is longer
+LIBRARY_WINDOW = 32  # taps of an image. With more, and a whole tile of channels, it may use no tensor cores
+PACKED_WIDTHS, PACKED_CHANNELS, MANY_GROUPS = (4, 8, 16), 32, 8  # it multiplies several of many narrow groups as one
 
 
 def spread_out(events: Events, launches: Events, gpu: Gpu) -> Usage:
@@ -107,18 +109,25 @@ def _convolution_events(bare: Nest, args: Sequence[Any], hints: Hints) -> dict[s
     x, weights, _, stride, _, _, is_transposed, _, groups = args[is_gradient:][:9]
     items, _, *sides = map(hints, x.shape if is_transposed else args[0].shape if is_gradient else bare.writes[0].shape)
     (made, given, *window), groups, itemsize = map(hints, weights.shape), hints(groups), x.buffer.dtype.itemsize
-    made, taps = made // groups, items * math.prod([*sides, *window]) * groups * itemsize / 2
+    made, stride = made // groups, max(map(hints, stride))
+    is_packed = made == given in PACKED_WIDTHS and groups >= MANY_GROUPS and groups * made % PACKED_CHANNELS == 0
+    if is_packed:
+        groups, made, given = groups * made // PACKED_CHANNELS, PACKED_CHANNELS, PACKED_CHANNELS
+    taps = items * math.prod([*sides, *window]) * groups * itemsize / 2
     moved = sum(buffer_bytes(buffer, hints) for buffer in (*bare.reads, *bare.writes))
     spreads = is_transposed != is_gradient and not (is_gradient and args[-1][1])
     small_tiles = -(-made * 2 // LIBRARY_TILE) * -(-given * 2 // LIBRARY_TILE)
+    is_large = math.prod(window[-2:]) > LIBRARY_WINDOW
+    is_plain = _is_plain(bare) or (is_large and given >= LIBRARY_TILE and not spreads)
     return {
         "bytes": moved,
-        "library_plain_products" if _is_plain(bare) else "convolution_products": taps * made * given,
+        "library_plain_products": is_plain * taps * made * given,
         "convolution_taps": taps * -(-made // LIBRARY_TILE) * -(-given * 4 // LIBRARY_TILE),
+        "large_window_bytes": is_large * math.prod([made, given, *window]) * groups * itemsize,
         "regrouped_bytes": moved * (groups > 1 and (made != given or made.bit_count() > 1)),
         "padded_bytes": moved * bool(made * itemsize % VECTOR_BYTES or given * itemsize % VECTOR_BYTES),
-        "strided_bytes": moved * (max(map(hints, stride)) > max(window)),
-        "spread_taps" if spreads else "strided_taps": taps * small_tiles * (max(map(hints, stride)) > 1),
+        "strided_bytes": moved * (stride > max(window)),
+        "spread_taps" if spreads else "strided_taps": taps * small_tiles * (stride > 1 and not is_packed),
     }
 
 
