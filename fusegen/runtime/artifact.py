@@ -10,7 +10,6 @@ from fusegen.runtime.builds import Builds, Launches, build_ahead
 from fusegen.runtime.cuda_graphs.replay import Replay, Replayer, warn_not_captured
 from fusegen.runtime.entry import Entry
 from fusegen.runtime.loader import load_wrapper
-from fusegen.runtime.triton.building import card_of
 from fusegen.runtime.triton.user_kernel import UserKernel
 
 
@@ -60,7 +59,7 @@ class Artifact(NamedTuple):
         on_gpus = ((wrapper.kernels.loaded[name], on, args) for name, on, args in self.expected if on.type == "cuda")
         longest_first = sorted(on_gpus, key=lambda launch: -len(launch[0].source))  # they take longest to build
         for kernel, device, arguments in longest_first:
-            kernel.build(variant := kernel.variant(arguments), card_of(device.index))
+            kernel.start(variant := kernel.variant(arguments), device.index)
             variants[kernel.name, variant, device.index] = kernel
         wrapper.kernels.library.build()
         for (_, variant, index), kernel in variants.items() if waits else ():

@@ -39,7 +39,7 @@ def mock_gpu(card):
         kernel.launch(1, grid, *args)
 
     with contextlib.ExitStack() as stack:
-        for module in ("runtime.builds", "runtime.artifact", "runtime.triton.launch", "shipping.loading"):
+        for module in ("runtime.builds", "runtime.triton.launch", "shipping.loading"):
             stack.enter_context(mock.patch(f"fusegen.{module}.card_of", lambda _: card))
         cuda = {"device": contextlib.nullcontext, "current_device": lambda: 0, "device_count": lambda: 1, "init": list}
         for patch in (

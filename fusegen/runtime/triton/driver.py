@@ -6,6 +6,7 @@ A launch that a CUDA graph has captured can be given other addresses.
 import contextlib
 import ctypes
 import functools
+import re
 import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -34,6 +35,12 @@ class Binary(NamedTuple):
     shared_bytes: int
     scratch_bytes: int  # of each program, in which it makes its tensor descriptors
     threads: int
+
+    @property
+    def likely_spilled_bytes(self) -> int:
+        """Of each thread, from the cubin's record of its stack. Only the driver can tell for sure, by loading it."""
+        found = re.search(rb"\x04\x12\x08\x00.{4}(.{4})", self.image, re.DOTALL)  # EIATTR_MIN_STACK_SIZE, a symbol
+        return int.from_bytes(found[1], "little") if found else 0
 
 
 @functools.cache

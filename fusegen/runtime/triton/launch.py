@@ -1,5 +1,6 @@
 """Kernels as wrappers see them. A launch picks the variant that its arguments allow, and builds it on first use."""
 
+import contextlib
 import copy
 import functools
 import linecache
@@ -31,6 +32,15 @@ def _lacks_shared_memory(compiled: Any, device: int) -> bool:
     facts = torch.cuda.get_device_properties(device)
     room = facts.shared_memory_per_block if torch.version.hip else facts.shared_memory_per_block_optin
     return shared_bytes_of(compiled) > room
+
+
+def _replacement(variant: Variant, lacks_shared_memory: bool, spilled: int) -> Variant | None:
+    """What to take in place of a variant that does not fit a processor."""
+    if variant.stages > 1 and lacks_shared_memory:
+        return variant._replace(stages=variant.stages - 1)
+    if spilled > MAX_SPILLED_BYTES and variant.warps < WARPS_WITH_ALL_REGISTERS:
+        return variant._replace(warps=2 * variant.warps)
+    return None
 
 
 class Settings(NamedTuple):
@@ -96,6 +106,18 @@ class Kernel:
             self._builds[variant, card] = pool().submit(runnable, self.function, variant, card, self.source)
         return self._builds[variant, card]
 
+    def start(self, variant: Variant, device: int) -> None:
+        """Builds the variant in the background, and after it those that a launch is likely to take in its place."""
+
+        def go_on(build: Future[Any]) -> None:
+            if not build.exception() and isinstance(binary := build.result(), driver.Binary):
+                other = _replacement(variant, _lacks_shared_memory(binary, device), binary.likely_spilled_bytes)
+                with contextlib.suppress(RuntimeError):  # the pool takes no work once the process is ending
+                    if other:
+                        self.start(other, device)
+
+        self.build(variant, card_of(device)).add_done_callback(go_on)
+
     def prepare(self, variant: Variant, device: int) -> None:
         """Waits for the variant, and builds those that a launch would take in its place on this GPU."""
         with torch.cuda.device(device):
@@ -107,17 +129,15 @@ class Kernel:
 
     def _launcher(self, variant: Variant, device: int) -> Callable[..., None]:
         compiled = self.build(variant, card_of(device)).result()
-        if variant.stages > 1 and _lacks_shared_memory(compiled, device):
-            return self._launcher(variant._replace(stages=variant.stages - 1), device)
+        if other := _replacement(variant, _lacks_shared_memory(compiled, device), spilled=0):
+            return self._launcher(other, device)
         if torch.version.hip:
             # Triton's kernel binds itself to the GPU of its first launch, so each GPU gets a copy.
             return functools.partial(_launch_by_triton, copy.copy(compiled), variant)
         types = [kind for kind in variant.types if kind != "constexpr"]
         modes = self.settings.is_persistent, self.settings.starts_early, self.settings.is_cooperative
         launch, spilled = driver.load(compiled, types, device, *modes)
-        if spilled > MAX_SPILLED_BYTES and variant.warps < WARPS_WITH_ALL_REGISTERS:
-            return self._launcher(variant._replace(warps=2 * variant.warps), device)
-        return launch
+        return self._launcher(other, device) if (other := _replacement(variant, False, spilled)) else launch
 
     def _load(self, key: Any, args: Sequence[Any]) -> Callable[..., None]:
         self._loaded[key] = self._launcher(self.variant(args), torch.cuda.current_device())

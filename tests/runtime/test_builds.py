@@ -1,0 +1,51 @@
+"""Builds that run in the background. Triton really builds them for sm_90, and nothing is launched."""
+
+import queue
+
+import pytest
+
+from fusegen.runtime.loader import load_kernel
+from fusegen.runtime.triton import launch
+from fusegen.runtime.triton.worker import usage_of
+from tests.gpu_code import CARDS
+
+SOURCE = """
+import triton
+import triton.language as tl
+from fusegen.runtime import kernel
+
+
+@kernel("*fp64 *fp64", warps=1, stages=2)
+@triton.jit
+def centred(x_ptr, out_ptr):
+    x = tl.load(x_ptr + tl.arange(0, {length}))
+    tl.store(out_ptr + tl.arange(0, {length}), x - tl.sum(x))
+"""
+
+
+@pytest.mark.parametrize(
+    ("length", "lacks_shared_memory", "expected"),
+    [(64, False, [(1, 2)]), (64, True, [(1, 2), (1, 1)]), (8192, False, [(1, 2), (2, 2)])],
+)
+def test_a_variant_that_does_not_fit_is_replaced_before_any_launch(length, lacks_shared_memory, expected, monkeypatch):
+    kernel, judged, replacement = (
+        load_kernel("centred", SOURCE.format(length=length)),
+        queue.Queue(),
+        launch._replacement,
+    )
+
+    def noted(variant, *facts):
+        judged.put((variant, facts[1], other := replacement(variant, *facts)))
+        return other
+
+    monkeypatch.setattr(launch, "card_of", lambda _: CARDS["sm_90"])
+    monkeypatch.setattr(launch, "_lacks_shared_memory", lambda *_: lacks_shared_memory)
+    monkeypatch.setattr(launch, "_replacement", noted)
+    monkeypatch.setattr(launch, "MAX_SPILLED_BYTES", 1024)
+    kernel.start(kernel.variant((0, 0)), 0)
+    built, other = [], True
+    while other:
+        variant, spilled, other = judged.get(timeout=120)
+        built.append((variant.warps, variant.stages))
+        assert spilled == usage_of(kernel.build(variant, CARDS["sm_90"]).result().image)[1]
+    assert built == expected
