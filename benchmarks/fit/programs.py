@@ -287,6 +287,14 @@ def thin_convolution(draw):
     )
 
 
+def _channels_last_operands(batch, sides, given, made, taps, groups, train):
+    """A convolution's input and its weights."""
+    return tuple(
+        torch.empty(size, *extents, width, dtype=torch.bfloat16).movedim(-1, 1).requires_grad_(train)
+        for size, extents, width in ((batch, sides, given), (made, [taps] * len(sides), given // groups))
+    )
+
+
 def network_layer(draw):
     """A wide convolution of an image model, whose neighbours are channels-last too."""
     given, side, taps = (
@@ -297,22 +305,16 @@ def network_layer(draw):
     made, groups = int(given * draw.choice([0.25, 1, 1, 2, 4])), draw.choice([1] * 5 + [given // 16]) if taps > 1 else 1
     batch, train = max(draw.size(2**17, 2**26) // (max(given, made) * side * side), 1), draw.random() < 0.4
     made, stride = made if groups == 1 else given, draw.choice([1, 1, 1, 2])
-    x, w = (
-        torch.empty(size, *sides, width, dtype=torch.bfloat16).movedim(-1, 1).requires_grad_(train)
-        for size, sides, width in ((batch, (side, side), given), (made, (taps, taps), given // groups))
-    )
+    x, w = _channels_last_operands(batch, (side, side), given, made, taps, groups, train)
     scale = torch.empty(made, 1, 1, dtype=torch.bfloat16)
     other = torch.empty(batch, *[(side - 1) // stride + 1] * 2, made, dtype=torch.bfloat16).movedim(-1, 1)
     after = draw.choice([lambda y: (y * scale + 1).relu(), lambda y: (y * scale + other).relu(), F.silu])
     return Workload(lambda x, w: after(F.conv2d(x, w, None, stride, taps // 2, 1, groups)), (x, w), train=train)
 
 
-def _bare_layer(draw, batch, sides, given, made, taps, stride=1, padding=0, groups=1):
+def _bare_layer(draw, batch, sides, given, made, taps, stride, padding, groups=1):
     train = draw.random() < 0.3
-    x, w = (
-        torch.empty(size, *extents, width, dtype=torch.bfloat16).movedim(-1, 1).requires_grad_(train)
-        for size, extents, width in ((batch, sides, given), (made, [taps] * len(sides), given // groups))
-    )
+    x, w = _channels_last_operands(batch, sides, given, made, taps, groups, train)
     convolve = getattr(F, f"conv{len(sides)}d")
     return Workload(lambda x, w: convolve(x, w, None, stride, padding, 1, groups), (x, w), train=train)
 

@@ -110,7 +110,8 @@ def _convolution_events(bare: Nest, args: Sequence[Any], hints: Hints) -> dict[s
     items, _, *sides = map(hints, x.shape if is_transposed else args[0].shape if is_gradient else bare.writes[0].shape)
     (made, given, *window), groups, itemsize = map(hints, weights.shape), hints(groups), x.buffer.dtype.itemsize
     made, stride = made // groups, max(map(hints, stride))
-    is_packed = made == given in PACKED_WIDTHS and groups >= MANY_GROUPS and groups * made % PACKED_CHANNELS == 0
+    is_narrow = made == given and made in PACKED_WIDTHS
+    is_packed = is_narrow and groups >= MANY_GROUPS and groups * made % PACKED_CHANNELS == 0
     if is_packed:
         groups, made, given = groups * made // PACKED_CHANNELS, PACKED_CHANNELS, PACKED_CHANNELS
     taps = items * math.prod([*sides, *window]) * groups * itemsize / 2
