@@ -188,8 +188,11 @@ class ValuePrinter(Printer):
         return self.as_tensor(self.index(node.indices[0]), "tl.int64")
 
     def print_negative(self, node: Expr) -> Code:
-        (index,) = node.indices
-        return self.op("lt", self.as_tensor(self.index(Index(index.terms))), self.size(-index.const))
+        """In a block of two dims, `row < col` saves a subtraction for each element."""
+        (index,), is_wide = node.indices, len(self.dims(node.axes)) > 1
+        added = tuple(term for term in index.terms if type(term[1]) is not int or term[1] > 0)
+        left = Index(added if added and is_wide else index.terms)
+        return self.op("lt", self.as_tensor(self.index(left)), self.index(left - index))
 
     # Arithmetic
 
