@@ -161,6 +161,19 @@ def test_worker_processes_build_what_this_process_would(monkeypatch):
     assert workers.build(request) is None
 
 
+def test_builds_that_wait_get_workers_of_their_own(monkeypatch):
+    from fusegen.runtime.triton import building
+
+    monkeypatch.setattr(building, "_cores", lambda: 4)
+    workers, request = building._Workers(), ("kernel.py", "import time; time.sleep(3)", "missing", (), ())
+    workers.start(1)
+    with ThreadPoolExecutor(4) as threads:
+        assert [*threads.map(workers.build, [request] * 4)] == [None] * 4
+    assert workers.running() == 3
+    for process in workers.processes:
+        process.kill()
+
+
 def test_the_least_recently_used_entries_make_room(folder, monkeypatch):
     monkeypatch.setenv("FUSEGEN_CACHE_MB", " 1 ")
     keys = [digit * 64 for digit in "01234"]

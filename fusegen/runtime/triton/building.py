@@ -22,6 +22,7 @@ from fusegen.runtime.triton.driver import Binary
 from fusegen.runtime.triton.worker import Card, Compiled, Variant
 
 NO_LINES = "TRITON_DISABLE_LINE_INFO"  # a profiler's source lines add a tenth to a build, so workers leave them out
+PATIENCE_SECONDS = 0.5  # about as long as a worker takes to start
 
 
 class SharedLock:
@@ -72,36 +73,48 @@ class _Workers:
     def __init__(self) -> None:
         self.processes: list[subprocess.Popen[bytes]] = []
         self.idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
+        self.starting = threading.RLock()
+
+    def running(self) -> int:
+        return sum(process.poll() is None for process in self.processes)
 
     def start(self, count: int) -> None:
-        self.processes = [process for process in self.processes if process.poll() is None]
+        """Until so many are running."""
         command = [sys.executable, "-P", worker.__file__, str(E4M3_OVERFLOWS_TO_NAN)]
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         environment = {NO_LINES: "1", **os.environ}
-        with contextlib.suppress(OSError):
+        with self.starting, contextlib.suppress(OSError):
+            self.processes = [process for process in self.processes if process.poll() is None]
             for _ in range(min(count, _cores() - 1) - len(self.processes)):
-                pipes: dict[str, Any] = {
-                    "stdin": subprocess.PIPE,
-                    "stdout": subprocess.PIPE,
-                    "stderr": subprocess.DEVNULL,
-                }
                 self.processes.append(subprocess.Popen(command, **pipes, env=environment, start_new_session=True))
                 self.idle.put(self.processes[-1])
 
+    def _take(self) -> Any:
+        """An idle one, or None if none is running. A build that has to wait adds one."""
+        while self.running():
+            try:
+                if (process := self.idle.get(timeout=PATIENCE_SECONDS)).poll() is None:
+                    return process
+            except queue.Empty:
+                with self.starting:
+                    self.start(self.running() + 1)
+        return None
+
     def build(self, request: tuple[Any, ...]) -> tuple[str, bytes, int, int] | None:
         """None if there is no worker, or if it failed. Building in this process then shows the error."""
-        while any(process.poll() is None for process in self.processes):
-            with contextlib.suppress(queue.Empty, OSError, EOFError, pickle.UnpicklingError):
-                process: Any = self.idle.get(timeout=1)
-                try:
-                    process.stdin.write(pickle.dumps(request))
-                    process.stdin.flush()
-                    reply = pickle.load(process.stdout)
-                except BaseException:
-                    process.kill()
-                    raise
-                self.idle.put(process)
-                return reply
-        return None
+        if not (process := self._take()):
+            return None
+        try:
+            process.stdin.write(pickle.dumps(request))
+            process.stdin.flush()
+            reply = pickle.load(process.stdout)
+        except BaseException as error:
+            process.kill()
+            if isinstance(error, OSError | EOFError | pickle.UnpicklingError):
+                return None
+            raise
+        self.idle.put(process)
+        return reply
 
 
 def _cores() -> int:
