@@ -74,6 +74,18 @@ def test_padding_inside_a_block(fn, poison, device):
     torch.testing.assert_close(with_gradients(report.result, args), want, **TOLERANCE)
 
 
+@pytest.mark.parametrize("poison", [math.nan, math.inf, 1e38])
+@pytest.mark.parametrize("name", ["boolean", "filled"])
+def test_padded_values_beside_finite_keys(name, poison, device):
+    """Only the scores' gradient is then spoilt, which the first walk does not mask a second time."""
+    (q, k, v), (_, j) = heads(device, grad=True), grid(device)
+    is_real = (j % 7 != 3).expand(2, 1, N)
+    mask, args = is_real[:, :, None], (q, k, spoilt(v, is_real, poison))
+    got = torch.compile(SPELLINGS[name], backend="fusegen", options=FORCED)(*args, mask, None)
+    want = with_gradients(dense(q, k, v, mask), (q, k, v))
+    torch.testing.assert_close(with_gradients(got, args), want, **TOLERANCE)
+
+
 @pytest.mark.parametrize("shape", [(2, 2, N, N), (1, 2, N, N), (2, 1, 1, N)], ids=["stored", "over_batch", "over_rows"])
 def test_the_gradient_of_a_bias_beside_padding(shape, device):
     def fn(q, k, v, bias, mask):

@@ -288,7 +288,8 @@ class AttentionBuilder:
     def _unless_nan(self, sums: Sums, *again: Statement) -> Sequence[Statement]:
         """Stores the sums, or else walks again."""
         nest = self.nest
-        if all(kept_by(each) is TRUE and self.formulas[each.args[0]] is each.args[0] for each in nest.walks):
+        is_exact = all(usual is formula for formula, usual in self.formulas.items())
+        if is_exact and all(kept_by(each) is TRUE for each in nest.walks):
             return self._stores(sums)
         total = functools.reduce(operator.add, [sums[each] for each in nest.walks if each in sums] or [sums["total"]])
         for axis in (axis for axis in (nest.cols, self.rows) if axis in total.axes):

@@ -82,10 +82,11 @@ class _Heads:
         )
 
     def with_unwritten_keys(self):
-        """The keys and values with NaN wherever the mask, which comes last, is false."""
+        """The values, and often the keys, with NaN wherever the mask, which comes last, is false."""
         d = self.d
         is_real = d.given(f"torch.arange({self.cols}) % {d.pick(7, 100, 10000)} < {d.pick(5, 15, 60)}")
-        return *(d.let(f"{x}.masked_fill(~{is_real}[:, None], math.nan)") for x in (self.k, self.v)), is_real
+        k, v = (f"{x}.masked_fill(~{is_real}[:, None], math.nan)" for x in (self.k, self.v))
+        return d.let(k) if d.chance(0.6) else self.k, d.let(v), is_real
 
 
 def scaled_dot_product(d):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import torch
 
-from fusegen.ir.expr import FALSE, SOFTMAX_WALKS, TRUE, Expr, rewrite, walk
+from fusegen.ir.expr import FALSE, SOFTMAX_WALKS, TRUE, Expr, apply, rewrite, walk
 
 # Unless all of them hold, a value is zero, or -inf. None says that it always is.
 Conditions = tuple[Expr, ...] | None
@@ -104,7 +104,8 @@ def _nonzero(value: Expr, reads_biases: bool) -> Conditions:
         return (_either if op == "mul" else _both)(*(_nonzero(arg, reads_biases) for arg in args))
     if op == "quick_exp2":
         return _above_minus_infinity(args[0], reads_biases)
-    return _nonzero(args[0], reads_biases) if op in ("cast", "neg", "div", "quick_div") else ()
+    keeps_zeros = op in ("cast", "neg", "div", "quick_div") and value.dtype.is_floating_point  # and NaNs
+    return _nonzero(args[0], reads_biases) if keeps_zeros else ()
 
 
 def _conditions(each: Expr, reads_biases: bool) -> Conditions:
@@ -128,7 +129,21 @@ def kept_by(each: Expr) -> Expr:
     return _all(conditions)
 
 
+@functools.lru_cache(maxsize=4096)
+def _masked_once(value: Expr) -> Expr:
+    """A gradient masks weights that are already zero or NaN there. The ops that follow must pass a NaN on."""
+    op, args = value.op, value.args
+    if not value.dtype.is_floating_point:
+        return value
+    if op == "where" and args[2].op == "const" and args[2].data == 0:
+        is_repeated = set(conjuncts(args[0])) <= set(_nonzero(args[1], reads_biases=False) or ())
+        return _masked_once(args[1]) if is_repeated else value
+    if op == "cast":
+        return _masked_once(args[0]).to(value.dtype)
+    return apply(op, *map(_masked_once, args)) if op in ("mul", "neg", "div", "quick_div") else value
+
+
 def usual_form(formula: Expr) -> Expr:
-    """Without its branches for what rarely holds. Where that does hold, this form must give NaN."""
+    """Without its branches for what rarely holds. Wherever it differs from the formula, this form must give NaN."""
     dots = {node: node for node in walk([formula]) if node.op == "dot"}
-    return rewrite([formula], lambda node: FALSE if node.op == "rarely" else None, known=dots)[0]
+    return _masked_once(rewrite([formula], lambda node: FALSE if node.op == "rarely" else None, known=dots)[0])
