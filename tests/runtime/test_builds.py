@@ -5,7 +5,7 @@ import queue
 import pytest
 
 from fusegen.runtime.loader import load_kernel
-from fusegen.runtime.triton import launch
+from fusegen.runtime.triton import launch, worker
 from fusegen.runtime.triton.worker import usage_of
 from tests.gpu_code import CARDS
 
@@ -49,3 +49,16 @@ def test_a_variant_that_does_not_fit_is_replaced_before_any_launch(length, lacks
         built.append((variant.warps, variant.stages))
         assert spilled == usage_of(kernel.build(variant, CARDS["sm_90"]).result().image)[1]
     assert built == expected
+
+
+@pytest.mark.parametrize(
+    ("registers", "shared_bytes", "spilled", "expected"),
+    [(249, 66_000, 0, 168), (249, 66_000, 80, 249), (249, 98_000, 0, 249), (140, 40_000, 0, 128), (120, 0, 0, 120)],
+)
+def test_fewer_registers_must_add_a_program_and_not_spill(registers, shared_bytes, spilled, expected, monkeypatch):
+    def assemble(ptx, _):
+        return int(ptx.split()[1]), spilled
+
+    monkeypatch.setattr(worker, "usage_of", lambda cubin: cubin)
+    compiled = worker.Compiled({"cubin": (registers, 0), "ptx": ".reqntid 128"}, {"shared": shared_bytes})
+    assert worker._squeezed(compiled, 128, assemble)[0] == expected

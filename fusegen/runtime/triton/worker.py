@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 IDLE_SECONDS = 120
 HOPPER_REGISTERS, HOPPER_SHARED_BYTES, RESERVED_SHARED_BYTES = 2**16, 228 * 2**10, 2**10
-SQUEEZE = 1.1  # how many times a limit on registers a kernel may take, and still be tried under that limit
+SQUEEZE = 1.52  # how many times a limit on registers a kernel may take, and still be tried under that limit
 HARMLESS_SPILL_BYTES = 16
 # Triton's front end calls `ast.parse`, which in Python 3.11 raises SystemError when two threads are inside it.
 _FRONT_END = threading.Lock()
@@ -106,7 +106,7 @@ def usage_of(cubin: bytes) -> tuple[int, int]:
 
 
 def _squeezed(compiled: Compiled, threads: int, assemble: Callable[[str, dict[str, Any]], bytes]) -> bytes:
-    """The cubin, or one with a few registers less if a Hopper processor then holds one more program.
+    """The cubin, or one with fewer registers if a Hopper processor then holds one more program.
 
     Triton tells ptxas nothing of occupancy, so ptxas takes registers to schedule even code that hardly ever runs.
     """
