@@ -4,6 +4,8 @@ import errno
 import os
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -172,6 +174,27 @@ def test_builds_that_wait_get_workers_of_their_own(monkeypatch):
     assert workers.running() == 3
     for process in workers.processes:
         process.kill()
+
+
+def test_a_fork_waits_until_a_worker_has_started(monkeypatch):
+    """Or the child would keep a pipe open that Popen waits for."""
+    from fusegen.runtime.triton import building
+
+    began, events = threading.Event(), []
+
+    def slow_start(*_, **__):
+        began.set()
+        time.sleep(0.5)
+        events.append("started")
+
+    monkeypatch.setattr(building, "_cores", lambda: 2)
+    monkeypatch.setattr(building.subprocess, "Popen", slow_start)
+    threading.Thread(target=building._Workers().start, args=(1,)).start()
+    began.wait()
+    if not (child := os.fork()):
+        os._exit(0)
+    assert events == ["started"]
+    os.waitpid(child, 0)
 
 
 def test_the_least_recently_used_entries_make_room(folder, monkeypatch):

@@ -67,13 +67,18 @@ def compile_variant(function: Any, variant: Variant, card: Card) -> Compiled:
         return worker.run_stages(function, variant, card)
 
 
+# A child that is forked during Popen inherits one of its pipes, and Popen then waits until that child has ended.
+_STARTING = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_STARTING.acquire, after_in_parent=_STARTING.release, after_in_child=_STARTING.release)
+
+
 class _Workers:
     """Processes that build kernels. Each leaves when it has been idle for a while, or when this process ends."""
 
     def __init__(self) -> None:
         self.processes: list[subprocess.Popen[bytes]] = []
         self.idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
-        self.starting = threading.RLock()
 
     def running(self) -> int:
         return sum(process.poll() is None for process in self.processes)
@@ -83,7 +88,7 @@ class _Workers:
         command = [sys.executable, "-P", worker.__file__, str(E4M3_OVERFLOWS_TO_NAN)]
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         environment = {NO_LINES: "1", **os.environ}
-        with self.starting, contextlib.suppress(OSError):
+        with _STARTING, contextlib.suppress(OSError):
             self.processes = [process for process in self.processes if process.poll() is None]
             for _ in range(min(count, _cores() - 1) - len(self.processes)):
                 self.processes.append(subprocess.Popen(command, **pipes, env=environment, start_new_session=True))
@@ -96,7 +101,7 @@ class _Workers:
                 if (process := self.idle.get(timeout=PATIENCE_SECONDS)).poll() is None:
                     return process
             except queue.Empty:
-                with self.starting:
+                with _STARTING:
                     self.start(self.running() + 1)
         return None
 
