@@ -1,7 +1,6 @@
 """What generated attention does and does not compute, store and match."""
 
 import math
-import re
 from unittest import mock
 
 import pytest
@@ -65,14 +64,6 @@ def test_grouped_heads_are_read_in_place():
     result, _, _ = planned(padded, q, k, v, torch.empty(2, 256, dtype=torch.bool))
     written = [b for op in result.graphs[0].schedule.program.operations for b in op.writes]
     assert sum(buffer.numel == q.numel() for buffer in written) == 1
-
-
-def test_a_gradient_masks_each_score_once():
-    (_, backward) = planned(padded, *heads("cpu", (2, 4, 512, 64), BF16), torch.ones(2, 512, dtype=torch.bool))[
-        0
-    ].graphs
-    edges = [found for text in backward.generated.files.values() for found in re.findall(r"for edge.*?if ", text, re.S)]
-    assert [loop.partition("tl.dot(weights")[0].count("tl.where(and") for loop in edges] == [1, 1]
 
 
 def test_plain_and_causal_attention_stay_with_the_library():

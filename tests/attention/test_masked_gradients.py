@@ -1,13 +1,30 @@
 """The first walk masks a gradient's scores only once, so what is not finite beneath a mask is left to the second."""
 
 import math
+import re
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from tests.attention.test_masked_keys import FORCED, TOLERANCE, N, dense, grid, heads, spoilt, with_gradients
+from tests.gpu_code import plan
 from tests.products.checks import randn
+
+
+@pytest.mark.parametrize(
+    ("change", "is_masked_again"),
+    [(None, False), (lambda score, b, h, i, j: score + (j - i), False), (lambda s, b, h, i, j: s / (i - j + 1), True)],
+    ids=["plain", "added", "divided"],
+)
+def test_only_a_slope_that_varies_is_masked_again(change, is_masked_again):
+    """Or finite inputs would take the second walk."""
+    blocks = create_block_mask(lambda b, h, i, j: j <= i, None, None, 512, 512, "cpu")
+    args = heads("cpu", 512, 512, grad=True)
+    planned = plan(lambda *qkv: flex_attention(*qkv, change, blocks).sum(), *args, backward=True, attention="generated")
+    edges = re.findall(r"for edge in.*?if fold", "".join(planned.graphs[1].generated.files.values()), re.S)
+    assert [bool(re.search(r"tl\.where\(\w+, [^\n]*exp2", loop)) for loop in edges] == [is_masked_again] * 2
 
 
 def test_a_score_function_whose_slope_is_infinite_beneath_the_mask(device):

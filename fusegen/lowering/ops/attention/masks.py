@@ -104,8 +104,7 @@ def _nonzero(value: Expr, reads_biases: bool) -> Conditions:
         return (_either if op == "mul" else _both)(*(_nonzero(arg, reads_biases) for arg in args))
     if op == "quick_exp2":
         return _above_minus_infinity(args[0], reads_biases)
-    keeps_zeros = op in ("cast", "neg", "div", "quick_div") and value.dtype.is_floating_point  # and NaNs
-    return _nonzero(args[0], reads_biases) if keeps_zeros else ()
+    return _nonzero(args[0], reads_biases) if op in ("cast", "neg", "div", "quick_div") else ()
 
 
 def _conditions(each: Expr, reads_biases: bool) -> Conditions:
@@ -129,6 +128,14 @@ def kept_by(each: Expr) -> Expr:
     return _all(conditions)
 
 
+def _is_softmax_gradient(value: Expr) -> bool:
+    """Weights times a difference, and constants. A score function's slope may well be infinite beneath the mask."""
+    varying = [arg for arg in value.args if arg.op != "const"]
+    if value.op in ("cast", "mul") and len(varying) == 1 and value.dtype.is_floating_point:
+        return _is_softmax_gradient(varying[0])
+    return value.op == "mul" and {arg.op for arg in varying} == {"quick_exp2", "sub"}
+
+
 @functools.lru_cache(maxsize=4096)
 def _masked_once(value: Expr) -> Expr:
     """A gradient masks weights that are already zero or NaN there. The ops that follow must pass a NaN on."""
@@ -136,8 +143,9 @@ def _masked_once(value: Expr) -> Expr:
     if not value.dtype.is_floating_point:
         return value
     if op == "where" and args[2].op == "const" and args[2].data == 0:
-        is_repeated = set(conjuncts(args[0])) <= set(_nonzero(args[1], reads_biases=False) or ())
-        return _masked_once(args[1]) if is_repeated else value
+        inner = _masked_once(args[1])
+        is_repeated = set(conjuncts(args[0])) <= set(_nonzero(inner, reads_biases=False) or ())
+        return inner if is_repeated and _is_softmax_gradient(inner) else value
     if op == "cast":
         return _masked_once(args[0]).to(value.dtype)
     return apply(op, *map(_masked_once, args)) if op in ("mul", "neg", "div", "quick_div") else value
