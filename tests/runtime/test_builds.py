@@ -62,3 +62,11 @@ def test_fewer_registers_must_add_a_program_and_not_spill(registers, shared_byte
     monkeypatch.setattr(worker, "usage_of", lambda cubin: cubin)
     compiled = worker.Compiled({"cubin": (registers, 0), "ptx": ".reqntid 128"}, {"shared": shared_bytes})
     assert worker._squeezed(compiled, 128, assemble)[0] == expected
+
+
+def test_no_limit_is_tried_that_one_multiply_cannot_meet(monkeypatch):
+    """ptxas would fail. A tile of 64 by 256 has 128 sums for each thread."""
+    monkeypatch.setattr(worker, "usage_of", lambda cubin: cubin)
+    ptx = ".reqntid 128 wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16"
+    compiled = worker.Compiled({"cubin": (160, 0), "ptx": ptx}, {"shared": 40_000})
+    assert worker._squeezed(compiled, 128, lambda *_: pytest.fail("assembled")) == (160, 0)

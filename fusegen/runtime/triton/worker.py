@@ -22,6 +22,7 @@ IDLE_SECONDS = 120
 HOPPER_REGISTERS, HOPPER_SHARED_BYTES, RESERVED_SHARED_BYTES = 2**16, 228 * 2**10, 2**10
 SQUEEZE = 1.52  # how many times a limit on registers a kernel may take, and still be tried under that limit
 HARMLESS_SPILL_BYTES = 16
+BESIDE_SUMS = 40  # registers. ptxas fails under a limit that leaves too few beside the sums of one wgmma
 # Triton's front end calls `ast.parse`, which in Python 3.11 raises SystemError when two threads are inside it.
 _FRONT_END = threading.Lock()
 _INERT_FILTERS = {"catch_warnings": contextlib.nullcontext, "simplefilter": lambda *_: None}
@@ -93,6 +94,25 @@ def _without_packed_halves(ptx: str) -> str:
     return re.sub(r"\b((?:add|min|max)\.[su]16)x2\s+(\S+), (\S+), ([^\s;]+);", one_at_a_time, ptx)
 
 
+def _with_descriptors_in_halves(ptx: str) -> str:
+    """A wgmma's descriptor is an address in shared memory plus a constant, whose high half gives the layout. If one
+    address is reused in another layout, ptxas 12.8 may add to an undefined register instead. 32-bit sums avoid that."""
+    fields = set(re.findall(r"bfe\.u32\s+(%r\d+), %r\d+, 4, 1[45];", ptx))
+    addresses = {wide for wide, field in re.findall(r"cvt\.u64\.u32\s+(%rd\d+), (%r\d+);", ptx) if field in fields}
+    sums = re.compile(r"\b(add\.s|or\.b)64\s+(%rd\d+), (%rd\d+), (-?\d+);")
+    layouts = {(address, int(number) >> 32) for *_, address, number in sums.findall(ptx) if address in addresses}
+
+    def in_halves(found: re.Match[str]) -> str:
+        op, result, address, number = found.groups()
+        high, low = divmod(int(number) % 2**64, 2**32)
+        if address not in addresses or low >= 2**31:  # which could carry
+            return found[0]
+        steps = f"cvt.u32.u64 low, {address}; {op}32 low, low, {low}; mov.b32 high, {high};"
+        return f"{{ .reg .b32 low, high; {steps} mov.b64 {result}, {{low, high}}; }}"
+
+    return sums.sub(in_halves, ptx) if len(layouts) > len(dict(layouts)) else ptx
+
+
 def usage_of(cubin: bytes) -> tuple[int, int]:
     """Each thread's registers, and the bytes that it spills."""
     import triton
@@ -114,7 +134,9 @@ def _squeezed(compiled: Compiled, threads: int, assemble: Callable[[str, dict[st
     programs = HOPPER_REGISTERS // (threads * -(-registers // 8) * 8) + 1
     limit = HOPPER_REGISTERS // (threads * programs) // 8 * 8
     has_room = programs * (compiled.metadata["shared"] + RESERVED_SHARED_BYTES) <= HOPPER_SHARED_BYTES
-    if not has_room or registers > limit * SQUEEZE or limit < 128:  # with more programs, one more gains little
+    sums = max(map(int, re.findall(r"wgmma\S*\.m64n(\d+)k", compiled.asm["ptx"])), default=0) // 2
+    least = max(registers / SQUEEZE, sums + BESIDE_SUMS, 128)  # with more programs than 128 allow, one gains little
+    if not has_room or limit < least:
         return cubin
     tighter = assemble(compiled.asm["ptx"].replace(".reqntid", f".maxnreg {limit}\n.reqntid", 1), compiled.metadata)
     return tighter if usage_of(tighter)[1] <= spilled + HARMLESS_SPILL_BYTES else cubin
@@ -155,7 +177,7 @@ def run_stages(function: Any, variant: Variant, card: Card) -> Compiled:
         module = stage(module, compiled.metadata)
         if name == "ptx":  # Triton drops the cache modifier of a load that it pipelines
             module = module.replace("cp.async.cg", "cp.async.ca") if is_cached else module
-            module = _without_packed_halves(module)
+            module = _with_descriptors_in_halves(_without_packed_halves(module))
         if isinstance(module, str | bytes):
             compiled.asm[name] = module
     if "wgmma" in compiled.asm.get("ptx", ""):
