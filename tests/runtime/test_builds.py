@@ -1,8 +1,10 @@
 """Builds that run in the background. Triton really builds them for sm_90, and nothing is launched."""
 
 import queue
+from unittest import mock
 
 import pytest
+from triton.runtime.errors import PTXASError
 
 from fusegen.runtime.loader import load_kernel
 from fusegen.runtime.triton import launch, worker
@@ -64,9 +66,10 @@ def test_fewer_registers_must_add_a_program_and_not_spill(registers, shared_byte
     assert worker._squeezed(compiled, 128, assemble)[0] == expected
 
 
-def test_no_limit_is_tried_that_one_multiply_cannot_meet(monkeypatch):
-    """ptxas would fail. A tile of 64 by 256 has 128 sums for each thread."""
+@pytest.mark.parametrize(("width", "tries"), [(256, 0), (128, 1)])
+def test_a_limit_that_ptxas_cannot_meet_is_dropped(width, tries, monkeypatch):
+    """A tile of 64 by 256 has 128 sums for each thread, so that limit is not even tried."""
     monkeypatch.setattr(worker, "usage_of", lambda cubin: cubin)
-    ptx = ".reqntid 128 wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16"
+    ptx, assemble = f".reqntid 128 wgmma.mma_async.m64n{width}k16.f32", mock.Mock(side_effect=PTXASError("C7602"))
     compiled = worker.Compiled({"cubin": (160, 0), "ptx": ptx}, {"shared": 40_000})
-    assert worker._squeezed(compiled, 128, lambda *_: pytest.fail("assembled")) == (160, 0)
+    assert worker._squeezed(compiled, 128, assemble) == (160, 0) and assemble.call_count == tries

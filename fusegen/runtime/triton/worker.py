@@ -130,6 +130,8 @@ def _squeezed(compiled: Compiled, threads: int, assemble: Callable[[str, dict[st
 
     Triton tells ptxas nothing of occupancy, so ptxas takes registers to schedule even code that hardly ever runs.
     """
+    from triton.runtime.errors import PTXASError
+
     registers, spilled = usage_of(cubin := compiled.asm["cubin"])
     programs = HOPPER_REGISTERS // (threads * -(-registers // 8) * 8) + 1
     limit = HOPPER_REGISTERS // (threads * programs) // 8 * 8
@@ -138,7 +140,11 @@ def _squeezed(compiled: Compiled, threads: int, assemble: Callable[[str, dict[st
     least = max(registers / SQUEEZE, sums + BESIDE_SUMS, 128)  # with more programs than 128 allow, one gains little
     if not has_room or limit < least:
         return cubin
-    tighter = assemble(compiled.asm["ptx"].replace(".reqntid", f".maxnreg {limit}\n.reqntid", 1), compiled.metadata)
+    limited = compiled.asm["ptx"].replace(".reqntid", f".maxnreg {limit}\n.reqntid", 1)
+    try:
+        tighter = assemble(limited, compiled.metadata)
+    except PTXASError:
+        return cubin
     return tighter if usage_of(tighter)[1] <= spilled + HARMLESS_SPILL_BYTES else cubin
 
 
