@@ -142,7 +142,7 @@ def _masked_once(value: Expr) -> Expr:
     op, args = value.op, value.args
     if not value.dtype.is_floating_point:
         return value
-    if op == "where" and args[2].op == "const" and args[2].data == 0:
+    if op == "where" and args[2].is_const(0):
         inner = _masked_once(args[1])
         is_repeated = set(conjuncts(args[0])) <= set(_nonzero(inner, reads_biases=False) or ())
         return inner if is_repeated and _is_softmax_gradient(inner) else value
