@@ -63,16 +63,14 @@ def first_calls(work, step):
     return Outcome(first_s, [t.float().norm() for t in seen] if work.random else seen)
 
 
-def distance(got, want):
-    """An infinity must be eager's, as where a sum overflows float16. A NaN always fails."""
-    return (got - want).where(got != want, 0).norm() / want.where(want.isfinite(), 0).norm().clamp(min=1e-20)
-
-
 def check_against_eager(outcome, build, setup):
     """The worst relative L2 distance from eager on a workload built afresh. Raises WrongResult if it is large."""
     work = build_seeded(build, setup)
     eager = first_calls(work, make_step(work, work.fn))
-    errors = [distance(got.float(), want.float()) for got, want in zip(outcome.tensors, eager.tensors, strict=True)]
+    errors = [
+        (got.float() - want.float()).norm() / want.float().norm().clamp(min=1e-20)
+        for got, want in zip(outcome.tensors, eager.tensors, strict=True)
+    ]
     error = torch.stack(errors).max().item()
     if not error < (work.tolerance or (LARGEST_ERROR_WITH_DROPOUT if work.random else LARGEST_ERROR)):
         raise WrongResult(f"{error:.2g} from eager")

@@ -10,7 +10,7 @@ import torch
 from benchmarks import __main__ as race
 from benchmarks import cli, report
 from benchmarks.backends import CompileSettings
-from benchmarks.checking import WrongResult, build_seeded, check_against_eager, distance, first_calls, make_step
+from benchmarks.checking import WrongResult, build_seeded, check_against_eager, first_calls, make_step
 from benchmarks.race import Trial
 from benchmarks.results import Results, ResultsError
 from benchmarks.sweep import __main__ as sweep
@@ -189,10 +189,3 @@ def test_other_commands_run(pytestconfig, tmp_path, kind, flags):
     done = run_command(pytestconfig, f"benchmarks.{kind}", *flags, "--backends", "aot_eager", "--json", path)
     assert done.returncode == 0, done.stderr
     assert len(Results.load(path, kind).rows) == 2
-
-
-def test_only_eagers_own_infinities_pass():
-    want = torch.tensor([torch.inf, 2.0])
-    assert distance(want, want) == 0 and distance(torch.tensor([torch.inf, 3.0]), want) == 0.5
-    for first in (-torch.inf, 1.0, torch.nan):
-        assert not distance(torch.tensor([first, 2.0]), want) < 1
