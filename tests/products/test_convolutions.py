@@ -211,14 +211,16 @@ def test_its_operands_are_copied_in_whole_vectors(convolve, shape, weights, sett
 
 
 def test_the_library_keeps_wide_layers_and_loses_its_slow_paths():
-    def is_generated(*args, **settings):
+    def is_generated(*args, convolve=F.conv2d, **settings):
         torch._dynamo.reset()
-        return any(nest.dots for launch in planned(F.conv2d, *args, **settings).launches for nest in launch.nests)
+        return any(nest.dots for launch in planned(convolve, *args, **settings).launches for nest in launch.nests)
 
     assert not is_generated((128, 256, 28, 28), (256, 256, 3, 3), padding=1)
     assert is_generated((128, 3, 224, 224), (64, 3, 7, 7), stride=2, padding=3)
     assert is_generated((64, 64, 64, 64), (128, 16, 3, 3), groups=4)
     assert is_generated((64, 512, 7, 7), (4096, 512, 7, 7))
+    assert is_generated((64, 256, 8, 16, 8), (256, 16, 5, 5, 5), convolve=F.conv_transpose3d, groups=4)
+    assert not is_generated((8, 128, 16, 28, 28), (128, 4, 3, 3, 3), convolve=F.conv_transpose3d, groups=32)
     assert not is_generated((64, 128, 56, 56), (128, 4, 3, 3), padding=1, groups=32)
 
 

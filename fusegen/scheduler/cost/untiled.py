@@ -119,7 +119,8 @@ def _convolution_events(bare: Nest, args: Sequence[Any], hints: Hints) -> dict[s
     spreads = is_transposed != is_gradient and not (is_gradient and args[-1][1])
     small_tiles = -(-made * 2 // LIBRARY_TILE) * -(-given * 2 // LIBRARY_TILE)
     is_large = math.prod(window[-2:]) > LIBRARY_WINDOW
-    is_plain = _is_plain(bare) or (is_large and given >= LIBRARY_TILE and not spreads)
+    is_slow_volume = groups > 1 and len(window) == 3 and (stride > 1 or math.prod(window) > LIBRARY_WINDOW)
+    is_plain = _is_plain(bare) or (is_slow_volume if spreads else is_large and given >= LIBRARY_TILE)
     return {
         "bytes": moved,
         "library_plain_products": is_plain * taps * made * given,
