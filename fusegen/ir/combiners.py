@@ -71,9 +71,15 @@ def exp_below(value: Expr, peak: Expr) -> Expr:
     return apply("quick_exp", value - where(peak.eq(-math.inf), 0, peak))
 
 
+def flushed(term: Expr) -> Expr:
+    """A cheaper form for a term of a total of exponentials. The peak's own is 1, so a subnormal one may be 0."""
+    is_exponential = term.op == "quick_exp" and term.dtype is torch.float32
+    return apply("quick_exp2", term.args[0] * math.log2(math.e)) if is_exponential else term
+
+
 def _merge_exponentials(a: State, b: State) -> State:
     peak = apply("maximum", a[0], b[0])
-    return [peak, a[1] * exp_below(a[0], peak) + b[1] * exp_below(b[0], peak)]
+    return [peak, a[1] * flushed(exp_below(a[0], peak)) + b[1] * flushed(exp_below(b[0], peak))]
 
 
 def _collapse_exponentials(state: State, fold: Fold) -> State:

@@ -35,6 +35,16 @@ def test_softmax_keeps_subnormal_results(device):
     torch.testing.assert_close(assert_generated(lambda x: x.softmax(-1), x).result, x.softmax(-1), rtol=0.05, atol=0)
 
 
+def test_a_looped_softmax_drops_subnormals_only_from_its_total(device):
+    x = torch.tensor([-90.0, -100.0, -torch.inf, -200.0], device=device).repeat(2, 2**15)
+    x[0, -5], x[1, 3] = 0, 1  # a peak that comes late, and one that comes early
+    torch.testing.assert_close(assert_generated(lambda x: x.softmax(-1), x).result, x.softmax(-1), rtol=0.05, atol=0)
+    (stages,) = plan(lambda x: x.softmax(-1), torch.empty(1024, 2**17)).graphs
+    (source,) = (text for name, text in stages.generated.files.items() if name.startswith("kernels"))
+    totals, results = source.split("for turn_1 in")
+    assert "fg.exp(" not in totals and "fg.exp(" in results
+
+
 def test_sigmoid_keeps_subnormal_results(device):
     x = torch.tensor([-88.5, -88.0, -87.0, 0.0, 20.0, torch.inf, -torch.inf], device=device)
     torch.testing.assert_close(assert_generated(torch.sigmoid, x).result, x.sigmoid(), rtol=1e-4, atol=0)

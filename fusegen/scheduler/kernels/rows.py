@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import sympy
 import torch
 
-from fusegen.ir.combiners import COMBINERS, PRIMITIVE, State, add_later, add_observation, add_term, identity
+from fusegen.ir.combiners import COMBINERS, PRIMITIVE, State, add_later, add_observation, add_term, flushed, identity
 from fusegen.ir.dtypes import limits
 from fusegen.ir.expr import Expr, apply, as_index, const, node, pick, rewrite, walk, where
 from fusegen.ir.index import Axis, Loaded, index_of
@@ -293,6 +293,7 @@ class RowBuilder(TileBuilder):
         folds: list[Expr] = []
 
         def folded(primitive: str, element: Expr) -> Expr:
+            element = flushed(element) if (combiner, primitive) == ("exponentials", "sum") else element
             folds.append(fold(primitive, self._filled(primitive, element, axes), *axes))
             return self.let(folds[-1], f"row_{primitive}")
 
