@@ -2,12 +2,16 @@
 
 import re
 import subprocess
+from unittest import mock
 
 import pytest
 import torch
 import triton
 from torch.nn.attention.flex_attention import flex_attention
 
+from fusegen.runtime.triton.worker import _with_descriptors_in_halves
+from fusegen.scheduler.tiling import ranking
+from fusegen.scheduler.tiling.proposals import proposals
 from tests.gpu_code import plan
 from tests.products.checks import randn
 
@@ -20,10 +24,8 @@ def operands(device, batch, length, key_width, value_width):
     return [randn(device, batch, 1, length, width, dtype=torch.float16, grad=True) for width in widths]
 
 
-def sums_of_one_register(binary, path):
+def sums_of_one_register(code):
     """A descriptor's two halves are added to in turn. The miscompiled code takes both from the same register."""
-    path.write_bytes(binary.asm["cubin"])
-    code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, path], text=True)
     low_halves, found = {}, []  # by the carry's predicate
     for op, result, rest in re.findall(r"\*/\s+(U[\w.]+) (UR\d+), (.*?) ?;", code):
         first, second, *others = *rest.split(", "), None
@@ -35,11 +37,71 @@ def sums_of_one_register(binary, path):
     return found
 
 
+def descriptors_not_yet_set(code):
+    """Or it takes them from registers that only later code sets, if any does."""
+    known, found = set(), []  # the uniform registers that are set, and only from others that were
+    for op, rest in re.findall(r"\*/\s+(?:@\S+ )?([A-Z][\w.]+) (.*?) ?;", code):
+        if multiply := re.match(r"\w+, (R\d+, )?gdesc\[UR(\d+)", rest):  # a left operand in registers needs none
+            first = int(multiply[2])
+            if not known.issuperset(range(first + 2 * bool(multiply[1]), first + 4)):
+                found.append(rest)
+        elif re.match(r"(U?P\w, )?UR\d+,", rest):
+            result, *sources = map(int, re.findall(r"UR(\d+)", rest))
+            for half in range(2 if ".64" in op or ".WIDE" in op else 1):
+                is_known = known.issuperset(source + half * (".64" in op) for source in sources)
+                (known.add if is_known else known.discard)(result + half)
+    return found
+
+
+def assert_sound_descriptors(planned, path):
+    cubins = [binary.asm["cubin"] for binary in planned.binaries().values() if "wgmma" in binary.asm["ptx"]]
+    assert cubins
+    for cubin in cubins:
+        path.write_bytes(cubin)
+        code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, path], text=True)
+        assert (sums_of_one_register(code), descriptors_not_yet_set(code)) == ([], [])
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_descriptor_has_two_halves(shape, tmp_path):
     planned = plan(lambda *qkv: flex_attention(*qkv).sum(), *operands("cpu", *shape), backward=True)
-    binaries = [binary for binary in planned.binaries().values() if "wgmma" in binary.asm["ptx"]]
-    assert binaries and not any(sums_of_one_register(binary, tmp_path / "cubin") for binary in binaries)
+    assert_sound_descriptors(planned, tmp_path / "cubin")
+
+
+@pytest.fixture
+def tall_tiles():
+    def tall(*args):
+        tilings = list(proposals(*args))
+        return [tiling for tiling in tilings if (tiling.row_block, tiling.warps) == (256, 8)] or tilings
+
+    ranking._ranked.cache_clear()
+    with mock.patch.object(ranking, "proposals", tall), torch._functorch.config.patch(enable_autograd_cache=False):
+        yield
+    ranking._ranked.cache_clear()
+
+
+def test_left_operands_that_two_warp_groups_divide(tall_tiles, tmp_path):
+    """Their addresses are computed in another way. Unaligned, they are not pipelined, and so take turns too."""
+    shapes = (31, 65537), (31, 64), (65537, 31), (31, 64)
+    args = [torch.empty(shape, dtype=torch.float16) for shape in shapes]
+    planned = plan(lambda a, b, c, d: (a.T @ b).relu() * (c @ d), *args, products="generated")
+    assert_sound_descriptors(planned, tmp_path / "cubin")
+
+
+def test_only_descriptors_are_rewritten():
+    """A float64 sine calls a function, which numbers its registers afresh."""
+    function = ".func reduce() {\nld.param.b64 %rd1, [x];\nadd.s64 %rd2, %rd1, 1;\n}\n"
+    index = "and.b32 %r3, %r4, 16383;\ncvt.u64.u32 %rd4, %r3;\nadd.s64 %rd4, %rd4, 1;\n"
+    kernel = f""".entry kernel() {{
+        bfe.u32 %r1, %r2, 4, 14;
+        cvt.u64.u32 %rd1, %r1;
+        or.b64 %rd2, %rd1, {1 << 62};
+        add.s64 %rd3, %rd1, {2 - (1 << 63)};
+        wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {{%r5,%r6,%r7,%r8}}, %rd2, %rd3, 0, 1, 1, 0, 0;
+        {index}}}
+    """
+    rewritten = _with_descriptors_in_halves(function + kernel + function)
+    assert rewritten.count(function) == rewritten.count("{low, high}") == 2 and index in rewritten
 
 
 @pytest.mark.gpu

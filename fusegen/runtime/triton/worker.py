@@ -97,15 +97,22 @@ def _without_packed_halves(ptx: str) -> str:
 def _with_descriptors_in_halves(ptx: str) -> str:
     """A wgmma's descriptor is an address in shared memory plus a constant, whose high half gives the layout. If one
     address is reused in another layout, ptxas 12.8 may add to an undefined register instead. 32-bit sums avoid that."""
-    fields = set(re.findall(r"bfe\.u32\s+(%r\d+), %r\d+, 4, 1[45];", ptx))
+    if len(functions := re.split(r"(?<=\s)(?=\.(?:func|entry)\s)", ptx)) > 1:  # each numbers its registers afresh
+        return "".join(map(_with_descriptors_in_halves, functions))
+    descriptors = set(re.findall(r"%rd\d+", "".join(re.findall(r"wgmma\.mma_async[^;]*;", ptx))))
+    fields = set(re.findall(r"(?:bfe\.u32|and\.b32)\s+(%r\d+), %r\d+, (?:4, 1[45]|16383|32767);", ptx))
     addresses = {wide for wide, field in re.findall(r"cvt\.u64\.u32\s+(%rd\d+), (%r\d+);", ptx) if field in fields}
     sums = re.compile(r"\b(add\.s|or\.b)64\s+(%rd\d+), (%rd\d+), (-?\d+);")
-    layouts = {(address, int(number) >> 32) for *_, address, number in sums.findall(ptx) if address in addresses}
+    layouts = {
+        (address, int(number) >> 32)
+        for _, result, address, number in sums.findall(ptx)
+        if result in descriptors and address in addresses
+    }
 
     def in_halves(found: re.Match[str]) -> str:
         op, result, address, number = found.groups()
         high, low = divmod(int(number) % 2**64, 2**32)
-        if address not in addresses or low >= 2**31:  # which could carry
+        if result not in descriptors or address not in addresses or low >= 2**31:  # which could carry
             return found[0]
         steps = f"cvt.u32.u64 low, {address}; {op}32 low, low, {low}; mov.b32 high, {high};"
         return f"{{ .reg .b32 low, high; {steps} mov.b64 {result}, {{low, high}}; }}"
