@@ -1,4 +1,4 @@
-"""Keys and values of unlike widths take turns in shared memory, in two layouts. ptxas can miscompile that."""
+"""ptxas can miscompile operands of two layouts at one shared address, such as keys and values of unlike widths."""
 
 import re
 import subprocess
@@ -80,12 +80,25 @@ def tall_tiles():
     ranking._ranked.cache_clear()
 
 
+def gated(a, b, c, d):
+    return (a.T @ b).relu() * (c @ d)
+
+
+TALL_SHAPES = (31, 65537), (31, 64), (65537, 31), (31, 64)
+
+
 def test_left_operands_that_two_warp_groups_divide(tall_tiles, tmp_path):
     """Their addresses are computed in another way. Unaligned, they are not pipelined, and so take turns too."""
-    shapes = (31, 65537), (31, 64), (65537, 31), (31, 64)
-    args = [torch.empty(shape, dtype=torch.float16) for shape in shapes]
-    planned = plan(lambda a, b, c, d: (a.T @ b).relu() * (c @ d), *args, products="generated")
-    assert_sound_descriptors(planned, tmp_path / "cubin")
+    args = [torch.empty(shape, dtype=torch.float16) for shape in TALL_SHAPES]
+    assert_sound_descriptors(plan(gated, *args, products="generated"), tmp_path / "cubin")
+
+
+@pytest.mark.gpu
+def test_results_of_two_warp_groups(tall_tiles, device):
+    args = [randn(device, *shape, dtype=torch.float16) for shape in TALL_SHAPES]
+    got = torch.compile(gated, backend="fusegen", options={"products": "generated"})(*args)
+    want = gated(*(arg.double() for arg in args))
+    assert (got - want).norm() / want.norm() < 1e-3
 
 
 def test_only_descriptors_are_rewritten():
