@@ -32,8 +32,6 @@ from fusegen.ir.index import Atom, Axis, Index, index_of
 from fusegen.ir.kernel.statements import Descriptor, Tile
 from fusegen.ir.sizes import Size, divides
 
-TILE_OPS = frozenset("spread fill inside lane fold pick matmul relabel tf32 truncated copy narrow".split())
-
 
 def position(index: Index | Size | Axis) -> Expr:
     return value_of(index_of(index))
