@@ -1,5 +1,6 @@
 """Plan a function for a GPU and compile its kernels, with no GPU and without running anything."""
 
+import contextlib
 import re
 from typing import NamedTuple
 from unittest import mock
@@ -11,6 +12,8 @@ from fusegen.runtime.loader import load_wrapper
 from fusegen.runtime.triton.building import Card, compile_variant, pool
 from fusegen.scheduler.cost.counts import traffic
 from fusegen.scheduler.plans import Launch
+from fusegen.scheduler.tiling import ranking
+from fusegen.scheduler.tiling.proposals import proposals
 
 CARDS = {"sm_90": Card("cuda", 90, 32), "gfx942": Card("hip", "gfx942", 64)}
 
@@ -61,6 +64,18 @@ def plan(fn, *args, target="sm_90", dynamic=None, backward=False, runs=True, **o
 def with_gpu_passes():
     """The graph passes that are only for a GPU then run for any device and target."""
     return mock.patch("fusegen.backend.plans_for_gpu", return_value=True)
+
+
+@contextlib.contextmanager
+def with_tilings(choose):
+    """`choose` turns the list of a nest's proposed tilings into those that are ranked. No cache keeps the plans."""
+    ranking._ranked.cache_clear()
+    with (
+        mock.patch.object(ranking, "proposals", lambda *args: choose(list(proposals(*args)))),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield
+    ranking._ranked.cache_clear()
 
 
 def memory_accesses(binary, width=16):

@@ -2,7 +2,6 @@
 
 import re
 import subprocess
-from unittest import mock
 
 import pytest
 import torch
@@ -10,9 +9,7 @@ import triton
 from torch.nn.attention.flex_attention import flex_attention
 
 from fusegen.runtime.triton.worker import _with_descriptors_in_halves
-from fusegen.scheduler.tiling import ranking
-from fusegen.scheduler.tiling.proposals import proposals
-from tests.gpu_code import plan
+from tests.gpu_code import plan, with_tilings
 from tests.products.checks import randn
 
 # Batch, length and the two widths. A loop of one turn becomes straight code, as does the rest after the whole blocks.
@@ -70,14 +67,10 @@ def test_a_descriptor_has_two_halves(shape, tmp_path):
 
 @pytest.fixture
 def tall_tiles():
-    def tall(*args):
-        tilings = list(proposals(*args))
-        return [tiling for tiling in tilings if (tiling.row_block, tiling.warps) == (256, 8)] or tilings
-
-    ranking._ranked.cache_clear()
-    with mock.patch.object(ranking, "proposals", tall), torch._functorch.config.patch(enable_autograd_cache=False):
+    with with_tilings(
+        lambda tilings: [each for each in tilings if (each.row_block, each.warps) == (256, 8)] or tilings
+    ):
         yield
-    ranking._ranked.cache_clear()
 
 
 def gated(a, b, c, d):

@@ -7,8 +7,7 @@ import torch
 
 import fusegen
 from fusegen.runtime.triton.descriptors import Copy, broken_rule
-from fusegen.scheduler.tiling import ranking
-from fusegen.scheduler.tiling.proposals import proposals
+from tests.gpu_code import with_tilings
 from tests.products.checks import BF16, randn
 
 OPTIONS = {"products": "generated", "target": "sm_90"}
@@ -16,16 +15,8 @@ OPTIONS = {"products": "generated", "target": "sm_90"}
 
 @pytest.fixture(autouse=True)
 def descriptors_wherever_they_may_be():
-    def with_descriptors(*args):
-        return [tiling._replace(copies_loads=True, copies_stores=True) for tiling in proposals(*args)]
-
-    ranking._ranked.cache_clear()
-    with (
-        mock.patch.object(ranking, "proposals", with_descriptors),
-        torch._functorch.config.patch(enable_autograd_cache=False),
-    ):
+    with with_tilings(lambda tilings: [tiling._replace(copies_loads=True, copies_stores=True) for tiling in tilings]):
         yield
-    ranking._ranked.cache_clear()
 
 
 def uses(report, access):
