@@ -3,6 +3,7 @@
 # isort: skip_file
 from benchmarks.workload import WORKLOADS
 from benchmarks.workloads import pointwise, reduction, drawn, cliffs, reported, products, chains, attention  # noqa: F401
-from benchmarks.workloads import foreach, latency, decode, models, finetuning, recurrences, convolutions  # noqa: F401
+from benchmarks.workloads import foreach, latency, decode, serving, models, finetuning, recurrences  # noqa: F401
+from benchmarks.workloads import convolutions, convnets  # noqa: F401
 
 __all__ = ["WORKLOADS"]

@@ -108,28 +108,28 @@ def cached_attention(on):
     return Workload(fn, args, 8 * keys[0].nbytes * filled // room)
 
 
-def sampling(on, top):
-    """Top-k if there is a k, then top-p, then a draw by given noise."""
+def without_tail(logits):
+    """Top-p, with p = 0.9."""
+    ordered, order = logits.sort()
+    drop = ordered.softmax(-1).cumsum(-1) <= 0.1
+    return logits.masked_fill(drop.scatter(1, order, drop), float("-inf"))
 
-    def fn(logits, noise):
-        logits = logits / 0.8
-        logits = logits.masked_fill(logits < logits.topk(top).values[:, -1:], float("-inf")) if top else logits
-        ordered, order = logits.sort()
-        drop = ordered.softmax(-1).cumsum(-1) <= 0.1
-        return (logits.masked_fill(drop.scatter(1, order, drop), float("-inf")).softmax(-1) / noise).argmax(-1)
 
+def draw_from(on, filtered):
+    """A temperature, the filter, and then a draw by given noise."""
     logits = on.randn(*on.size((8, 128256), small=(2, 200)), dtype=torch.float32) * 3
-    return Workload(fn, (logits, torch.empty_like(logits).exponential_()))
+    noise = torch.empty_like(logits).exponential_()
+    return Workload(lambda logits, noise: (filtered(logits / 0.8).softmax(-1) / noise).argmax(-1), (logits, noise))
 
 
 @workload("token")
 def sampling_8_rows(on):
-    return sampling(on, 50)
+    return draw_from(on, lambda x: without_tail(x.masked_fill(x < x.topk(50).values[:, -1:], float("-inf"))))
 
 
 @workload("token")
 def top_p_8_rows(on):
-    return sampling(on, None)
+    return draw_from(on, without_tail)
 
 
 def llama_step(on, batch):

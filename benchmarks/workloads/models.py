@@ -17,13 +17,13 @@ def language_model(on, model, batch, length, train):
     return Workload(lambda ids: model(ids).logits, (ids,))
 
 
-def image_model(on, name, batch, small_config, **config):
+def image_model(on, name, batch, small_config, train=True, **config):
     import timm
 
     model = timm.create_model(name, **on.choose({}, small=small_config), **config)
-    model = model.to(on.device, torch.bfloat16, memory_format=torch.channels_last).train()
+    model = model.to(on.device, torch.bfloat16, memory_format=torch.channels_last).train(train).requires_grad_(train)
     x = on.randn(*on.size((batch, 3, 224, 224), small=(4, 3, 64, 64))).contiguous(memory_format=torch.channels_last)
-    return Workload(lambda x: model(x), (x,), train=True, wrt=tuple(model.parameters()))
+    return Workload(lambda x: model(x), (x,), train=train, wrt=tuple(model.parameters()) if train else ())
 
 
 @workload("model", imports=("transformers.models.gpt2.modeling_gpt2",))
