@@ -119,3 +119,16 @@ def test_results_and_gradients(shape, device):
     want, grad = (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v, torch.randn_like(got)
     pairs = zip((got, *torch.autograd.grad(got, args, grad)), (want, *torch.autograd.grad(want, args, grad.float())))
     assert max((ours - theirs).float().norm() / theirs.float().norm() for ours, theirs in pairs) < 5e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8])
+@pytest.mark.parametrize("shape", SHAPES[:3])
+def test_keys_and_values_that_are_converted_first(shape, dtype, device):
+    def fn(q, k, v):
+        return torch.nn.functional.scaled_dot_product_attention(q, k.to(q.dtype), v.to(q.dtype))
+
+    q, k, v = (arg.detach() for arg in operands(device, *shape))
+    q, k, v = q[:, :, :64], k.to(dtype), v.to(dtype)
+    got, want = torch.compile(fn, backend="fusegen", options={"attention": "generated"})(q, k, v), fn(q.float(), k, v)
+    assert (got - want).norm() / want.norm() < 1e-3
