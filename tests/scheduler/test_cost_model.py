@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 import fusegen
 from fusegen.scheduler.target import H100, TARGETS
+from fusegen.scheduler.tiling import ranking
 from fusegen.tuning import autotune
 from tests.gpu_code import plan
 
@@ -57,6 +58,27 @@ def test_candidates_are_ranked_and_the_first_is_taken(width, dim):
     times, best = [candidate.microseconds for candidate in part.candidates], part.candidates[0].tiling
     assert len(times) > 1 and times == sorted(times) and math.isfinite(times[-1])
     assert part.tiling == best
+
+
+def rankings_of_cat(count):
+    torch._dynamo.reset()
+    ranking._ranked.cache_clear()
+    plan(lambda *pieces: torch.cat(pieces, 1), *(torch.empty(4, 33) for _ in range(count)), runs=False)
+    return ranking._ranked.cache_info().misses
+
+
+def test_slices_share_a_ranking_only_if_they_are_aligned_alike():
+    """Each piece starts one element further into a cache line, which holds 32."""
+    assert rankings_of_cat(16) < rankings_of_cat(32) == rankings_of_cat(80)
+
+
+def test_slices_that_share_a_ranking_keep_their_own_offsets(device):
+    def fn(x):
+        return [x[start : start + 256].softmax(0) for start in range(0, 768, 256)]
+
+    x = torch.randn(768, device=device)
+    compiled = torch.compile(fn, backend="fusegen", options={"cpu_target": "interpreter"})
+    torch.testing.assert_close(compiled(x), fn(x))
 
 
 def test_the_dump_shows_the_candidates(tmp_path):

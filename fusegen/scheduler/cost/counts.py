@@ -12,7 +12,7 @@ from fusegen.ir.program import Loop
 from fusegen.ir.sizes import Hints, Size, split_size
 from fusegen.scheduler.target import Gpu
 
-WORD_BYTES, SECTOR_BYTES = 4, 32
+WORD_BYTES, SECTOR_BYTES, LINE_BYTES = 4, 32, 128
 
 
 def buffer_bytes(buffer: Buffer, hints: Hints) -> int:

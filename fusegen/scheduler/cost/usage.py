@@ -13,13 +13,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy import maximum, minimum, where
 
-from fusegen.scheduler.cost.counts import SECTOR_BYTES, WORD_BYTES
+from fusegen.scheduler.cost.counts import LINE_BYTES, SECTOR_BYTES, WORD_BYTES
 from fusegen.scheduler.cost.model import Numbers, Usage
 from fusegen.scheduler.cost.profile import Access, Combine, Dims, Matmul, Profile, Stretch
 from fusegen.scheduler.plans import Tiling
 from fusegen.scheduler.target import GROUP_ROWS, GROUP_WARPS, Gpu
 
-LINE_BYTES = 128
 WARP_ROWS, ROW_LANES = GROUP_ROWS // GROUP_WARPS, 4  # of a matmul's result: a warp's rows, and the lanes that share one
 CONVERTED_BYTES = 512  # of shared memory, times the square of the warps: the most that a matmul's result passes through
 LOADS_IN_FLIGHT = 16  # of one access in one thread. ptxas makes further ones wait for these

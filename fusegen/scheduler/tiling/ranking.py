@@ -17,9 +17,10 @@ from fusegen.scheduler.cost.profile import profile_of
 from fusegen.scheduler.cost.usage import usage_of
 from fusegen.scheduler.kernels import kernel_of
 from fusegen.scheduler.kernels.descriptors import SMALLEST_BLOCK
+from fusegen.scheduler.kernels.prefetch import swept_bytes
 from fusegen.scheduler.kernels.rows import threads_span_rows
 from fusegen.scheduler.plans import Candidate, Launch, Nest, Part, Tiling
-from fusegen.scheduler.structure import structure_of
+from fusegen.scheduler.structure import pattern_of
 from fusegen.scheduler.target import Gpu
 from fusegen.scheduler.tiling.proposals import LEAST_STEPS, STAGES, peel_of, proposals
 from fusegen.scheduler.tiling.split import Workspace, split, split_axis, state_bytes
@@ -123,7 +124,7 @@ def time_of(nest: Nest, tiling: Tiling, hints: Hints, gpu: Gpu) -> float:
 
 @dataclass(frozen=True)
 class _Job:
-    """Equal for the nests of equal layers, so that those are ranked once."""
+    """Equal for the nests of equal layers, and for many of a tensor's slices, so that those are ranked once."""
 
     structure: tuple[object, ...]
     nest: Nest = field(compare=False)
@@ -132,7 +133,7 @@ class _Job:
 
 def _job(nest: Nest, hints: Hints) -> _Job:
     settings = nest.axes, nest.layout, nest.vector_limit, nest.exact_chunks, *hints.values.items()
-    return _Job((structure_of([nest]).key, *settings), nest, hints)
+    return _Job((pattern_of(nest), *settings, *swept_bytes(nest).values()), nest, hints)
 
 
 @functools.lru_cache(maxsize=1024)
