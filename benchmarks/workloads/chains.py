@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.workload import Workload, workload
-from benchmarks.workloads.finetuning import SMALL_DECODER, modeling
+from benchmarks.workloads.finetuning import SMALL_DECODER
+from benchmarks.workloads.models import modeling
 from benchmarks.workloads.products import weight
 
 

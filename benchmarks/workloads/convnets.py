@@ -1,15 +1,9 @@
 """Whole convolutional models from timm, transformers and diffusers, with random weights."""
 
-import torch
-
 from benchmarks.workload import Workload, workload
-from benchmarks.workloads.models import image_model
+from benchmarks.workloads.models import image_model, modeling, prepared
 
 convnet = workload("convnet", imports=("timm",))
-
-
-def frozen(on, model):
-    return model.to(on.device, torch.bfloat16).eval().requires_grad_(False)
 
 
 @convnet
@@ -42,13 +36,14 @@ def vgg16_infer(on):
     return image_model(on, "vgg16", 64, {"mlp_ratio": 1 / 64}, train=False)
 
 
-@workload("convnet", imports=("transformers.models.wav2vec2.modeling_wav2vec2",))
+@workload("convnet", imports=modeling("wav2vec2"))
 def wav2vec2_infer(on):
     """Clips of ten seconds, through all of its convolutions and two of its transformer layers."""
     from transformers import Wav2Vec2Config, Wav2Vec2Model
 
     small = {"conv_dim": (16,) * 7, "hidden_size": 96, "intermediate_size": 128}
-    model = frozen(on, Wav2Vec2Model(Wav2Vec2Config(num_hidden_layers=2, **on.choose({}, small=small))))
+    config = Wav2Vec2Config(num_hidden_layers=2, **on.choose({}, small=small))
+    model = prepared(on, Wav2Vec2Model(config), train=False)
     return Workload(lambda clips: model(clips)[0], (on.randn(*on.size((16, 160000), small=(2, 2000))),))
 
 
@@ -58,5 +53,5 @@ def image_decoder_infer(on):
     from diffusers.models.autoencoders.vae import Decoder
 
     widths = on.choose((128, 256, 512, 512), small=(32, 32))
-    model = frozen(on, Decoder(4, 3, ("UpDecoderBlock2D",) * len(widths), widths))
+    model = prepared(on, Decoder(4, 3, ("UpDecoderBlock2D",) * len(widths), widths), train=False)
     return Workload(lambda latents: model(latents), (on.randn(*on.size((4, 4, 64, 64), small=(1, 4, 8, 8))),))

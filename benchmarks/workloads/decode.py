@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.workload import Workload, workload
-from benchmarks.workloads.models import SMALL_TRANSFORMER
+from benchmarks.workloads.models import SMALL_TRANSFORMER, modeling
 
 INT4_GROUP = 128  # consecutive weights that share a scale
 
@@ -155,11 +155,11 @@ def llama_step(on, batch):
     )
 
 
-@workload("token", imports=("transformers.models.llama.modeling_llama",))
+@workload("token", imports=modeling("llama"))
 def llama_decode_1(on):
     return llama_step(on, 1)
 
 
-@workload("token", imports=("transformers.models.llama.modeling_llama",))
+@workload("token", imports=modeling("llama"))
 def llama_decode_16(on):
     return llama_step(on, 16)

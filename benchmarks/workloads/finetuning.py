@@ -6,15 +6,11 @@ import torch
 
 from benchmarks.workload import Workload, workload
 from benchmarks.workloads.attention import real_tokens
-from benchmarks.workloads.models import SMALL_TRANSFORMER, image_model
+from benchmarks.workloads.models import SMALL_TRANSFORMER, image_model, modeling
 
 DECODER = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 4, "num_attention_heads": 16}
 DECODER |= {"num_key_value_heads": 4}
 SMALL_DECODER = SMALL_TRANSFORMER | {"intermediate_size": 176, "num_key_value_heads": 2}
-
-
-def modeling(family):
-    return (f"transformers.models.{family}.modeling_{family}",)
 
 
 def padded_step(on, kind, family, batch, length, config, adapt=lambda model: model):

@@ -9,8 +9,16 @@ from benchmarks.workload import Workload, workload
 SMALL_TRANSFORMER = {"vocab_size": 1001, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 
 
+def modeling(family):
+    return (f"transformers.models.{family}.modeling_{family}",)
+
+
+def prepared(on, model, train, **layout):
+    return model.to(on.device, torch.bfloat16, **layout).train(train).requires_grad_(train)
+
+
 def language_model(on, model, batch, length, train):
-    model = model.to(on.device, torch.bfloat16).train(train).requires_grad_(train)
+    model = prepared(on, model, train)
     ids = torch.randint(1000, (on.size(batch, small=min(batch, 2)), on.size(length, small=16)), device=on.device)
     if train:
         return Workload(lambda ids: model(ids, labels=ids).loss, (ids,), train=True, wrt=tuple(model.parameters()))
@@ -21,12 +29,12 @@ def image_model(on, name, batch, small_config, train=True, **config):
     import timm
 
     model = timm.create_model(name, **on.choose({}, small=small_config), **config)
-    model = model.to(on.device, torch.bfloat16, memory_format=torch.channels_last).train(train).requires_grad_(train)
+    model = prepared(on, model, train, memory_format=torch.channels_last)
     x = on.randn(*on.size((batch, 3, 224, 224), small=(4, 3, 64, 64))).contiguous(memory_format=torch.channels_last)
     return Workload(lambda x: model(x), (x,), train=train, wrt=tuple(model.parameters()) if train else ())
 
 
-@workload("model", imports=("transformers.models.gpt2.modeling_gpt2",))
+@workload("model", imports=modeling("gpt2"))
 def gpt2_train(on):
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -35,7 +43,7 @@ def gpt2_train(on):
     return replace(language_model(on, GPT2LMHeadModel(config), 8, 1024, train=True), random=True)
 
 
-@workload("model", imports=("transformers.models.llama.modeling_llama",))
+@workload("model", imports=modeling("llama"))
 def llama_train(on):
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -47,7 +55,7 @@ def llama_train(on):
     return language_model(on, LlamaForCausalLM(config), 8, 2048, train=True)
 
 
-@workload("model", imports=("transformers.models.bert.modeling_bert",))
+@workload("model", imports=modeling("bert"))
 def bert_infer_batch1(on):
     from transformers import BertConfig, BertForMaskedLM
 

@@ -4,7 +4,8 @@ import torch
 from torch._higher_order_ops import associative_scan, scan
 
 from benchmarks.workload import Workload, workload
-from benchmarks.workloads.finetuning import modeling, padded_step
+from benchmarks.workloads.finetuning import padded_step
+from benchmarks.workloads.models import modeling
 
 
 @workload("recurrence")
