@@ -35,7 +35,7 @@ def name_of(node: Any) -> str:
     if isinstance(node.target, HigherOrderOperator):
         return node.target.name()
     name = getattr(node.target, "__name__", "") if node.op == "call_function" else ""
-    return name if any(getattr(space, name, None) is node.target for space in _NAMESPACES) else ""
+    return name if name and any(getattr(space, name, None) is node.target for space in _NAMESPACES) else ""
 
 
 def arguments_of(node: fx.Node, *names: str) -> dict[str, Any] | None:

@@ -72,10 +72,12 @@ def _move_inputs(transfer: fx.Node, movable: set[fx.Node], moved: dict[fx.Node, 
 
 
 def make_constants_on_the_gpu(graph: fx.Graph) -> None:
+    if not (transfers := [node for node in graph.nodes if _packet(node) in _TRANSFERS and not _is_on_host(node)]):
+        return
     movable: set[fx.Node] = set()
     for node in graph.nodes:
         if _is_on_host(node) and _runs_anywhere(node) and movable.issuperset(_tensor_inputs(node)):
             movable.add(node)
     moved: dict[torch.device, dict[fx.Node, fx.Node]] = defaultdict(dict)
-    for node in [node for node in graph.nodes if _packet(node) in _TRANSFERS and not _is_on_host(node)]:
+    for node in transfers:
         _move_inputs(node, movable, moved[example(node).device])
