@@ -1,11 +1,13 @@
 """Each way of combining a scatter's updates gives eager's sums, and is chosen where it pays."""
 
+import functools
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from fusegen.backend import compile_graph
 from fusegen.scheduler.loops import scatter_sums
 from tests.compare import assert_matches_eager
 from tests.fuzz.surroundings import deterministic
@@ -58,11 +60,28 @@ def test_an_embeddings_gradient(way, settings, dynamic, device):
     check(way if is_possible else None, lambda t, ids: F.embedding(ids, t, **settings), table, ids, dynamic=dynamic)
 
 
-def test_a_table_that_may_grow_is_not_copied():
-    args = torch.empty(300, 12), torch.empty(2**20, dtype=torch.int64), torch.empty(2**20, 12)
+@pytest.mark.parametrize("rows", [15, 64, 300])
+def test_a_table_that_may_grow_gets_a_bounded_number_of_copied_rows(rows):
+    args = torch.empty(rows, 12), torch.empty(2**20, dtype=torch.int64), torch.empty(2**20, 12)
     launches = plan(lambda t, r, u: t.index_add(0, r, u), *args, dynamic=True).launches
-    copies = [buffer for launch in launches for buffer in launch.reads if buffer.label == "copies"]
-    assert all(type(extent) is int for buffer in copies for extent in buffer.shape[:2])
+    (count, slots, _), *_ = (buffer.shape for launch in launches for buffer in launch.reads if buffer.label == "copies")
+    assert count * slots == scatter_sums.HOT_ROWS * scatter_sums.HOT_COPIES
+
+
+@pytest.mark.parametrize("way", ["_by_copies"], indirect=True)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_copies_serve_a_table_that_shrinks_and_grows(way, axis, device):
+    sources = []
+    backend = functools.partial(compile_graph, observer=lambda stages: sources.append(stages.generated.files))
+    compiled = torch.compile(lambda t, r, u: t.index_add(0, r, u), backend=backend)
+    for size, count in ((3, 2100), (2, 5), (37, 700)):
+        shape = (size, 6) if axis == 0 else (4, size)
+        table, rows = whole_numbers(*shape, device=device), torch.randint(shape[0], [count], device=device)
+        updates = whole_numbers(count, shape[1], device=device)
+        for tensor, dims in ((table, axis), (rows, 0), (updates, [0, axis])):
+            torch._dynamo.mark_dynamic(tensor, dims)
+        assert torch.equal(compiled(table, rows, updates), table.index_add(0, rows, updates))
+    assert len(sources) == 1 and way in str(sources[0])
 
 
 def test_the_checker_and_the_dump_accept_the_added_steps(way, device, tmp_path):

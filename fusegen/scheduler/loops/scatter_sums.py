@@ -17,7 +17,7 @@ from fusegen.ir.buffers import Buffer, dense_buffer
 from fusegen.ir.expr import TRUE, Expr, combine, const, is_negative, read, store, substitute, value_of, where
 from fusegen.ir.index import Axis, Index, Loaded, flatten, index_of, unflatten, volume
 from fusegen.ir.program import Loop, Operation
-from fusegen.ir.sizes import Hints, Size, larger
+from fusegen.ir.sizes import Hints, Size, larger, next_power_of_2
 from fusegen.scheduler.cost.counts import buffer_bytes, traffic
 from fusegen.scheduler.cost.untiled import spread_microseconds
 from fusegen.scheduler.loops.sorted_scatters import RUN, SortedScatter, Sorts, clamped
@@ -28,7 +28,7 @@ from fusegen.scheduler.tiling.rows import power_below
 FEW_ROWS = 8  # each takes a register for every element of a thread
 PASSES_OVER_COPIES = 4  # clearing them and adding them up, each of which also costs the cache an eviction
 CACHE_SHARE = 0.25  # of the second-level cache: it keeps data in both halves, and the updates stream through it too
-HOT_ROWS, HOT_COPIES = 128, 16  # the most rows of a large target that get copies, and how many each gets
+HOT_ROWS, HOT_COPIES = 128, 16  # the most rows of a target that get copies by a sample, and how many each then gets
 PAIRS = 2**17  # of updates that are compared. They find a row that takes 1 in 200
 NEIGHBOURS = 32  # in each run of those pairs
 STRIDES = (524287, 324031)  # primes, by which the runs of each side of the pairs go round the updates
@@ -142,14 +142,16 @@ def _with_copies(scatter: _Scatter, rows: int, count: int) -> list[Operation]:
 
 
 def _by_copies(scatter: _Scatter) -> Iterator[_Proposal]:
-    """Privatisation, of a small target or of a large one's hottest rows. The copies stay in the cache."""
+    """Privatisation, of a small target, or of the hottest rows of a large or growing one. The copies stay in cache."""
     extent, size = scatter.row.extent, scatter.hints(volume(scatter.kept)) * scatter.update.dtype.itemsize
     room = min(CACHE_SHARE * scatter.gpu.cache_bytes / max(size, 1), scatter.hints(volume(scatter.summed)) / 4)
     hot = min(power_below(room / (4 * HOT_COPIES)), HOT_ROWS)
-    ways = []
-    if type(extent) is type(scatter.update.buffer.span) is int:  # only a target that cannot grow is copied whole
-        ways.append((extent, power_below(room / max(extent, 1))))
-    for rows, count in ways + [(hot, HOT_COPIES)] * (hot < scatter.hints(extent)):
+    is_fixed = type(extent) is type(scatter.update.buffer.span) is int
+    ways = [(extent, power_below(room / max(extent, 1)))] if is_fixed else []
+    if not is_fixed or hot < extent:  # so many copied rows in all, however far the target grows
+        slots = min(hot, next_power_of_2(scatter.hints(extent)))
+        ways.append((slots, hot * HOT_COPIES // slots))
+    for rows, count in ways:
         if rows > 1 and count > 1:  # the copies are cleared beside the target
             taken = scatter.microseconds(1, 1 / count, 2.5, PASSES_OVER_COPIES * rows * count * size)
             yield _Proposal(taken, functools.partial(_with_copies, scatter, rows, count))
