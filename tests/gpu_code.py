@@ -69,13 +69,13 @@ def with_gpu_passes():
 @contextlib.contextmanager
 def with_tilings(choose):
     """`choose` turns the list of a nest's proposed tilings into those that are ranked. No cache keeps the plans."""
-    ranking._ranked.cache_clear()
+    ranking._proposed.cache_clear()
     with (
         mock.patch.object(ranking, "proposals", lambda *args: choose(list(proposals(*args)))),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
         yield
-    ranking._ranked.cache_clear()
+    ranking._proposed.cache_clear()
 
 
 def memory_accesses(binary, width=16):

@@ -81,6 +81,18 @@ def test_slices_that_share_a_ranking_keep_their_own_offsets(device):
     torch.testing.assert_close(compiled(x), fn(x))
 
 
+@pytest.mark.parametrize("shape", [(16, 2052), (16, 4100), (64, 2054)], ids=str)
+def test_a_slice_takes_no_tiling_that_only_its_neighbour_may(shape, device):
+    """Only the first slice is loaded and stored at the same offsets, which lets its peeled edges be wider."""
+
+    def fn(x):
+        return [part.float().softmax(-1) for part in x.unbind()]
+
+    x = torch.randn(2, *shape, device=device).half()
+    compiled = torch.compile(fn, backend="fusegen", options={"cpu_target": "interpreter"})
+    torch.testing.assert_close(compiled(x), fn(x))
+
+
 def test_the_dump_shows_the_candidates(tmp_path):
     planned = plan(lambda x: x.softmax(-1), torch.empty(4096, 1000), debug_dir=tmp_path)
     text = "".join(path.read_text() for path in tmp_path.rglob("*schedule*"))

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,7 @@ from fusegen.scheduler.kernels.descriptors import SMALLEST_BLOCK
 from fusegen.scheduler.kernels.prefetch import swept_bytes
 from fusegen.scheduler.kernels.rows import threads_span_rows
 from fusegen.scheduler.plans import Candidate, Launch, Nest, Part, Tiling
-from fusegen.scheduler.structure import pattern_of
+from fusegen.scheduler.structure import pattern_of, structure_of
 from fusegen.scheduler.target import Gpu
 from fusegen.scheduler.tiling.proposals import LEAST_STEPS, STAGES, peel_of, proposals
 from fusegen.scheduler.tiling.split import Workspace, split, split_axis, state_bytes
@@ -137,14 +137,21 @@ def _job(nest: Nest, hints: Hints) -> _Job:
 
 
 @functools.lru_cache(maxsize=1024)
-def _ranked(job: _Job, gpu: Gpu, copies: int) -> list[tuple[np.ndarray, np.ndarray]]:
-    found = usages(job.nest, proposals(job.nest, job.hints, gpu), job.hints, gpu, copies, may_split=True)
+def _proposed(job: _Job, gpu: Gpu, _structure: Hashable) -> tuple[Tiling, ...]:
+    """What is legal may depend on the exact offsets, which a job leaves out. Slices share only predicted times."""
+    return tuple(proposals(job.nest, job.hints, gpu))
+
+
+@functools.lru_cache(maxsize=1024)
+def _ranked(job: _Job, tilings: Sequence[Tiling], gpu: Gpu, copies: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    found = usages(job.nest, tilings, job.hints, gpu, copies, may_split=True)
     return [(table, microseconds(usage, gpu)) for table, usage in found]
 
 
 def ranked(nest: Nest, hints: Hints, gpu: Gpu, copies: int = 1, **settings: int) -> list[Candidate]:
     """The best few with those settings, fastest first. There are none if a row must be held and is too long."""
-    if not (found := _ranked(_job(nest, hints), gpu, copies)):
+    job = _job(nest, hints)
+    if not (found := _ranked(job, _proposed(job, gpu, structure_of([nest]).key), gpu, copies)):
         return []
     table, times = map(np.concatenate, zip(*found, strict=True))
     for name, value in settings.items():

@@ -39,6 +39,16 @@ def middle_axes(d):
     return [d.let(form) for form in d.rng.sample(forms, 2)]
 
 
+def slices(d):
+    """Equal work on each part of a tensor, whose kernels share plans. The rows just overhang a block."""
+    d.placements, count = ("plain",), d.pick(3, 4)
+    rows = d.size((16, 32), (16, 512), multiple=d.pick(1, 16, 16, 16))
+    width = d.pick(64, 2048, 2048, 4096) + d.pick(1, 2, 4, 4, 6)
+    x = d.tensor(count, rows, width, layouts=[None] * 5 + ["offset"])
+    form = d.pick("{0}.softmax(-1)", "{0} - {0}.mean(-1, keepdim=True)", "{0}.log_softmax(-1)", "{0}.cumsum(-1)")
+    return [d.let(form.format(f"{x}[{n}].to(WIDE)")) for n in range(count)]
+
+
 def pairs(d):
     """Sums over all pairs of points in a few dimensions, and products with as few terms."""
     dims = d.pick(2, 3, 3, 4, 5)
@@ -183,4 +193,4 @@ def casts(d):
 
 
 MOTIFS = {reductions: 5, norms: 2, convolutions: 3, windows: 2, lookups: 2, casts: 2, middle_axes: 2, pairs: 1}
-MOTIFS |= dict.fromkeys((dropout, cumprod, complex_rotation, sorting, lists, host_constants, regions), 1)
+MOTIFS |= dict.fromkeys((slices, dropout, cumprod, complex_rotation, sorting, lists, host_constants, regions), 1)
