@@ -64,8 +64,9 @@ def test_an_embeddings_gradient(way, settings, dynamic, device):
 def test_a_table_that_may_grow_gets_a_bounded_number_of_copied_rows(rows):
     args = torch.empty(rows, 12), torch.empty(2**20, dtype=torch.int64), torch.empty(2**20, 12)
     launches = plan(lambda t, r, u: t.index_add(0, r, u), *args, dynamic=True).launches
-    (count, slots, _), *_ = (buffer.shape for launch in launches for buffer in launch.reads if buffer.label == "copies")
-    assert count * slots == scatter_sums.HOT_ROWS * scatter_sums.HOT_COPIES
+    (count, slots, width), *_ = (b.shape for launch in launches for b in launch.reads if b.label == "copies")
+    assert count.subs(width, 12) * slots == scatter_sums.HOT_ROWS * scatter_sums.HOT_COPIES
+    assert count.subs(width, 10**6) == 1
 
 
 @pytest.mark.parametrize("way", ["_by_copies"], indirect=True)
@@ -103,6 +104,41 @@ def test_an_infinity_stays_in_its_row(way, device):
     updates = whole_numbers(64, 2, device=device)
     updates[5, 0], updates[6, 1] = torch.inf, torch.nan
     check(way, lambda t, r, u: t.index_add(0, r, u), table, rows, updates)
+
+
+STARTS = {
+    "input": lambda t: t,
+    "constant": lambda t: torch.full_like(t, -0.0),
+    "cleared": torch.zeros_like,
+    "cleared in part": lambda t: torch.cat([t.new_zeros(1), *t.flatten()[1:].split(1)]).view_as(t),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("start", STARTS.values(), ids=STARTS)
+def test_a_sum_of_zeros_has_eagers_sign(way, start, dtype, device):
+    """The last row gets no update."""
+    table, rows = torch.full([4, 3], -0.0, device=device, dtype=dtype), torch.arange(300, device=device) % 3
+    updates = torch.full([300, 3], -0.0, device=device, dtype=dtype)
+    updates[4, 0], updates[2, 1], updates[5, 1], updates[3, 2] = 0.0, 1.0, -1.0, -2.0
+    report = assert_generated(lambda t, r, u: start(t).index_add(0, r, u), table, rows, updates, exact=True)
+    assert any(way in kernel.source for kernel in report.kernels)
+    wanted = start(table.cpu()).index_add(0, rows.cpu(), updates.cpu())
+    assert torch.equal(report.result.signbit().cpu(), wanted.signbit())
+
+
+@pytest.mark.parametrize("rows", [2, 300])
+def test_a_cleared_target_pays_nothing_for_the_sign_of_zero(rows):
+    def folds(start):
+        args = (
+            torch.empty(rows, 12).bfloat16(),
+            torch.empty(2**20, dtype=torch.int64),
+            torch.empty(2**20, 12).bfloat16(),
+        )
+        launches = plan(lambda t, r, u: start(t).index_add(0, r, u), *args).launches
+        return {node.data for launch in launches for nest in launch.nests for node in nest.nodes if node.op == "reduce"}
+
+    assert folds(STARTS["cleared"]) == {"sum"} and folds(STARTS["input"]) == {"sum", "max"}
 
 
 def test_a_position_for_each_element(way, device):

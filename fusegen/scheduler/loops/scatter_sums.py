@@ -7,17 +7,18 @@ proposes loops with a predicted time, and the fastest is taken.
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
 from fusegen.ir.buffers import Buffer, dense_buffer
-from fusegen.ir.expr import TRUE, Expr, combine, const, is_negative, read, store, substitute, value_of, where
+from fusegen.ir.dtypes import SIGNED_OF_SIZE
+from fusegen.ir.expr import TRUE, Expr, bitcast, combine, const, is_negative, read, store, substitute, value_of, where
 from fusegen.ir.index import Axis, Index, Loaded, flatten, index_of, unflatten, volume
-from fusegen.ir.program import Loop, Operation
-from fusegen.ir.sizes import Hints, Size, larger, next_power_of_2
+from fusegen.ir.program import Loop, Operation, Program
+from fusegen.ir.sizes import Hints, Size, clamp, larger, next_power_of_2, quotient
 from fusegen.scheduler.cost.counts import buffer_bytes, traffic
 from fusegen.scheduler.cost.untiled import spread_microseconds
 from fusegen.scheduler.loops.sorted_scatters import RUN, SortedScatter, Sorts, clamped
@@ -40,12 +41,33 @@ class _Proposal(NamedTuple):
     operations: Callable[[], list[Operation]]
 
 
+def _bits(value: Expr) -> Expr:
+    return bitcast(value, SIGNED_OF_SIZE[value.dtype.itemsize])
+
+
 @dataclass(frozen=True)
 class _Scatter:
     loop: Loop
     row: Loaded  # the position that decides where an update goes
     hints: Hints
     gpu: Gpu
+    has_signed_zeros: bool  # the target may hold a -0.0, which any update but -0.0 replaces
+
+    @property
+    def nothing(self) -> Expr:
+        """A term that leaves the target as it is."""
+        return const(-0.0 if self.has_signed_zeros else 0, self.update.dtype)
+
+    def total(self, term: Expr, axes: Sequence[Axis]) -> Expr:
+        (total,) = combine("reduce", "sum", [term], axes)
+        if not self.has_signed_zeros:
+            return total
+        (highest,) = combine("reduce", "max", [_bits(term)], axes)  # a reduction's sum starts from +0.0
+        return where(total.eq(0) & (highest < 0), self.nothing, total)
+
+    def adding(self, row: Index, total: Expr, axes: Sequence[Axis]) -> Expr:
+        is_needed = _bits(total).ne(_bits(self.nothing)) if self.has_signed_zeros else total.ne(0)
+        return store(self.update.buffer, self.offset(row), total, is_needed, "sum", axes)
 
     @property
     def update(self) -> Expr:
@@ -87,14 +109,13 @@ def _by_reductions(scatter: _Scatter) -> Iterator[_Proposal]:
         sums, total = [], const(0, update.dtype)
         for number in range(count):
             buffer = scatter.temporary(f"row{number}", update.dtype, *(axis.extent for axis in scatter.kept))
-            term = where(scatter.row.value.eq(number) & (update.mask or TRUE), update.args[0], 0)
-            sums.append(store(buffer, buffer.offset(place), combine("reduce", "sum", [term], scatter.summed)[0]))
+            term = where(scatter.row.value.eq(number) & (update.mask or TRUE), update.args[0], scatter.nothing)
+            sums.append(store(buffer, buffer.offset(place), scatter.total(term, scatter.summed)))
             total = where(value_of(index_of(row)).eq(number), read(buffer, place), total)
         axes = (row, *scatter.kept)
-        added = store(update.buffer, scatter.offset(index_of(row)), total, total.ne(0), "sum", axes)  # -0.0 stays
         return [
             replace(loop, outer=scatter.kept, inner=scatter.summed, stores=tuple(sums)),
-            replace(loop, outer=axes, stores=(added,)),
+            replace(loop, outer=axes, stores=(scatter.adding(index_of(row), total, axes),)),
         ]
 
     if type(count) is int and count <= FEW_ROWS:
@@ -118,7 +139,7 @@ def _sampling(scatter: _Scatter, table: Buffer, slot: Index) -> Loop:
     return replace(scatter.loop, outer=(runs, lane), stores=(noted,))
 
 
-def _with_copies(scatter: _Scatter, rows: int, count: int) -> list[Operation]:
+def _with_copies(scatter: _Scatter, rows: int, count: Size) -> list[Operation]:
     """So many rows get so many copies each, which are added to the target at the end."""
     loop, update, row, is_all = scatter.loop, scatter.update, index_of(scatter.row), rows == scatter.row.extent
     fresh, table = loop.fresh_id, scatter.temporary("hot_rows", scatter.row.value.dtype, rows)
@@ -130,21 +151,21 @@ def _with_copies(scatter: _Scatter, rows: int, count: int) -> list[Operation]:
     place = flatten(axes).substitute({copies: flatten(scatter.summed) % count, slots: slot})
     spread = store(filled, place, update.args[0], mask & is_hot, "sum", loop.axes)
     others = store(update.buffer, update.indices[0], update.args[0], mask & ~is_hot, "sum", loop.axes)
-    (total,) = combine("reduce", "sum", [read(filled, [*map(index_of, axes)])], [copies])
+    total = scatter.total(read(filled, [*map(index_of, axes)]), [copies])
     own = index_of(slots) if is_all else clamped(read(table, [index_of(slots)]), scatter.row.extent)
-    added = store(update.buffer, scatter.offset(own), total, total.ne(0), "sum", axes[1:])  # -0.0 stays
     return [
-        replace(loop, outer=axes, stores=(store(empty, flatten(axes), const(0, empty.dtype)),)),
+        replace(loop, outer=axes, stores=(store(empty, flatten(axes), scatter.nothing),)),
         *([] if is_all else [_sampling(scatter, table, slot)]),
         replace(loop, stores=(spread,) if is_all else (others, spread)),
-        replace(loop, outer=axes[1:], inner=(copies,), stores=(added,)),
+        replace(loop, outer=axes[1:], inner=(copies,), stores=(scatter.adding(own, total, axes[1:]),)),
     ]
 
 
 def _by_copies(scatter: _Scatter) -> Iterator[_Proposal]:
     """Privatisation, of a small target, or of the hottest rows of a large or growing one. The copies stay in cache."""
-    extent, size = scatter.row.extent, scatter.hints(volume(scatter.kept)) * scatter.update.dtype.itemsize
-    room = min(CACHE_SHARE * scatter.gpu.cache_bytes / max(size, 1), scatter.hints(volume(scatter.summed)) / 4)
+    extent, row_bytes = scatter.row.extent, volume(scatter.kept) * scatter.update.dtype.itemsize
+    size, budget = scatter.hints(row_bytes), CACHE_SHARE * scatter.gpu.cache_bytes
+    room = min(budget / max(size, 1), scatter.hints(volume(scatter.summed)) / 4)
     hot = min(power_below(room / (4 * HOT_COPIES)), HOT_ROWS)
     is_fixed = type(extent) is type(scatter.update.buffer.span) is int
     ways = [(extent, power_below(room / max(extent, 1)))] if is_fixed else []
@@ -154,7 +175,9 @@ def _by_copies(scatter: _Scatter) -> Iterator[_Proposal]:
     for rows, count in ways:
         if rows > 1 and count > 1:  # the copies are cleared beside the target
             taken = scatter.microseconds(1, 1 / count, 2.5, PASSES_OVER_COPIES * rows * count * size)
-            yield _Proposal(taken, functools.partial(_with_copies, scatter, rows, count))
+            # Rows that turn out wider than the example's get fewer copies.
+            fitting = quotient(int(budget) // rows, larger(row_bytes, 1))
+            yield _Proposal(taken, functools.partial(_with_copies, scatter, rows, clamp(fitting, 1, count)))
 
 
 def _by_sorting(scatter: _Scatter, sorts: Sorts) -> Iterator[_Proposal]:
@@ -167,23 +190,36 @@ def _by_sorting(scatter: _Scatter, sorts: Sorts) -> Iterator[_Proposal]:
         yield _Proposal(taken, lambda: in_order.by_runs(sorts))
 
 
-def _combined(loop: Loop, sorts: Sorts, hints: Hints, target: Target) -> list[Operation]:
+def _cleared(program: Program) -> set[Buffer]:
+    """The buffers that hold only +0.0, as a gradient does at first."""
+    found: set[Buffer] = set()
+    for loop in (op for op in program.operations if type(op) is Loop):
+        buffer, value = loop.writes[0], loop.stores[0].args[0]
+        value = value.args[0] if value.op == "cast" else value
+        is_whole = not buffer.previous and volume(loop.outer) == buffer.numel  # and not one piece of a cat
+        if is_whole and (value is const(0, value.dtype) or (value.op == "read" and value.buffer in found)):
+            found.add(buffer)
+    return found
+
+
+def _combined(loop: Loop, sorts: Sorts, cleared: set[Buffer], hints: Hints, target: Target) -> list[Operation]:
     if loop.is_ordered:
         return SortedScatter(loop).once_each(sorts)
     update = loop.stores[0]
     rows = [atom for atom, _ in update.indices[0].terms if isinstance(atom, Loaded)]
     if not isinstance(target, Gpu) or update.data[1] != "sum" or not len(rows) == len(update.indices[0].values) == 1:
         return [loop]
-    scatter = _Scatter(loop, rows[0], hints, target)
+    has_signed_zeros = update.dtype.is_floating_point and update.buffer.previous not in cleared
+    scatter = _Scatter(loop, rows[0], hints, target, has_signed_zeros)
     plain = _Proposal(scatter.microseconds(1, 1, launches=1), lambda: [loop])
     others = (*_by_reductions(scatter), *_by_copies(scatter), *_by_sorting(scatter, sorts)) if scatter.summed else ()
     return min([plain, *others], key=lambda proposal: proposal.microseconds).operations()
 
 
 def combine_scatter_sums(schedule: Schedule, context: Context) -> Schedule:
-    program, hints = schedule.program, schedule.program.hints
+    program, hints, cleared = schedule.program, schedule.program.hints, _cleared(schedule.program)
     adding = (op for op in program.operations if type(op) is Loop and op.stores[0].data[1] == "sum")
     sorts = Sorts(program.orders, Counter(each.job for each in map(SortedScatter, adding) if each.kept), {})
     return schedule.with_each_loop(
-        "scatters", lambda loop: _combined(loop, sorts, hints, context.target_of(loop.device))
+        "scatters", lambda loop: _combined(loop, sorts, cleared, hints, context.target_of(loop.device))
     )
