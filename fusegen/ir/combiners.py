@@ -133,14 +133,17 @@ def _merge_runs(a: State, b: State) -> State:
     return [where(a[1].eq(key), a[0], -0.0) + where(b[1].eq(key), b[0], -0.0), key]
 
 
-def _collapse_runs(state: State, fold: Fold) -> State:
-    key = fold("max", state[1])
-    terms = where(state[1].eq(key), state[0], -0.0)
-    total = fold("sum", terms)
+def _collapse_signed_sum(state: State, fold: Fold) -> State:
+    total = fold("sum", terms := state[0])
     if terms.dtype.is_floating_point:  # a fold starts from +0.0, but a sum of negative zeros is negative
         bits = bitcast(terms, SIGNED_OF_SIZE[terms.dtype.itemsize])
         total = where(total.eq(0) & (fold("max", bits) < 0), -0.0, total)
-    return [total, key]
+    return [total]
+
+
+def _collapse_runs(state: State, fold: Fold) -> State:
+    key = fold("max", state[1])
+    return [*_collapse_signed_sum([where(state[1].eq(key), state[0], -0.0)], fold), key]
 
 
 def _undivided(*_: object) -> State:
@@ -156,6 +159,8 @@ PRIMITIVE = {
 
 COMBINERS: dict[str, Combiner] = {
     **PRIMITIVE,
+    # A sum that is -0.0 if all its terms are, as it is where they are added to a target one by one.
+    "signed_sum": Combiner(lambda state: [-0.0], PRIMITIVE["sum"].merge, _collapse_signed_sum),
     # (mean, sum of squared deviations, count); an element is (x, 0, 1)
     "moments": Combiner(lambda state: [0, 0, 0], _merge_moments, _collapse_moments),
     # (max, sum of exp(x - max)); an element is (x, 1)

@@ -114,12 +114,12 @@ STARTS = {
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize(("dtype", "count"), [(torch.float32, 6001), (torch.float64, 300), (torch.bfloat16, 70)])
 @pytest.mark.parametrize("start", STARTS.values(), ids=STARTS)
-def test_a_sum_of_zeros_has_eagers_sign(way, start, dtype, device):
+def test_a_sum_of_zeros_has_eagers_sign(way, start, dtype, count, device):
     """The last row gets no update."""
-    table, rows = torch.full([4, 3], -0.0, device=device, dtype=dtype), torch.arange(300, device=device) % 3
-    updates = torch.full([300, 3], -0.0, device=device, dtype=dtype)
+    table, rows = torch.full([4, 3], -0.0, device=device, dtype=dtype), torch.arange(count, device=device) % 3
+    updates = torch.full([count, 3], -0.0, device=device, dtype=dtype)
     updates[4, 0], updates[2, 1], updates[5, 1], updates[3, 2] = 0.0, 1.0, -1.0, -2.0
     report = assert_generated(lambda t, r, u: start(t).index_add(0, r, u), table, rows, updates, exact=True)
     assert any(way in kernel.source for kernel in report.kernels)
@@ -128,7 +128,9 @@ def test_a_sum_of_zeros_has_eagers_sign(way, start, dtype, device):
 
 
 @pytest.mark.parametrize("rows", [2, 300])
-def test_a_cleared_target_pays_nothing_for_the_sign_of_zero(rows):
+def test_a_cleared_target_takes_plain_sums(rows):
+    """Only those can be fused as the column sums of another loop."""
+
     def folds(start):
         args = (
             torch.empty(rows, 12).bfloat16(),
@@ -138,7 +140,7 @@ def test_a_cleared_target_pays_nothing_for_the_sign_of_zero(rows):
         launches = plan(lambda t, r, u: start(t).index_add(0, r, u), *args).launches
         return {node.data for launch in launches for nest in launch.nests for node in nest.nodes if node.op == "reduce"}
 
-    assert folds(STARTS["cleared"]) == {"sum"} and folds(STARTS["input"]) == {"sum", "max"}
+    assert folds(STARTS["cleared"]) == {"sum"} and folds(STARTS["input"]) == {"signed_sum"}
 
 
 def test_a_position_for_each_element(way, device):

@@ -41,10 +41,6 @@ class _Proposal(NamedTuple):
     operations: Callable[[], list[Operation]]
 
 
-def _bits(value: Expr) -> Expr:
-    return bitcast(value, SIGNED_OF_SIZE[value.dtype.itemsize])
-
-
 @dataclass(frozen=True)
 class _Scatter:
     loop: Loop
@@ -59,14 +55,12 @@ class _Scatter:
         return const(-0.0 if self.has_signed_zeros else 0, self.update.dtype)
 
     def total(self, term: Expr, axes: Sequence[Axis]) -> Expr:
-        (total,) = combine("reduce", "sum", [term], axes)
-        if not self.has_signed_zeros:
-            return total
-        (highest,) = combine("reduce", "max", [_bits(term)], axes)  # a reduction's sum starts from +0.0
-        return where(total.eq(0) & (highest < 0), self.nothing, total)
+        return combine("reduce", "signed_sum" if self.has_signed_zeros else "sum", [term], axes)[0]
 
     def adding(self, row: Index, total: Expr, axes: Sequence[Axis]) -> Expr:
-        is_needed = _bits(total).ne(_bits(self.nothing)) if self.has_signed_zeros else total.ne(0)
+        is_needed = total.ne(0)
+        if self.has_signed_zeros:
+            is_needed |= bitcast(total, SIGNED_OF_SIZE[total.dtype.itemsize]).eq(0)
         return store(self.update.buffer, self.offset(row), total, is_needed, "sum", axes)
 
     @property
