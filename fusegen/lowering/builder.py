@@ -149,9 +149,14 @@ class Builder:
         elements = [part.broadcast(shape).expr for part in state]
         inner = [axis for dim, axis in enumerate(axes_of(shape)) if dim in dims and axis.extent != 1]
         if not inner or any(axis.extent == 0 for axis in inner):
-            return tuple(Value(kept, part) for part in (identity(combiner, elements) if inner else elements))
-        parts = combine("reduce", combiner, elements, inner)
-        return self._store_parts(parts, kept, axes_of(kept), inner, labels or [combiner] * len(parts))
+            results = tuple(Value(kept, part) for part in (identity(combiner, elements) if inner else elements))
+        else:
+            parts = combine("reduce", combiner, elements, inner)
+            results = self._store_parts(parts, kept, axes_of(kept), inner, labels or [combiner] * len(parts))
+        if combiner == "sum" and results[0].dtype.is_floating_point:
+            # Eager's sums start from +0.0, so none is -0.0. A tree of additions has no such start.
+            return (results[0].map(lambda total: total + 0.0),)
+        return results
 
     def scan(self, combiner: str, state: Sequence[Value], dim: int) -> tuple[Value, ...]:
         """The running merge of the elements' states along `dim`."""

@@ -153,3 +153,15 @@ def test_a_scan_carries_the_sign_of_a_zero(fn, dtype, options, device):
     x[0, 3], x[1, 3], x[2, 3] = -0.0, 0.0, torch.nan
     result = assert_generated(fn, x, exact=True, options=options).result
     assert torch.equal(result[:2].signbit(), fn(x)[:2].signbit())
+
+
+@pytest.mark.parametrize("options", [{"target": "auto"}, {"cpu_target": "cpp"}], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("width", [1, 4, 64, 1000])
+def test_a_sum_of_negative_zeros_is_positive(width, dtype, options, device):
+    def fn(x):
+        return torch.cat([x.sum(1), x.mean(1), x.nansum(1), x.sum(0), x.sum().view(1)])
+
+    x = torch.full([4, width], -0.0, device=device, dtype=dtype)
+    assert not fn(x).signbit().any()
+    assert not assert_generated(fn, x, exact=True, options=options).result.signbit().any()

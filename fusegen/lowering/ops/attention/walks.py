@@ -192,6 +192,11 @@ def _terms(element: Expr) -> list[Expr]:
     return [element]
 
 
+def _added_up(builder: Builder, sums: Value, dims: Sequence[int]) -> Value:
+    """A sweep that leaves nothing to add stays a plain read, by which a later walk can take it over."""
+    return sums if all(sums.shape[dim] == 1 for dim in dims) else fold(builder, "sum", sums, dims)
+
+
 def _sum_along(builder: Builder, x: Value, dim: int) -> Value:
     """Over the last dimension or the one before it. The result has size 1 there."""
     walked, shape = Axis(WALKED, x.shape[dim]), [1 if d == dim else n for d, n in enumerate(x.shape)]
@@ -213,7 +218,7 @@ def _sum_over_batch(builder: Builder, x: Value, dims: Sequence[int]) -> Value:
     element = x.at([places.get(dim, coord if shape[dim] != 1 else ZERO) for dim, coord in enumerate(coords)])
     _emit(builder, {result: (total := node("sweep", torch.float32, (element,), (index_of(walked),)))})
     builder.batch_sums |= {result: total} if chunks == 1 else {}
-    return reshaped(fold(builder, "sum", Value.of(result), [0]), shape)
+    return reshaped(_added_up(builder, Value.of(result), [0]), shape)
 
 
 _plain_sum = LOWERINGS[aten.sum.dim_IntList].rule
@@ -230,5 +235,5 @@ def sum_of_scores(builder: Builder, x: Value, dim: Any = None, *args: Any, **kwa
             is_along = dims[-1] >= x.rank - 2
             sums = [_sum_along(builder, v, dims[-1]) if is_along else _sum_over_batch(builder, v, dims) for v in values]
             total = combine_values(lambda *each: sum(each[1:], each[0]), *sums)
-            return reshaped(fold(builder, "sum", total, dims), builder.out.shape)
+            return reshaped(_added_up(builder, total, dims), builder.out.shape)
     return _plain_sum(builder, x, dim, *args, **kwargs)
