@@ -60,6 +60,16 @@ def test_candidates_are_ranked_and_the_first_is_taken(width, dim):
     assert part.tiling == best
 
 
+def test_a_held_row_wins_a_near_tie_with_a_loop_that_reads_it_twice():
+    def fn(a, b):
+        return (a.float().softmax(-1) * b.float().log_softmax(-1)).sum(-1)
+
+    (launch,) = plan(fn, *(torch.empty(60000, 1403, dtype=torch.float16) for _ in range(2)), runs=False).launches
+    best, *others = launch.parts[0].candidates
+    looped = min(other.microseconds for other in others if other.tiling.is_looped)
+    assert not best.tiling.is_looped and best.microseconds < looped * ranking.REREAD_MARGIN
+
+
 def rankings_of_cat(count):
     torch._dynamo.reset()
     ranking._ranked.cache_clear()

@@ -23,12 +23,14 @@ from fusegen.scheduler.plans import Candidate, Launch, Nest, Part, Tiling
 from fusegen.scheduler.structure import pattern_of, structure_of
 from fusegen.scheduler.target import Gpu
 from fusegen.scheduler.tiling.proposals import LEAST_STEPS, STAGES, peel_of, proposals
+from fusegen.scheduler.tiling.rows import row_shape
 from fusegen.scheduler.tiling.split import Workspace, split, split_axis, state_bytes
 from fusegen.scheduler.weights.packing import unpacking_loads, unpacks
 
 KEPT = 8  # candidates, for the dump and the tuner
 PROGRAMS_PER_PROCESSOR = (1, 2, 3, 4, 6, 8, 12, 16, 32)  # that a split aims at
 SPLIT_MARGIN = 1.02  # by which a split must win, since it also takes memory, and the host a launch
+REREAD_MARGIN = 1.03  # by which a loop that reads a row twice must win, since its second read may miss the cache
 MERGED_RESULTS = 8  # of one program of a merge, at least
 
 
@@ -156,6 +158,8 @@ def ranked(nest: Nest, hints: Hints, gpu: Gpu, copies: int = 1, **settings: int)
     table, times = map(np.concatenate, zip(*found, strict=True))
     for name, value in settings.items():
         table, times = table[is_wanted := getattr(Tiling(*table.T), name) == value], times[is_wanted]
+    tilings, rereads = Tiling(*table.T), not nest.multiplies and row_shape(nest, hints).passes > 1
+    margins = where(tilings.span, SPLIT_MARGIN, 1) * where(tilings.is_looped * rereads, REREAD_MARGIN, 1)
     # Tilings of one time are the same kernel. If none is expected to fit, the smallest is tried.
-    _, best = np.unique((times * where(Tiling(*table.T).span, SPLIT_MARGIN, 1)).round(6), return_index=True)
+    _, best = np.unique((times * margins).round(6), return_index=True)
     return [Candidate(float(times[n]), tiling_in(table[n])) for n in best[:KEPT] if n == best[0] or times[n] < np.inf]
