@@ -135,7 +135,7 @@ def _merge_runs(a: State, b: State) -> State:
 
 def _collapse_signed_sum(state: State, fold: Fold) -> State:
     total = fold("sum", terms := state[0])
-    if terms.dtype.is_floating_point:  # a fold starts from +0.0, but a sum of negative zeros is negative
+    if terms.dtype.is_floating_point:  # a fold may start from +0.0, but a sum of negative zeros is negative
         bits = bitcast(terms, SIGNED_OF_SIZE[terms.dtype.itemsize])
         total = where(total.eq(0) & (fold("max", bits) < 0), -0.0, total)
     return [total]

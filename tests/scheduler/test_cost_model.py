@@ -70,6 +70,17 @@ def test_a_held_row_wins_a_near_tie_with_a_loop_that_reads_it_twice():
     assert not best.tiling.is_looped and best.microseconds < looped * ranking.REREAD_MARGIN
 
 
+@pytest.mark.parametrize(("fn", "rereads"), [(lambda x: x.softmax(-1), True), (lambda x: x.sum(-1), False)])
+def test_the_margin_weighs_only_on_a_loop_that_reads_a_row_twice(fn, rereads, monkeypatch):
+    def tiling_with(margin):
+        torch._dynamo.reset()
+        monkeypatch.setattr(ranking, "REREAD_MARGIN", margin)
+        return first_part(fn, (4096, 4096)).tiling
+
+    favoured, penalised = tiling_with(0.1), tiling_with(10)
+    assert (favoured.is_looped and not penalised.is_looped) if rereads else favoured == penalised
+
+
 def rankings_of_cat(count):
     torch._dynamo.reset()
     ranking._ranked.cache_clear()

@@ -158,7 +158,8 @@ def ranked(nest: Nest, hints: Hints, gpu: Gpu, copies: int = 1, **settings: int)
     table, times = map(np.concatenate, zip(*found, strict=True))
     for name, value in settings.items():
         table, times = table[is_wanted := getattr(Tiling(*table.T), name) == value], times[is_wanted]
-    tilings, rereads = Tiling(*table.T), not nest.multiplies and row_shape(nest, hints).passes > 1
+    tilings = Tiling(*table.T)
+    rereads = np.any(tilings.is_looped) and not nest.multiplies and row_shape(nest, hints).passes > 1
     margins = where(tilings.span, SPLIT_MARGIN, 1) * where(tilings.is_looped * rereads, REREAD_MARGIN, 1)
     # Tilings of one time are the same kernel. If none is expected to fit, the smallest is tried.
     _, best = np.unique((times * margins).round(6), return_index=True)
