@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import fusegen
 from fusegen.scheduler.target import H100, TARGETS
-from fusegen.scheduler.tiling import ranking
+from fusegen.scheduler.tiling import nests, ranking
 from fusegen.tuning import autotune
 from tests.gpu_code import plan
 
@@ -91,6 +91,12 @@ def rankings_of_cat(count):
 def test_slices_share_a_ranking_only_if_they_are_aligned_alike():
     """Each piece starts one element further into a cache line, which holds 32."""
     assert rankings_of_cat(16) < rankings_of_cat(32) == rankings_of_cat(80)
+
+
+def test_slices_that_are_aligned_alike_choose_their_arrangement_once():
+    with mock.patch.object(nests, "_best_arrangement", wraps=nests._best_arrangement) as choosing:
+        rankings_of_cat(80)
+    assert choosing.call_count == 32
 
 
 def test_slices_that_share_a_ranking_keep_their_own_offsets(device):

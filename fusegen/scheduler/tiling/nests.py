@@ -1,7 +1,8 @@
 """Flattens each loop's axes into rows and columns, by the axes along which its accesses are contiguous."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from fusegen.ir.expr import rewrite
 from fusegen.ir.index import Axis, Index, flatten, index_of, unflatten, volume
@@ -12,6 +13,7 @@ from fusegen.scheduler.loops.factoring import factored
 from fusegen.scheduler.loops.normal_form import normalize, unit_stride_votes
 from fusegen.scheduler.loops.repeats import separated, with_lookups
 from fusegen.scheduler.plans import BATCH, COL, ROW, Context, Layout, Nest, Schedule
+from fusegen.scheduler.structure import pattern_of
 from fusegen.scheduler.target import Cpu, Gpu, Target
 from fusegen.scheduler.tiling.ranking import ranked
 from fusegen.scheduler.weights.packing import unpacking_loads, unpacks
@@ -21,6 +23,13 @@ MODEL_ERROR = 1.1  # a nest keeps its usual arrangement unless another is predic
 NEAR_PEAK = 1.12  # times the least for its bytes: no kernel is predicted to take less
 LEAST_TILES = 4  # of a CPU's work, to repay the launch that fills lookup tables
 LONG_CPU_ROW = 128  # elements; in a shorter one, the masked vector at the end costs too much
+
+
+class Arrangement(NamedTuple):
+    """Of a pointwise loop on a GPU. Every loop may take any, so a choice costs only time."""
+
+    rows: tuple[Axis, ...] | None = None  # None for the usual nest
+    has_scalar_lanes: bool = False
 
 
 def _last(axes: Sequence[Axis], chosen: Axis | None) -> list[Axis]:
@@ -108,6 +117,29 @@ def _is_near_peak(nest: Nest, hints: Hints, gpu: Gpu) -> bool:
     return _predicted(nest, hints, gpu) < MODEL_ERROR * NEAR_PEAK * least_microseconds(traffic(nest, hints), gpu)
 
 
+def _arranged(loop: Loop, rows: tuple[Axis, ...] | None, hints: Hints, gpu: Gpu) -> list[Nest]:
+    """With vectors, and with scalar lanes where those may be faster."""
+    if rows is None:
+        return _with_scalar_lanes(_for_atomics(usual_nest(loop, hints), gpu))
+    cols = [axis for axis in _fastest_last(loop, hints) if axis not in rows]
+    return _with_scalar_lanes(_for_atomics(nest_of(loop, rows, cols, Layout.ROWS if rows else Layout.FLAT), gpu))
+
+
+def _best_arrangement(loop: Loop, hints: Hints, gpu: Gpu) -> Arrangement:
+    """Other axes may join the columns. That lengthens odd rows, and a tile's rows share what only the columns need."""
+    first, *others = usual = _arranged(loop, None, hints, gpu)
+    order, is_aligned = _fastest_last(loop, hints) if loop.axes else [], _is_aligned(first, hints, gpu)
+    row_axes: list[tuple[Axis, ...]] = [()] * (len(order) > 2 or (len(order) == 2 and not is_aligned))
+    if row_axes and not first.merges:  # the model does not see which atomics collide
+        row_axes += [*(tuple(order[:count]) for count in range(1, len(order) - 1)), *((axis,) for axis in order[1:-1])]
+    if not (others or row_axes) or (is_aligned and _is_near_peak(first, hints, gpu)):
+        return Arrangement()
+    ways = {None: usual} | {rows: _arranged(loop, rows, hints, gpu) for rows in row_axes}
+    nests = {Arrangement(rows, bool(n)): nest for rows, each in ways.items() for n, nest in enumerate(each)}
+    trust = MODEL_ERROR if is_aligned else 1
+    return min(nests, key=lambda way: _predicted(nests[way], hints, gpu) * (1 if nests[way] is first else trust))
+
+
 def _in_steps(loop: Loop, whole: Nest, name: str, hints: Hints, gpu: Gpu) -> list[Nest]:
     """The whole loop's nest, or those of two loops that do its work clearly faster."""
     ways = [loops for divide in (separated, factored) if (loops := divide(loop, name, hints))]
@@ -127,23 +159,16 @@ def estimate_loop(loop: Loop, hints: Hints, gpu: Gpu) -> float:
     return sum(_predicted(nest, hints, gpu) for nest in nests)
 
 
-def _fastest(loop: Loop, hints: Hints, gpu: Gpu) -> Nest:
-    """Other axes may join the columns. That lengthens odd rows, and a tile's rows share what only the columns need."""
-    usual = usual_nest(loop, hints)
-    if usual.combines:
+def _fastest(loop: Loop, hints: Hints, gpu: Gpu, winners: dict[Hashable, Arrangement] | None = None) -> Nest:
+    """`winners` keeps the choices made so far, so that the many slices of one tensor are compared only once."""
+    if loop.inner:
+        usual = usual_nest(loop, hints)
         return _for_unpacking(usual, gpu) if unpacks(usual) else _for_atomics(usual, gpu)
-    order, is_aligned = _fastest_last(loop, hints) if loop.axes else [], _is_aligned(usual, hints, gpu)
-    row_axes: list[tuple[Axis, ...]] = [()] * (len(order) > 2 or (len(order) == 2 and not is_aligned))
-    if row_axes and not usual.merges:  # the model does not see which atomics collide
-        row_axes += [*(tuple(order[:count]) for count in range(1, len(order) - 1)), *((axis,) for axis in order[1:-1])]
-    first, *others = _with_scalar_lanes(_for_atomics(usual, gpu))
-    if not (others or row_axes) or (is_aligned and _is_near_peak(first, hints, gpu)):
-        return first
-    for rows in dict.fromkeys(row_axes):
-        nest = nest_of(loop, rows, [axis for axis in order if axis not in rows], Layout.ROWS if rows else Layout.FLAT)
-        others += _with_scalar_lanes(_for_atomics(nest, gpu))
-    trust = MODEL_ERROR if is_aligned else 1
-    return min([first, *others], key=lambda nest: _predicted(nest, hints, gpu) * (1 if nest is first else trust))
+    winners = {} if winners is None else winners
+    if (key := pattern_of(loop)) not in winners:
+        winners[key] = _best_arrangement(loop, hints, gpu)
+    rows, has_scalar_lanes = winners[key]
+    return _arranged(loop, rows, hints, gpu)[-1 if has_scalar_lanes else 0]
 
 
 def _for_cpu(loop: Loop, hints: Hints, cpu: Target) -> Nest:
@@ -155,16 +180,19 @@ def _for_cpu(loop: Loop, hints: Hints, cpu: Target) -> Nest:
     return usual if is_long and not _walks_flat(loop, order, hints) else nest_of(loop, (), order, Layout.FLAT)
 
 
-def _nests_of(loop: Loop, name: str, hints: Hints, target: Target) -> list[Nest]:
+def _nests_of(loop: Loop, name: str, hints: Hints, target: Target, winners: dict[Hashable, Arrangement]) -> list[Nest]:
     if isinstance(target, Cpu):
         is_large = hints(volume(loop.axes)) >= LEAST_TILES * target.tile
         return [_for_cpu(each, hints, target) for each in (with_lookups(loop, name, hints) if is_large else [loop])]
     assert isinstance(target, Gpu)
-    return _in_steps(loop, _fastest(loop, hints, target), name, hints, target)
+    return _in_steps(loop, _fastest(loop, hints, target, winners), name, hints, target)
 
 
 def arrange_nests(schedule: Schedule, context: Context) -> Schedule:
     hints, numbers = schedule.program.hints, {op: n for n, op in enumerate(schedule.program.operations)}
-    return schedule.with_each_loop(
-        "tiling", lambda loop: _nests_of(loop, f"_repeated_{numbers[loop]}", hints, context.target_of(loop.device))
-    )
+    winners: dict[Hashable, Arrangement] = {}  # of this graph alone, whose source must not depend on earlier ones
+
+    def nests_of(loop: Loop) -> list[Nest]:
+        return _nests_of(loop, f"_repeated_{numbers[loop]}", hints, context.target_of(loop.device), winners)
+
+    return schedule.with_each_loop("tiling", nests_of)
