@@ -165,3 +165,14 @@ def test_a_sum_of_negative_zeros_is_positive(width, dtype, options, device):
     x = torch.full([4, width], -0.0, device=device, dtype=dtype)
     assert not fn(x).signbit().any()
     assert not assert_generated(fn, x, exact=True, options=options).result.signbit().any()
+
+
+@pytest.mark.parametrize("options", [{"target": "tiny"}, {"target": "auto"}, {"cpu_target": "cpp"}], ids=str)
+@pytest.mark.parametrize("shape", [(), (5,), (1, 3000), (4, 1), (4, 5), (40, 300)], ids=str)
+def test_a_running_sum_of_negative_zeros_has_eagers_signs(shape, options, device):
+    def fn(x):
+        return torch.stack([x.cumsum(0), x.cumsum(-1)])
+
+    x = torch.full(shape, -0.0, device=device)
+    x.view(-1)[x.numel() // 2 + 1 :] = 1.0
+    assert torch.equal(assert_generated(fn, x, exact=True, options=options).result.signbit(), fn(x).signbit())

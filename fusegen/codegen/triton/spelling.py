@@ -40,6 +40,7 @@ DOUBLE_FUNCTIONS = {"sqrt": "tl.sqrt", "quick_exp": "libdevice.exp"}
 REDUCTIONS = {"sum": "tl.sum", "prod": "fg.prod", "max": "fg.max", "min": "fg.min"}
 SCANS = {
     "sum": "fg.add",
+    "signed_sum": "fg.add",
     "prod": "fg.multiply",
     "log_sum": "fg.log_add_exp",
     "last_run": "fg.add_in_run",

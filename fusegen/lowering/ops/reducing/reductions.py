@@ -152,11 +152,20 @@ def vector_norm(builder: Builder, x: Value, ord: Any = 2, dim: Dims = None, keep
     return _shaped(builder, total.map(lambda t: power(t, const(1, dtype) / exponent)))
 
 
-def _running(combiner: str) -> Callable[..., Value]:
-    def rule(builder: Builder, x: Value, dim: int, **_: Any) -> Value:
-        return builder.scan(combiner, [accumulable(x.to(builder.out.dtype))], x.dim(dim))[0]
+@lowers(aten.cumsum.default)
+def cumsum(builder: Builder, x: Value, dim: int, **_: Any) -> Value:
+    terms, dim = accumulable(x.to(builder.out.dtype)), x.dim(dim)
+    if not (terms.dtype.is_floating_point and x.shape):
+        return builder.scan("sum", [terms], dim)[0]
+    # Eager starts from +0.0, which leaves no -0.0. Only a lone row on a GPU starts from its first element.
+    if builder.device.type == "cuda" and product(x.shape) == x.shape[dim]:
+        return builder.scan("signed_sum", [terms], dim)[0]
+    return builder.scan("sum", [terms.map(lambda term: term + 0.0)], dim)[0]
 
-    return rule
+
+@lowers(aten.cumprod.default, own.cumprod.default)
+def cumprod(builder: Builder, x: Value, dim: int, **_: Any) -> Value:
+    return builder.scan("prod", [accumulable(x.to(builder.out.dtype))], x.dim(dim))[0]
 
 
 @lowers(aten.logcumsumexp.default, aten._logcumsumexp)
@@ -173,7 +182,5 @@ def _running_extreme(combiner: str) -> Callable[..., Any]:
     return rule
 
 
-lowers(aten.cumsum.default)(_running("sum"))
-lowers(aten.cumprod.default, own.cumprod.default)(_running("prod"))
 lowers(aten.cummax.default)(_running_extreme("last_argmax"))
 lowers(aten.cummin.default)(_running_extreme("last_argmin"))
