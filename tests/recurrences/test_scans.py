@@ -60,6 +60,22 @@ def test_a_scan_with_a_product(trains, dynamic, device):
     checked(mixing, scan, plain_scan, operands(device, trains, 7), dynamic)
 
 
+@pytest.mark.parametrize("shape", [(1000,), (1000, 2)], ids=str)
+def test_a_running_sum_beside_a_recurrence_stays_accurate(shape, device):
+    def step(h, total):
+        h = (h + total).tanh()
+        return h, h.clone()
+
+    def fn(x):
+        totals = x.cumsum(0)
+        return totals, scan(step, torch.zeros_like(x[0]), totals)[1]
+
+    x = torch.full(shape, 0.1, device=device)
+    with torch.no_grad():
+        totals, _ = torch.compile(fn, backend="fusegen", fullgraph=True)(x)
+    torch.testing.assert_close(totals, x.double().cumsum(0).float())
+
+
 @pytest.mark.parametrize("mode", ["generic", pytest.param("pointwise", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("steps", "dim", "reverse"), [(16, 0, False), (13, 2, False), (10, 1, True)])
 @pytest.mark.parametrize("trains", [False, True])

@@ -33,7 +33,8 @@ class Columns(NamedTuple):
 def in_primitives(nest: Nest, is_widened: bool = False) -> Nest:
     """Expands compound reductions into sums and maxima. On a row that is held or cached, the extra passes cost little.
 
-    A CPU's sums and products of float32 are widened to float64: one long chain would be less accurate than eager.
+    On a CPU or beside a recurrence, one lane takes a whole row. Its sums and products of float32 are then widened to
+    float64, because one long chain would be less accurate than eager.
     """
 
     def accumulated(op: str, combiner: str, element: Expr) -> Expr:
@@ -41,8 +42,8 @@ def in_primitives(nest: Nest, is_widened: bool = False) -> Nest:
             left = value_of(index_of(nest.col_chunks) * -(nest.col_span or 0) + nest.cols.extent)
             own = apply("minimum", apply("maximum", left, 0), value_of(nest.col_span)) if nest.col_span else left
             return own.to(element.dtype)
-        is_long_chain = element.dtype is torch.float32 and (combiner == "sum" or (op, combiner) == ("scan", "prod"))
-        wide = element.to(torch.float64) if is_widened and is_long_chain else element
+        is_long_chain = combiner in ("sum", "signed_sum") or (op, combiner) == ("scan", "prod")
+        wide = element.to(torch.float64) if is_widened and is_long_chain and element.dtype is torch.float32 else element
         return combine(op, combiner, [wide], [nest.cols])[0].to(element.dtype)
 
     def expand(node: Expr) -> Expr | None:
